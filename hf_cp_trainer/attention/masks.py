@@ -1,0 +1,102 @@
+"""Masks as ranges: each query sees one run of keys, found by searching the model's own mask function."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function
+
+from ..documents import Documents, left_padding
+from ..errors import UnsupportedError
+from ..plan import Active
+
+MaskFunction = Callable[[Any, Any, Any, Any], Any]  # (row, head, query, key) -> whether the query sees the key
+CHECKED_QUERIES = 24
+
+
+class Mask:
+    """What the model passes to attention in place of a length x length tensor."""
+
+    ndim = 4
+
+    def __init__(self, function: MaskFunction, shape: tuple[int, ...], padding: Tensor | None, is_local: bool) -> None:
+        self.function, self.shape, self.padding = function, shape, padding
+        self.is_local = is_local  # made inside the decoder, from tensors that were already cut
+        self.route: Any = None
+
+    def spans(self, documents: Documents, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return `[rows, length]` host tensors: each token sees the columns from `low` up to, not including, `high`."""
+        rows, length = documents.real.shape
+        if self.function is causal_mask_function:
+            return documents.first, torch.arange(1, length + 1).expand(rows, -1)
+        column = torch.arange(length, device=device).expand(rows, -1)
+        first, end = documents.first.to(device), documents.end.to(device)
+        sees = self._in_columns(documents, device)
+        low = _search(lambda key: sees(column, key), first, column)
+        high = _search(lambda key: ~sees(column, key.clamp(max=length - 1)), column + 1, end)
+        exact = sees(column, column).all()
+        for place in torch.linspace(0, length - 1, min(length, CHECKED_QUERIES)).long().tolist():
+            query = slice(place, place + 1)
+            wanted = sees(column[:, query], column) & (column >= first[:, query]) & (column < end[:, query])
+            exact &= (wanted == ((column >= low[:, query]) & (column < high[:, query]))).all()
+        if not exact:
+            raise UnsupportedError(
+                f"The attention mask ({self._name()}) does not give each token one unbroken range of keys, so context "
+                "parallelism cannot express it. Train this model with `transformers.Trainer`."
+            )
+        return low.cpu(), high.cpu()
+
+    def _in_columns(self, documents: Documents, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return the mask function over `[rows, n]` columns of the whole rows."""
+        row = torch.arange(len(documents.real), device=device)[:, None]
+        origin = torch.zeros_like(documents.first, device=device)
+        if any(isinstance(value, Tensor) and value.ndim > 1 for value in _captured(self.function)):
+            if self.is_local:
+                raise UnsupportedError(
+                    f"The decoder builds its attention mask ({self._name()}) from its own tokens, of which a rank has "
+                    "only a part. Train this model with `transformers.Trainer`."
+                )
+        else:
+            # Count from each document's start, as if it ran alone. Chunked masks subtract the left padding they saw.
+            origin = (torch.arange(origin.shape[1]) - documents.offsets).to(device)
+            if self.padding is not None:
+                origin = origin - left_padding(self.padding)[:, None]
+
+        def sees(query: Tensor, key: Tensor) -> Tensor:
+            start = origin.gather(1, query)
+            return self.function(row, row * 0, (query - start).expand_as(key), key - start).expand_as(key)
+
+        return sees
+
+    def _name(self) -> str:
+        names = (value.__qualname__.split(".")[0] for value in _captured(self.function) if hasattr(value, "__code__"))
+        return ", ".join(dict.fromkeys(names))
+
+
+def make_mask(
+    *, batch_size: int, q_length: int, kv_length: int, mask_function: MaskFunction, attention_mask: Any = None, **_: Any
+) -> Mask:
+    """The function that transformers calls to build a mask."""
+    if isinstance(attention_mask, Mask):
+        return attention_mask
+    return Mask(mask_function, (batch_size, 1, q_length, kv_length), attention_mask, Active.plan is not None)
+
+
+def _search(holds: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
+    """Return, for each element, the first value below `high` from which `holds` is true, or else `high`."""
+    for _ in range(low.shape[1].bit_length()):
+        middle = (low + high) // 2
+        found = holds(middle) | (low == high)
+        low, high = low.where(found, middle + 1), middle.where(found, high)
+    return high
+
+
+def _captured(value: Any) -> Iterator[Any]:
+    """Yield a function and all that it closes over."""
+    yield value
+    inner = (
+        value if isinstance(value, tuple | list) else [c.cell_contents for c in getattr(value, "__closure__", 0) or ()]
+    )
+    for item in inner:
+        yield from _captured(item)

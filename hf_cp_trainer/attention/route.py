@@ -1,0 +1,73 @@
+"""For one mask in one call: the order in which a rank lines up its tokens, and which keys each of them sees."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..layout import upload
+from ..plan import Plan
+from .masks import Mask
+from .pieces import Piece, Problem, cut_pieces
+
+
+class Route:
+    """After the all-to-all, a rank holds one *block*: the tokens of its `trade` group. Without a ring, that is all.
+
+    It lines up the block's real tokens, which are its keys, and then the caller's padding, which only asks.
+    """
+
+    def __init__(self, mask: Mask, plan: Plan) -> None:
+        self.plan, self._pieces = plan, dict[Problem, list[list[Piece]]]()
+        layout, device = plan.layout, plan.cp.device
+        extra, row_start = (0, layout.padded - layout.length), torch.arange(layout.rows)[:, None] * layout.padded
+        self._low, self._high = ((F.pad(x, extra) + row_start).flatten() for x in mask.spans(plan.documents, device))
+        real = F.pad(plan.documents.real, extra).flatten()
+        asking = F.pad(~plan.documents.real, extra).flatten() & plan.padding_matters
+        blocks = layout.addresses.view(plan.ring.size, -1)
+
+        def sections(block: Tensor, chosen: Tensor) -> list[Tensor]:
+            """Return the chosen addresses in order: with a ring, the early and the late ones apart."""
+            held = (torch.zeros_like(real).index_fill_(0, block, True) & chosen).nonzero()[:, 0]
+            early = held % layout.padded < layout.padded // 2
+            return [held] if len(blocks) == 1 else [held[early], held[~early]]
+
+        mine = blocks[plan.ring.rank]
+        self._keys = [sections(block, real) for block in blocks]
+        self._queries = self._keys[plan.ring.rank] + sections(mine, asking)
+        self.key_counts = [sum(map(len, keys)) for keys in self._keys]
+
+        order = torch.empty(len(real), dtype=torch.long).scatter_(0, mine, torch.arange(len(mine)))[
+            torch.cat(self._queries)
+        ]
+        back = torch.full_like(mine, len(order)).scatter_(0, order, torch.arange(len(order)))
+        self._count, self._in_place = len(order), order.equal(torch.arange(len(mine)))
+        self._order, self._back = upload(order, device), upload(back, device)
+
+    def line_up(self, x: Tensor) -> Tensor:
+        """`[the block's tokens as received, ...]` to `[queries, ...]`."""
+        return x if self._in_place else x.index_select(0, self._order)
+
+    def put_back(self, x: Tensor) -> Tensor:
+        """The reverse. Tokens that were left out get zeros."""
+        if self._in_place:
+            return x
+        if self._count < len(self._back):
+            x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
+        return x.index_select(0, self._back)
+
+    def pieces(self, problem: Problem) -> list[list[Piece]]:
+        """Return, for each block of keys, the work that this block's queries have with it."""
+        if problem not in self._pieces:
+            self._pieces[problem] = [self._against(keys, problem) for keys in self._keys]
+        return self._pieces[problem]
+
+    def _against(self, key_sections: list[Tensor], problem: Problem) -> list[Piece]:
+        pieces, key_start = [], 0
+        for keys in key_sections:
+            query_start = 0
+            for queries in self._queries:
+                low, high = (torch.searchsorted(keys, edge[queries]) for edge in (self._low, self._high))
+                pieces += cut_pieces(low, high, problem, query_start, key_start)
+                query_start += len(queries)
+            key_start += len(keys)
+        return pieces

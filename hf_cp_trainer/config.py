@@ -1,0 +1,39 @@
+"""The options."""
+
+from dataclasses import dataclass
+
+STRATEGIES = ("auto", "all_to_all", "ring")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextParallelConfig:
+    """Options of `ContextParallelTrainer`. The defaults are the fast path, and no option changes the results.
+
+    `cp_size` is not here: it comes from Accelerate's `ParallelismConfig`.
+
+    Args:
+        strategy: How attention communicates. `"all_to_all"` trades tokens for heads, `"ring"` passes keys and values
+            around, and `"auto"` uses all-to-all up to a node's size or the head count, and a ring beyond.
+        keep_attention: Keep attention's output through activation checkpointing, so that its forward kernel runs
+            once. `None` keeps it for as many layers as fit in memory.
+        head_groups: Exchange a rank's heads in this many groups, so that one group's transfer overlaps another's
+            compute. `None` uses two for long rows when a rank has at least two key/value heads.
+        loss_chunk_tokens: How many tokens' logits exist at once in the standard loss.
+        mlp_chunk_tokens: A rank with more tokens than this runs its MLPs in chunks of this size.
+    """
+
+    strategy: str = "auto"
+    keep_attention: bool | None = None
+    head_groups: int | None = None
+    loss_chunk_tokens: int = 2048
+    mlp_chunk_tokens: int = 32768
+
+    def __post_init__(self) -> None:
+        if self.strategy not in STRATEGIES:
+            raise ValueError(f"`strategy` is {self.strategy!r}. Choose one of {', '.join(STRATEGIES)}.")
+        if not isinstance(self.keep_attention, bool | None):
+            raise ValueError(f"`keep_attention` is {self.keep_attention!r}. Give True, False or None.")
+        for name in ("head_groups", "loss_chunk_tokens", "mlp_chunk_tokens"):
+            value = getattr(self, name)
+            if not (type(value) is int and value > 0) and not (name == "head_groups" and value is None):
+                raise ValueError(f"`{name}` is {value!r}. Give a positive integer.")

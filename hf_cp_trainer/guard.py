@@ -1,0 +1,126 @@
+"""Refusing, before the first update, what would not be exact.
+
+Exactness rests on one fact: apart from attention, convolutions and scans, which we exchange, the decoder treats each
+token alone and learns its place only from `position_ids`. `probe` tests that on the model itself.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import upstream
+from .anatomy import Anatomy, accepts
+from .errors import UnsupportedError, is_shareable
+
+EXACT_LAYER_KINDS = frozenset({
+    "full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv", "hybrid", "hybrid_sliding",
+    "attention", "mamba", "moe", "mlp",
+})  # fmt: skip
+REMEDY = "Train this model with `transformers.Trainer`."
+ROWS, TOKENS, PADDING, POISONED = 3, 7, 2, 3
+SHUFFLE = [4, 0, 6, 2, 5, 1, 3]
+
+
+def check_model(anatomy: Anatomy) -> None:
+    """Refuse what can be seen without running the model."""
+    name = type(anatomy.outer).__name__
+    if unknown := sorted(set(getattr(anatomy.config, "layer_types", None) or ()) - EXACT_LAYER_KINDS):
+        raise UnsupportedError(
+            f"{name} has `{unknown[0]}` layers, which context parallelism does not support. {REMEDY}"
+        )
+    for path, module in anatomy.layers.named_modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm):
+            raise UnsupportedError(f"{name} has {type(module).__name__} in its decoder, at `{path}`. {REMEDY}")
+    for config in getattr(anatomy.model, "peft_config", {}).values():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            kind = config.peft_type.value if config.is_prompt_learning else "activated LoRA"
+            raise UnsupportedError(
+                f"PEFT's {kind} depends on the tokens' places, and context parallelism does not support prompt "
+                "tuning, prefix tuning or their relatives. Use LoRA, or `transformers.Trainer`."
+            )
+
+
+def probe(anatomy: Anatomy, forward: Callable[..., Any], device: torch.device) -> bool:
+    """Run the decoder on a few tokens, under a plan that makes the exchanged layers token-local.
+
+    A NaN in one token must reach no other, even through weights that are still zero. Shuffling the tokens along with
+    their positions must only shuffle the output. Return whether the model's own default positions skip padding.
+    """
+    decoder, name = anatomy.decoder, type(anatomy.decoder).__name__
+    index = torch.arange(TOKENS, device=device)
+    ids = ((index * 5 + 11) % anatomy.config.vocab_size).repeat(ROWS, 1)
+    mask = torch.ones_like(ids)
+    mask[1, :PADDING] = 0
+    positions = torch.stack([index, (index - PADDING).clamp(min=0), index])
+    running: list[str] = []
+    spreaders: list[str] = []
+
+    def run(ids: Tensor, mask: Tensor, **more: Any) -> Tensor:
+        arguments = {"input_ids": ids, "attention_mask": mask, "use_cache": False, **more}
+        output = forward(**{key: value for key, value in arguments.items() if accepts(forward, key)})
+        return (output if isinstance(output, Tensor) else output[0]).float()
+
+    def poison(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        output = output.clone()
+        output[2, POISONED] = torch.nan
+        return output
+
+    def leave(_: nn.Module, __: Any, output: Any) -> None:
+        label = running.pop()
+        for x in upstream.tree_leaves(output):
+            if isinstance(x, Tensor) and x.shape[:1] == (ROWS,) and TOKENS in x.shape[1:] and not spreaders:
+                hit = x.isnan().movedim(x.shape.index(TOKENS, 1), 0).reshape(TOKENS, -1).any(1)
+                spreaders.extend([label] * bool(hit.sum() > 1))
+
+    with ExitStack() as stack, torch.no_grad():
+        for path, module in decoder.named_modules():
+            stack.enter_context(upstream.hooks_filtered(module, upstream.forward_hooks(module), _is_library_code))
+            stack.enter_context(upstream.patched(module, "training", False))
+            label = f"{type(module).__name__} (`{path}`)"
+            stack.enter_context(module.register_forward_pre_hook(lambda *_, label=label: running.append(label)))
+            stack.enter_context(module.register_forward_hook(leave))
+        try:
+            own = run(ids, mask)[:, SHUFFLE]
+            by_index = run(ids[:, SHUFFLE], mask[:, SHUFFLE], position_ids=index[SHUFFLE].repeat(ROWS, 1))
+            with _first_table(anatomy).register_forward_hook(poison):
+                by_count = run(ids[:, SHUFFLE], mask[:, SHUFFLE], position_ids=positions[:, SHUFFLE])
+        except UnsupportedError:
+            raise
+        except Exception as error:
+            if not is_shareable(error):
+                raise
+            raise UnsupportedError(
+                f"{running[-1] if running else name} does not run with transformers' attention and mask interfaces, "
+                f"which context parallelism needs ({type(error).__name__}: {error}). {REMEDY}"
+            ) from error
+
+    if not own.isfinite().all():
+        raise UnsupportedError(
+            f"{name} gives NaN or infinite values for plain text. Check that its weights are loaded."
+        )
+    if by_count.isnan().any(-1).sum() > 1:
+        raise UnsupportedError(
+            f"{spreaders[0] if spreaders else name} mixes tokens in a way that context parallelism does not exchange. "
+            f"It supports attention, short convolutions, Mamba and delta-rule layers. {REMEDY}"
+        )
+    real = mask[:2, SHUFFLE].bool()
+    errors = [((x[:2] - own[:2]).norm(dim=-1) / own[:2].norm(dim=-1))[real].mean() for x in (by_index, by_count)]
+    coarse = torch.is_autocast_enabled(device.type) or any(p.element_size() < 4 for p in decoder.parameters())
+    if not min(errors) <= (3e-2 if coarse else 1e-4):
+        raise UnsupportedError(
+            f"{name} takes a token's place or neighbours from something other than `position_ids`, and a rank holds "
+            f"only a part of the row. {REMEDY}"
+        )
+    return bool(errors[1] * 4 < errors[0])
+
+
+def _first_table(anatomy: Anatomy) -> nn.Module:
+    return anatomy.embedding or next(module for module in anatomy.decoder.modules() if isinstance(module, nn.Embedding))
+
+
+def _is_library_code(python_module: str) -> bool:
+    """Hooks that make a module work stay. The user's, which would count or log the probe's tokens, do not."""
+    return python_module.split(".")[0] in ("torch", "transformers", "accelerate", "peft")

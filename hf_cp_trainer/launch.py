@@ -1,0 +1,95 @@
+"""Checking how the job was launched, and filling in what context parallelism implies."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+from accelerate import ParallelismConfig
+from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
+from transformers import TrainingArguments
+
+from . import upstream
+from .errors import UnsupportedError
+
+CP_OPTION = "parallelism_config_cp_size"
+
+
+def check_launch(args: TrainingArguments) -> ParallelismConfig | None:
+    """Return the job's mesh, or raise if it cannot work."""
+    if args.deepspeed or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+        raise UnsupportedError("Context parallelism does not work with DeepSpeed. Remove its config, and use FSDP2.")
+    parallelism = args.parallelism_config
+    if parallelism is None and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        parallelism = ParallelismConfig()
+    cp = parallelism.cp_size if parallelism else 1
+    if cp == 1 and (asked := _cp_size_given_to_launcher()) > 1:
+        raise UnsupportedError(
+            f"The launch asks for cp_size={asked}, but it was dropped on the way and this job has cp_size=1. Accelerate "
+            f"passes it on only with `distributed_type: FSDP`, `fsdp_version: 2`, `use_cpu: false` and `{CP_OPTION}` "
+            "under `parallelism_config` (or with `--use_parallelism_config`), and a `parallelism_config` in "
+            "`TrainingArguments` overrides it."
+        )
+    if args.world_size == 1 and args.device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        upstream.use_cpu_ranks(args)
+    if args.n_gpu > 1:
+        raise UnsupportedError(
+            f"One process sees {args.n_gpu} GPUs, and `nn.DataParallel` is not supported. Start it with "
+            "`accelerate launch`, or choose one GPU with `CUDA_VISIBLE_DEVICES=0`."
+        )
+    if parallelism is None or parallelism.total_size == 1:
+        return None
+    for name, size in (("sp_size", parallelism.sp_size), ("tp_size", parallelism.tp_size)):
+        if size > 1:
+            raise UnsupportedError(f"`{name}={size}` is not supported. Use `cp_size` and the data-parallel sizes.")
+    if parallelism.dp_shard_size == 1 and args.world_size % parallelism.total_size == 0:
+        upstream.set_data_parallel_size(parallelism, args.world_size // parallelism.total_size)
+    if parallelism.total_size != args.world_size:
+        raise UnsupportedError(
+            f"The world size is {args.world_size}, but cp_size={cp} with {parallelism.data_parallel_size} data-parallel "
+            f"replica(s) needs {parallelism.total_size} processes. `cp_size` must divide the number of processes: set "
+            "`num_processes` for `accelerate launch`, or change the sizes."
+        )
+    if cp > 1 and args.train_sampling_strategy == "batch_rebalance":
+        raise UnsupportedError(
+            "`train_sampling_strategy='batch_rebalance'` gives the ranks of a CP group different rows. Use "
+            "`group_by_length`, or pack the rows."
+        )
+    return parallelism
+
+
+def fsdp_plugin(plugin: Any, parallelism: ParallelismConfig | None) -> FullyShardedDataParallelPlugin | None:
+    """Return the job's FSDP settings. A mesh that comes with none gets FSDP2 around each decoder layer."""
+    if plugin is None and parse_flag_from_env("ACCELERATE_USE_FSDP") and "FSDP_VERSION" in os.environ:
+        plugin = FullyShardedDataParallelPlugin()
+    if plugin is None and parallelism is not None and parallelism.dp_shard_cp_dim_names:
+        plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            reshard_after_forward=True,
+            state_dict_type="FULL_STATE_DICT",
+        )
+    if plugin is not None and plugin.fsdp_version != 2:
+        raise UnsupportedError("Context parallelism needs FSDP2, and this job uses FSDP1. Set `fsdp_version: 2`.")
+    return plugin
+
+
+def _cp_size_given_to_launcher() -> int:
+    """Look in the environment, and at the command line and config file of a parent `accelerate launch`."""
+    sizes = [os.environ.get(CP_OPTION.upper())]
+    try:
+        parent = psutil.Process(os.getppid())
+        words = [part for word in parent.cmdline() for part in word.split("=", 1)]
+        if any("accelerate" in word for word in words[:3]) and any("launch" in word for word in words[:4]):
+            options = {key.lstrip("-").replace("-", "_"): value for key, value in zip(words, words[1:], strict=False)}
+            file = (
+                yaml.safe_load(Path(parent.cwd(), options["config_file"]).read_text())
+                if "config_file" in options
+                else {}
+            )
+            section = file.get("parallelism_config") or {}
+            sizes.append(options.get(CP_OPTION) or section.get(CP_OPTION) or section.get("cp_size"))
+    except (psutil.Error, OSError, yaml.YAMLError):
+        pass
+    return max((int(size) for size in sizes if str(size).isdigit()), default=1)  # type: ignore[arg-type]

@@ -1,0 +1,92 @@
+"""Position encodings that look at the whole sequence."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import upstream
+from .anatomy import named
+from .documents import Documents
+from .layout import upload
+from .plan import Active, Plan
+
+
+def needs_mrope(batch: Mapping[str, Any], documents: Documents) -> bool:
+    """Whether the batch is flattened, has media, and has positions that only count each document's tokens."""
+    positions = batch.get("position_ids")
+    has_media = any(key.endswith("grid_thw") and value is not None for key, value in batch.items())
+    flattened = documents.packed or (len(documents.real) == 1 and bool(documents.real.all()))
+    if positions is None or positions.ndim != 2 or batch.get("input_ids") is None or not (has_media and flattened):
+        return False
+    return documents.packed or bool((positions.cpu() == documents.offsets).all())
+
+
+@contextmanager
+def mrope_by_document(model: nn.Module, documents: Documents, text_positions: Tensor) -> Iterator[None]:
+    """Make the model compute mRoPE positions as if each document were a row of its own."""
+    original: Any = model.compute_3d_position_ids
+    tokens = documents.real.flatten().nonzero()[:, 0]
+    sizes = documents.ids.flatten()[tokens].unique_consecutive(return_counts=True)[1]
+
+    def compute(*args: Any, **kwargs: Any) -> Tensor:
+        arguments = named(original, args, kwargs) or {}
+        device, embeds = text_positions.device, arguments["inputs_embeds"]
+        index, mask = tokens.to(device), torch.arange(int(sizes.max()), device=device) < sizes.to(device)[:, None]
+        for name in ("input_ids", "mm_token_type_ids"):
+            if (x := arguments.get(name)) is not None:
+                arguments[name] = x.new_zeros(mask.shape).masked_scatter_(mask, x.flatten()[index])
+        arguments |= {"attention_mask": mask.long(), "inputs_embeds": embeds.new_zeros(()).expand(*mask.shape, 1)}
+        with upstream.patched(model, "rope_deltas", None):
+            positions = original(**arguments)
+        if positions is None:
+            return text_positions
+        flat = positions.new_zeros(len(positions), documents.real.numel())
+        return flat.index_copy_(1, index, positions[:, mask]).unflatten(1, documents.real.shape)
+
+    with upstream.patched(model, "compute_3d_position_ids", compute):
+        yield
+
+
+@contextmanager
+def whole_sequence_rope(decoder: nn.Module) -> Iterator[None]:
+    """Long and dynamic RoPE choose their frequencies from the largest position that they see. Show them the true one."""
+    with ExitStack() as stack:
+        for module in decoder.modules():
+            kinds = str(vars(module).get("rope_type"))
+            if "dynamic" in kinds or "longrope" in kinds:
+                stack.enter_context(upstream.patched(module, "forward", partial(_rotate, module, module.forward)))
+        yield
+
+
+def _rotate(
+    module: nn.Module, forward: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kw: Any
+) -> Any:
+    plan, result = Active.plan, None
+    if plan is None or plan.probing:
+        return forward(x, position_ids, *args, **kw)
+    tops, choice = plan.once(("rope", id(module)), partial(_largest_positions, plan, module.config))
+    for number, top in enumerate(tops):
+        shown = torch.nn.functional.pad(position_ids.clamp(max=top), (0, 1), value=top)
+        out = forward(x, shown, *args, **kw)
+        parts = [part[..., :-1, :] for part in upstream.tree_leaves(out)]
+        here = (choice == number)[..., None]
+        result = parts if result is None else [new.where(here, old) for new, old in zip(parts, result, strict=True)]
+    assert result is not None
+    return result[0] if isinstance(out, Tensor) else tuple(result)
+
+
+def _largest_positions(plan: Plan, config: Any) -> tuple[list[int], Tensor]:
+    """Return the documents' distinct largest positions, and which of them each local token's document has."""
+    assert plan.positions is not None
+    positions = plan.positions.cpu().long().view(-1, *plan.documents.real.shape).amax(0)
+    ids = plan.documents.ids * plan.documents.packed
+    tops = positions.new_zeros(int(ids.max()) + 1).scatter_reduce_(0, ids.flatten(), positions.flatten(), "amax")
+    groups = [config.rope_parameters, *(v for v in config.rope_parameters.values() if isinstance(v, dict))]
+    limits = [group.get("original_max_position_embeddings") or config.max_position_embeddings for group in groups]
+    short = tops + 1 < min(*limits, config.max_position_embeddings)  # these all get the same frequencies
+    distinct, choice = tops.where(~short, (tops * short).max()).unique(return_inverse=True)
+    return distinct.tolist(), upload(plan.layout.cut(choice[ids]), plan.cp.device)

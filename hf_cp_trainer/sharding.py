@@ -1,0 +1,59 @@
+"""Preparing a model for FSDP2 so that no batch can make the ranks disagree about collectives.
+
+FSDP2 gathers a unit's weights over all ranks when the unit is called, and reduces whichever gradients exist. A tower
+that only some replicas call would hang it. So towers belong to the root unit, which every rank enters exactly once, and
+the ranks agree on which of the root's parameters have gradients.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from . import upstream
+from .anatomy import Anatomy
+from .collectives import Group
+
+
+@contextmanager
+def safe_units(anatomy: Anatomy, world: Group, head_is_called: bool) -> Iterator[None]:
+    """Wrap Accelerate's `prepare`. `head_is_called` is false if a custom loss might read the head's weight instead."""
+    head, embedding = anatomy.head, anatomy.embedding
+    tied = getattr(head, "weight", 0) is getattr(embedding, "weight", 1)
+    own_units = {anatomy.model}
+    if not tied and head_is_called:
+        own_units |= {head}
+    if not tied and not anatomy.towers():
+        own_units |= {embedding}
+
+    def allowed(module: nn.Module) -> bool:
+        in_layers = module is not anatomy.layers and any(module is other for other in anatomy.layers.modules())
+        return in_layers or module in own_units or getattr(module, "_orig_mod", None) is anatomy.model
+
+    with upstream.only_fsdp_units(allowed):
+        yield
+    upstream.preserve_checkpoint_rng(anatomy.model)
+    for unit in anatomy.model.modules():
+        has_optional_parts = unit is anatomy.model or any(isinstance(part, nn.ModuleList) for part in unit.modules())
+        if isinstance(unit, FSDPModule) and has_optional_parts:  # towers, or a list of experts
+            upstream.before_gradient_reduction(unit, partial(_complete_gradients, world))
+
+
+def start_alike(model: nn.Module, world: Group) -> None:
+    """Give every rank the first one's trainable weights. Adapters are drawn before the trainer sets the seed."""
+    parameters = [p for p in model.parameters() if p.requires_grad and not isinstance(p, DTensor)]
+    if world.least([not any(parameter.is_meta for parameter in parameters)])[0]:
+        for parameter in parameters:
+            parameter.data.copy_(world.broadcast(parameter.data))
+
+
+def _complete_gradients(world: Group, parameters: list[nn.Parameter]) -> None:
+    """Give a zero gradient to each parameter that has one only on other ranks. One that has none anywhere keeps none."""
+    unused = world.least([parameter.grad is None for parameter in parameters]) if parameters else []
+    for parameter, nowhere in zip(parameters, unused, strict=True):
+        if parameter.grad is None and not nowhere:
+            parameter.grad = torch.zeros_like(parameter)

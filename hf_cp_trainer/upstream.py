@@ -1,0 +1,244 @@
+"""Every private name of torch, Accelerate and transformers that this package uses.
+
+`tests/test_upstream.py` fails when one of them changes.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.fsdp
+from accelerate import Accelerator, PartialState
+from accelerate.utils import DistributedType
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch.distributed.fsdp import FSDPModule
+from torch.nn import functional as F
+from torch.utils import _pytree
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+# The kernels behind `scaled_dot_product_attention`. Unlike it, they return and accept the log-sum-exp.
+cudnn_forward = torch.ops.aten._scaled_dot_product_cudnn_attention
+cudnn_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
+flash_forward = torch.ops.aten._flash_attention_forward
+flash_backward = torch.ops.aten._flash_attention_backward
+cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an instance's or a Python module's attribute for a while."""
+    namespace, missing = vars(owner), object()
+    before = namespace.get(name, missing)
+    namespace[name] = value
+    try:
+        yield
+    finally:
+        if before is missing:
+            namespace.pop(name, None)
+        else:
+            namespace[name] = before
+
+
+# torch
+
+
+def rng_forked(device: torch.device) -> Any:
+    """A context that restores the host's and this device's generators. Torch versions name "no device" differently."""
+    return (
+        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    )
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that in-place changes advance."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def plain_tensor_functions() -> Any:
+    """A context in which tensor subclasses act as plain tensors."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def flex_compile_settings() -> Any:
+    """A context in which floats compile as constants, and many head shapes never cause a fall back to eager."""
+    return torch._dynamo.config.patch(specialize_float=True, recompile_limit=256)
+
+
+def calls_replaced(module: nn.Module, function: Callable[..., Any]) -> Any:
+    """A context in which `module(...)` runs `function` and none of the module's hooks."""
+    return patched(module, "_call_impl", function)
+
+
+def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call the module itself, even inside `calls_replaced`."""
+    return nn.Module._call_impl(module, *args, **kwargs)
+
+
+def forward_hooks(module: nn.Module) -> dict[str, dict[int, Callable]]:
+    return {name: getattr(module, name) for name in ("_forward_pre_hooks", "_forward_hooks")}
+
+
+@contextmanager
+def hooks_filtered(module: nn.Module, every: dict[str, dict], keep: Callable[[str], bool]) -> Iterator[None]:
+    """Of `every` hook that `forward_hooks` found, run only those whose defining Python module passes `keep`."""
+    with ExitStack() as stack:
+        for name, hooks in every.items():
+            kept = {key: hook for key, hook in hooks.items() if keep(getattr(hook, "__module__", None) or "")}
+            stack.enter_context(patched(module, name, type(hooks)(kept)))
+        yield
+
+
+def is_fsdp_code(python_module: str) -> bool:
+    return python_module.startswith("torch.distributed.fsdp")
+
+
+@contextmanager
+def checkpoints_bound(modules: Iterable[nn.Module], bind: Callable[[Callable], Callable]) -> Iterator[None]:
+    """Make both kinds of activation checkpointing run, and later recompute, `bind(function)` for `function`."""
+
+    def run(checkpoint: Callable, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(bind(function), *args, **kwargs)
+
+    with ExitStack() as stack:
+        for module in modules:
+            for name in ("_gradient_checkpointing_func", "checkpoint_fn"):
+                if name in vars(module):
+                    bound = torch.compiler.disable(partial(run, vars(module)[name]))
+                    stack.enter_context(patched(module, name, bound))
+        yield
+
+
+def preserve_checkpoint_rng(model: nn.Module) -> None:
+    """Accelerate's checkpoint wrappers draw new dropout masks when they recompute, which gives wrong gradients."""
+    for module in model.modules():
+        if isinstance(module, CheckpointWrapper):
+            module.checkpoint_fn = partial(module.checkpoint_fn, preserve_rng_state=True)
+
+
+# FSDP2
+
+
+@contextmanager
+def only_fsdp_units(allowed: Callable[[nn.Module], bool]) -> Iterator[None]:
+    """Make Accelerate skip the FSDP units that are not `allowed`. Their parameters join the enclosing unit."""
+    fully_shard = torch.distributed.fsdp.fully_shard
+
+    def filtered(target: Any, **kwargs: Any) -> Any:
+        if isinstance(target, list):
+            target = [module for module in target if allowed(module)]
+            return fully_shard(target, **kwargs) if target else None
+        return fully_shard(target, **kwargs) if allowed(target) else target
+
+    with patched(torch.distributed.fsdp, "fully_shard", filtered):
+        yield
+
+
+def before_gradient_reduction(unit: FSDPModule, hook: Callable[[list[nn.Parameter]], None]) -> None:
+    """Call `hook` with the unit's trainable, unsharded parameters just before FSDP2 reduces their gradients."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is None:
+        return
+    reduce = group.post_backward
+
+    def hooked(*args: Any) -> None:
+        parameters = [getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params]
+        hook([parameter for parameter in parameters if parameter is not None and parameter.requires_grad])
+        reduce(*args)
+
+    group.post_backward = hooked  # type: ignore[method-assign]
+
+
+def in_fsdp_forward(root: FSDPModule) -> bool:
+    return root._get_fsdp_state()._state_ctx.iter_forward_root is not None
+
+
+def recover_fsdp(model: nn.Module) -> None:
+    """After an exception, forget the unfinished pass, so that the model can be called again."""
+    if isinstance(model, FSDPModule) and model._get_fsdp_state()._is_root:
+        if hasattr(model, "reset_iter_state"):
+            model.reset_iter_state()
+            return
+        context = model._get_fsdp_state()._state_ctx
+        context.iter_forward_root = None
+        for state in context.all_states:
+            state._modules_to_run_forward.clear()
+
+
+# Accelerate
+
+
+@contextmanager
+def fsdp_allowed_on_cpu() -> Iterator[None]:
+    """Accelerate turns FSDP off for CPU ranks, though FSDP2 works over gloo. Hide that they are CPU ranks."""
+    state = PartialState._shared_state
+    disguise = state.get("distributed_type") == DistributedType.MULTI_CPU
+    if disguise:
+        state["distributed_type"] = DistributedType.MULTI_GPU
+    try:
+        yield
+    finally:
+        if disguise and state["distributed_type"] == DistributedType.MULTI_GPU:
+            state["distributed_type"] = DistributedType.MULTI_CPU
+
+
+def disarm_stock_context_parallel(accelerator: Accelerator) -> None:
+    """Set up `maybe_context_parallel`, but keep Accelerate from refusing the model or making its towers causal."""
+    accelerator._prepare_cp()
+    accelerator._prepare_cp = lambda *objects: objects
+
+
+@contextmanager
+def sharded_buffers(accelerator: Accelerator, buffers: list[Tensor], dims: list[int]) -> Iterator[None]:
+    """Enter `maybe_context_parallel`, which cuts `buffers` in place, without its process-wide SDPA replacement."""
+    sdpa = F.scaled_dot_product_attention
+    with (
+        accelerator.maybe_context_parallel(buffers=buffers, buffer_seq_dims=dims, no_restore_buffers=set(buffers)),
+        patched(F, "scaled_dot_product_attention", sdpa),
+    ):
+        yield
+
+
+def set_data_parallel_size(parallelism: Any, size: int) -> None:
+    parallelism._set_size("dp_shard", size)
+
+
+# transformers
+
+
+def attention_replaced(config: Any, name: str) -> Any:
+    """A context in which this config, and none of its sub-configs, names another attention function."""
+    return patched(config, "_attn_implementation_internal", name)
+
+
+def use_cpu_ranks(args: Any) -> None:
+    """Set up `TrainingArguments` again, as if it had been given `use_cpu=True`."""
+    args.use_cpu = True
+    vars(args).pop("_setup_devices", None)
+    _ = args.device
+
+
+def has_standard_loss(model: nn.Module) -> bool:
+    """Whether `model.loss_function` is next-token cross-entropy. Reading that property would log a warning."""
+    by_type = LOSS_MAPPING.get(getattr(model, "loss_type", None) or "", ForCausalLMLoss)
+    return vars(model).get("_loss_function", by_type) is ForCausalLMLoss
+
+
+def loss_function_replaced(model: nn.Module, function: Callable[..., Tensor]) -> Any:
+    return patched(model, "_loss_function", function)

@@ -1,0 +1,25 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+EXAMPLES = ["peft>=0.22,<0.23", "datasets>=5.2,<6", "torchvision", "pillow", "av", "num2words"]
+
+setup(
+    name="hf-cp-trainer",
+    version="0.1.0",
+    description="Exact context parallelism for unmodified Hugging Face models, as a drop-in Trainer",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["hf_cp_trainer*"]),
+    package_data={"hf_cp_trainer": ["py.typed"]},
+    python_requires=">=3.11",
+    install_requires=["torch>=2.11,<2.15", "transformers>=5.27.1,<5.28", "accelerate>=1.16,<1.17", "psutil", "pyyaml"],
+    extras_require={
+        "peft": ["peft>=0.22,<0.23"],
+        "datasets": ["datasets>=5.2,<6"],
+        "trl": ["trl>=1.20,<1.21"],
+        "transformer-engine": ["transformer-engine[pytorch]>=2.21,<3"],
+        "examples": EXAMPLES,
+        "test": [*EXAMPLES, "trl>=1.20,<1.21", "pytest"],
+    },
+)
