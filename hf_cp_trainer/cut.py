@@ -132,7 +132,7 @@ class Cut:
         if inputs.get("attention_mask") is None:  # without one, transformers reads the layout's jump as a boundary
             defaults["attention_mask"] = torch.ones_like(documents.real, dtype=torch.long, device=device)
         local |= {key: value for key, value in defaults.items() if accepts(forward, key)}
-        if "logits_to_keep" in local:  # a decoder that drops the early tokens itself would drop the wrong ones
+        if "logits_to_keep" in parameters(forward):  # a decoder that drops the early tokens itself would drop the wrong ones
             local["logits_to_keep"] = None
 
         axes = {key: _token_axis(key, x, documents) for key, x in local.items() if isinstance(x, Tensor)}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from . import upstream
-from .anatomy import Anatomy, accepts
+from .anatomy import Anatomy, accepts, parameters
 from .errors import UnsupportedError, is_shareable
 
 EXACT_LAYER_KINDS = frozenset({
@@ -60,6 +60,7 @@ def probe(anatomy: Anatomy, forward: Callable[..., Any], device: torch.device) -
 
     def run(ids: Tensor, mask: Tensor, **more: Any) -> Tensor:
         arguments = {"input_ids": ids, "attention_mask": mask, "use_cache": False, **more}
+        arguments |= dict.fromkeys({"logits_to_keep"} & parameters(forward).keys())
         output = forward(**{key: value for key, value in arguments.items() if accepts(forward, key)})
         return (output if isinstance(output, Tensor) else output[0]).float()
 

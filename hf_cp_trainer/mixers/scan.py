@@ -59,7 +59,8 @@ def run_scan(scan: Scan, plan: Plan, original: Callable[..., Any], *args: Any, *
 
     def call(changes: Mapping[str, Any]) -> Tensor:
         arguments = given | dict(changes)
-        out = original(*(arguments.pop(name) for name in scan.positional[: len(args)]), **arguments)
+        positional = [arguments.pop(name) for name in scan.positional[: len(args)]]
+        out = original(*positional, **arguments)
         return out[0] if scan.returns_state else out
 
     if plan.probing:
