@@ -41,13 +41,11 @@ class Group:
         rows = self.all_gather(pad_rows(x, most)).flatten(0, 1)
         return list(rows.split([size for count in counts for size in (count, most - count)])[::2])
 
-    def all_to_all(self, x: Tensor) -> Tensor:
-        """Send `x[r]` to rank r, and return what each rank sent here."""
-
-        def swap(y: Tensor) -> Tensor:
-            return self.start_all_to_all(y)()
-
-        return x if self.size == 1 else _Linear.apply(x, swap, swap)
+    def all_to_all(self, x: Tensor, receive: list[int] | None = None, send: list[int] | None = None) -> Tensor:
+        """Send `x[r]`, or the next `send[r]` rows, to each rank r. Return what each rank sent here."""
+        if self.size == 1:
+            return x
+        return _Linear.apply(x, lambda y: self._start(y, receive, send)(), lambda y: self._start(y, send, receive)())
 
     def sum(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else _Linear.apply(x, self._sum, self._sum)
@@ -102,7 +100,7 @@ class Group:
         if self.size == 1:
             return lambda: x
         x = x.contiguous()
-        out = torch.empty_like(x)
+        out = x.new_empty(len(x) if receive is None else sum(receive), *x.shape[1:])
         transfer = [(dist.all_to_all_single(out, x, receive, send, group=self.handle, async_op=True), out)]
 
         def wait() -> Tensor:

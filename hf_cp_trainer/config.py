@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-STRATEGIES = ("auto", "all_to_all", "ring")
+STRATEGIES = ("auto", "all_to_all", "ring", "transformer_engine")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +14,7 @@ class ContextParallelConfig:
     Args:
         strategy: How attention communicates. `"all_to_all"` trades tokens for heads, `"ring"` passes keys and values
             around, and `"auto"` uses all-to-all up to a node's size or the head count, and a ring beyond.
+            `"transformer_engine"` uses that package's ring, for plain causal attention.
         keep_attention: Keep attention's output through activation checkpointing, so that its forward kernel runs
             once. `None` keeps it for as many layers as fit in memory.
         head_groups: Exchange a rank's heads in this many groups, so that one group's transfer overlaps another's

@@ -30,7 +30,7 @@ class Call:
 
     documents: Documents
     defer: bool = False  # the standard loss is all that is wanted
-    scores_padding: bool = True
+    scores_padding: bool = False
     whole_rows: list[Tensor] = field(default_factory=list)  # shared media features
     met: bool = False  # this rank has met the others at the decoder, so they no longer wait to hear of its errors
 
@@ -99,6 +99,11 @@ class Cut:
                     raise UnsupportedError(
                         f"{name} takes `{key}`, which has no value per token and so cannot be cut. {guard.REMEDY}"
                     )
+        if call.scores_padding and session.config.strategy == "transformer_engine":
+            raise UnsupportedError(
+                "A padding token has a label to predict, and Transformer Engine does not compute attention for "
+                "padding. Set the labels of padding, and of the first token after it, to -100."
+            )
         cp, parallelism = session.mesh.cp, session.mesh.accelerator.parallelism_config
         return Plan(
             Layout(*documents.real.shape, cp.size, cp.rank),  # type: ignore[call-arg]

@@ -13,6 +13,7 @@ from transformers import Trainer
 
 from . import launch, replicas, sharding, upstream
 from .anatomy import parameters
+from .attention import transformer_engine
 from .batch import IGNORE, OWN_KEYS, Batch, targets_of
 from .boundary import Boundary
 from .config import ContextParallelConfig
@@ -51,6 +52,8 @@ class ContextParallelTrainer(Trainer):
             super().create_accelerator_and_postprocess()
         accelerator = self.accelerator
         self._cp = Session(Mesh.of(accelerator), self.cp_config)
+        if self.cp_config.strategy == "transformer_engine":
+            transformer_engine.check_installed(accelerator.device)
         if self.get_cp_size() > 1:
             upstream.disarm_stock_context_parallel(accelerator)
             replicas.gather_by_replica(accelerator, self._cp.mesh.replicas)
@@ -142,7 +145,7 @@ class ContextParallelTrainer(Trainer):
                     self.model_accepts_loss_kwargs or self.loss_is_scaled_for_ga or self._cp_evaluation is not None
                 )
                 and self._cp_count is not None
-                and inputs.get("labels", inputs.get("shift_labels", 0)) is self._cp_labels
+                and _equal(inputs.get("labels", inputs.get("shift_labels")), self._cp_labels)
             ):  # `Trainer` would average this model's micro-batch means, and will divide by their number
                 num_items_in_batch = self._cp_count / self.current_gradient_accumulation_steps
                 stack.enter_context(patched(self, "model_accepts_loss_kwargs", True))
@@ -239,6 +242,10 @@ class ContextParallelTrainer(Trainer):
             if isinstance(module, FSDPModule):  # without a backward, the root and the head stay gathered
                 module.reshard()
         return output
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and a.equal(b.to(a.device))
 
 
 def _definers(cls: type, method: str, after: type | None = None) -> list[type]:

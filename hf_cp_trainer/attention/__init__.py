@@ -10,6 +10,7 @@ from .. import upstream
 from ..errors import UnsupportedError
 from ..layout import upload
 from ..plan import Active, Plan
+from . import transformer_engine
 from .all_to_all import Exchange
 from .kernels import Scores
 from .masks import Mask, make_mask
@@ -75,7 +76,11 @@ def attention(
     q, k, v = (x.to(dtype).transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     scores = Scores(float(q.shape[-1] ** -0.5 if scaling is None else scaling), softcap, float(dropout))
     with torch.autocast(device, enabled=False):
-        out = _Attention.apply(Exchange(find_route(attention_mask, plan), scores, q, k, v), not dropout, q, k, v, s_aux)
+        if plan.config.strategy == "transformer_engine":
+            out = transformer_engine.attend(plan, attention_mask, scores, q, k, v, s_aux)
+        else:
+            exchange = Exchange(find_route(attention_mask, plan), scores, q, k, v)
+            out = _Attention.apply(exchange, not dropout, q, k, v, s_aux)
     return out.unflatten(0, (len(query), -1)), None
 
 

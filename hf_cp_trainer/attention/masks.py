@@ -42,7 +42,7 @@ class Mask:
             exact &= (wanted == ((column >= low[:, query]) & (column < high[:, query]))).all()
         if not exact:
             raise UnsupportedError(
-                f"The attention mask ({self._name()}) does not give each token one unbroken range of keys, so context "
+                f"The attention mask ({self.name()}) does not give each token one unbroken range of keys, so context "
                 "parallelism cannot express it. Train this model with `transformers.Trainer`."
             )
         return low.cpu(), high.cpu()
@@ -54,7 +54,7 @@ class Mask:
         if any(isinstance(value, Tensor) and value.ndim > 1 for value in _captured(self.function)):
             if self.is_local:
                 raise UnsupportedError(
-                    f"The decoder builds its attention mask ({self._name()}) from its own tokens, of which a rank has "
+                    f"The decoder builds its attention mask ({self.name()}) from its own tokens, of which a rank has "
                     "only a part. Train this model with `transformers.Trainer`."
                 )
         else:
@@ -69,7 +69,7 @@ class Mask:
 
         return sees
 
-    def _name(self) -> str:
+    def name(self) -> str:
         names = (value.__qualname__.split(".")[0] for value in _captured(self.function) if hasattr(value, "__code__"))
         return ", ".join(dict.fromkeys(names))
 

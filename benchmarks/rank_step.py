@@ -1,0 +1,114 @@
+"""Measure the step time and peak memory of one rank of a context-parallel job, on one GPU.
+
+    python benchmarks/rank_step.py --workload packed --liger
+
+The peers are simulated (lone_rank.py), so `step_s` is this rank's compute. `wire_s` is a model: the bytes that the
+rank would receive, at 350 GB/s.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from accelerate import ParallelismConfig
+from lone_rank import LoneRank
+from workloads import WORKLOADS, document_lengths, make_batch, make_config
+
+from hf_cp_trainer import ContextParallelConfig, ContextParallelTrainer
+
+WIRE_BYTES_PER_SECOND = 350e9
+
+
+class Stopwatch(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.steps: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        LoneRank.bytes_received = 0
+        self.steps.append(-self._now())
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.steps[-1] += self._now()
+
+    def _now(self) -> float:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--stock", action="store_true", help="measure transformers.Trainer")
+    parser.add_argument("--workload", choices=WORKLOADS, default="dense")
+    parser.add_argument("--length", type=int, default=131072)
+    parser.add_argument("--cp", type=int, default=8)
+    parser.add_argument("--rank", type=int, default=0)
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=3, help="the first is not timed")
+    parser.add_argument("--liger", action="store_true", help="use Liger's kernels")
+    parser.add_argument("--compile", action="store_true", help="compile each layer")
+    parser.add_argument("--offload", action="store_true", help="keep the layers' inputs in host memory")
+    parser.add_argument("--strategy", default="auto")
+    parser.add_argument("--no-keep", action="store_true", help="recompute attention")
+    parser.add_argument("--shrink", type=int, default=1, help="divide the model's widths, to try this on a CPU")
+    return parser.parse_args(words)
+
+
+def measure(cli: argparse.Namespace) -> dict[str, Any]:
+    """Run in a process of its own: it joins a process group."""
+    on_gpu = torch.cuda.is_available()
+    size = str(cli.cp)
+    os.environ.update(RANK=str(cli.rank), LOCAL_RANK="0", WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1")
+    LoneRank.start(cli.rank, cli.cp)
+    arguments = transformers.TrainingArguments(
+        tempfile.mkdtemp(), max_steps=cli.steps, per_device_train_batch_size=1, learning_rate=1e-7, bf16=True,
+        activation_checkpointing=True, activation_checkpointing_kwargs={"offload": True} if cli.offload else None,
+        use_liger_kernel=cli.liger, torch_compile=cli.compile, use_cpu=not on_gpu, save_strategy="no",
+        fsdp=True, fsdp_config={"version": 2, "cpu_ram_efficient_loading": False}, report_to=[], disable_tqdm=True,
+        parallelism_config=ParallelismConfig(cp_size=cli.cp), remove_unused_columns=False,
+        train_sampling_strategy="sequential",
+    )  # fmt: skip
+    config = make_config(cli.workload, cli.layers, cli.shrink)
+    auto = transformers.AutoModelForImageTextToText if config.sub_configs else transformers.AutoModelForCausalLM
+    with arguments.device:
+        model = auto.from_config(config, dtype=torch.bfloat16)
+
+    # The decoder's useful work: no recomputation, no tower, and attention counted as causal and without a window.
+    text, labels = config.get_text_config(), make_batch(cli.workload, config, cli.length, 0)["labels"]
+    pairs = sum(n * n for n in document_lengths(cli.workload, cli.length, 0)) / 2
+    flops = 6 * cli.length * sum(p.numel() for p in model.get_decoder().layers.parameters())
+    flops += 6 * int((labels != -100).sum()) * text.vocab_size * text.hidden_size
+    flops += 12 * pairs * cli.layers * text.num_attention_heads * text.head_dim
+
+    watch, options = Stopwatch(), ContextParallelConfig(strategy=cli.strategy, keep_attention=False if cli.no_keep else None)
+    (transformers.Trainer if cli.stock else ContextParallelTrainer)(
+        model=model,
+        args=arguments,
+        train_dataset=list(range(cli.steps * cli.cp)),
+        data_collator=lambda rows: make_batch(cli.workload, config, cli.length, rows[0]),
+        callbacks=[watch],
+        **({} if cli.stock else {"cp_config": options}),
+    ).train()
+    seconds = statistics.median(watch.steps[1:])
+    return {
+        "step_s": round(seconds, 3),
+        "steps_s": [round(step, 2) for step in watch.steps],
+        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1) if on_gpu else None,
+        "wire_s": round(LoneRank.bytes_received / WIRE_BYTES_PER_SECOND, 2),
+        "tflops": None if cli.workload == "window" else round(flops / cli.cp / seconds / 1e12),
+        "device": torch.cuda.get_device_name() if on_gpu else "CPU",
+        "torch": torch.__version__,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(parse())))

@@ -1,0 +1,64 @@
+"""The 8B models and the batches that the benchmarks train on."""
+
+import torch
+import transformers
+from torch import Tensor
+
+WORKLOADS = {
+    "dense": "Llama, one document",
+    "packed": "Llama, the same packed documents at every step",
+    "varying": "Llama, the documents of `packed` with new lengths at every step",
+    "window": "Gemma 3 layers: five with a window of 1,024 tokens, then one with full attention",
+    "frames": "Qwen3-VL, with 90% of the row taken by 512-pixel images",
+    "video": "Qwen3-VL, the same frames as one video",
+}
+FRAME_PATCHES, PATCH_VALUES = 32 * 32, 3 * 2 * 16 * 16
+
+
+def make_config(workload: str, layers: int, shrink: int = 1) -> transformers.PreTrainedConfig:
+    """`shrink` divides the widths, to try the script without a GPU."""
+    text = {
+        "hidden_size": 4096 // shrink, "intermediate_size": 14336 // shrink, "head_dim": max(16, 128 // shrink),
+        "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": layers, "use_cache": False,
+        "max_position_embeddings": 2**23,
+    }  # fmt: skip
+    if workload == "window":
+        return transformers.Gemma3TextConfig(**text, vocab_size=128256, sliding_window=1024)
+    if workload not in ("frames", "video"):
+        return transformers.LlamaConfig(**text, vocab_size=128256)
+    tower = {"out_hidden_size": text["hidden_size"]} | ({"depth": 1} if shrink > 1 else {})
+    text |= {"intermediate_size": 12288 // shrink, "head_dim": 128}
+    return transformers.Qwen3VLConfig(text_config=text, vision_config=tower)
+
+
+def document_lengths(workload: str, length: int, step: int) -> list[int]:
+    """Log-normal lengths with a median of about 3,000 tokens."""
+    if workload not in ("packed", "varying"):
+        return [length]
+    rng = torch.Generator().manual_seed(0)
+    sizes = torch.empty(length).log_normal_(8.0, 1.3, generator=rng).clamp(16, length // 2)
+    if workload == "varying":  # every length is new, and the work stays comparable
+        sizes *= torch.empty(length).uniform_(0.9, 1.1, generator=rng.manual_seed(step))
+    ends = [end for end in sizes.long().cumsum(0).tolist() if end < length]
+    return [stop - start for start, stop in zip([0, *ends], [*ends, length], strict=True)]
+
+
+def make_batch(workload: str, config: transformers.PreTrainedConfig, length: int, step: int) -> dict[str, Tensor]:
+    ids = torch.randint(10, 100_000, (1, length), generator=torch.Generator().manual_seed(0))
+    batch = {"input_ids": ids, "labels": ids.clone()}
+    if workload in ("packed", "varying"):
+        batch["position_ids"] = torch.cat([torch.arange(n) for n in document_lengths(workload, length, step)])[None]
+        batch["labels"][batch["position_ids"] == 0] = -100
+    if workload in ("frames", "video"):
+        is_video = workload == "video"
+        token = config.video_token_id if is_video else config.image_token_id
+        span = torch.tensor([config.vision_start_token_id, *[token] * (FRAME_PATCHES // 4), config.vision_end_token_id])
+        count = int(0.9 * length) // len(span)
+        ids[0, : count * len(span)], batch["labels"][0, : count * len(span)] = span.repeat(count), -100
+        batch["mm_token_type_ids"] = (ids == token).int() * (1 + is_video)
+        pixels = torch.randn(FRAME_PATCHES, PATCH_VALUES, dtype=torch.bfloat16).repeat(count, 1)
+        if is_video:
+            batch |= {"pixel_values_videos": pixels, "video_grid_thw": torch.tensor([[count, 32, 32]])}
+        else:
+            batch |= {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 32, 32]] * count)}
+    return batch
