@@ -24,7 +24,7 @@ from .cut import Call, Cut
 from .deferred import Deferred
 from .errors import agree, is_shareable, together
 from .loss import sharded_loss
-from .media import Towers
+from .media import Towers, mixed_precision_towers
 from .merge import merge_media
 from .session import Session
 
@@ -46,6 +46,7 @@ class Boundary:
             stack.enter_context(mixers.exchanging(anatomy.decoder))
             stack.enter_context(positions.whole_sequence_rope(anatomy.decoder))
             stack.enter_context(chunked_mlps(anatomy.layers, self.session.config.mlp_chunk_tokens))
+            stack.enter_context(mixed_precision_towers(anatomy, self.session))
             for module in anatomy.chain:
                 stack.enter_context(upstream.patched(module, "forward", self._entry(module)))
             try:

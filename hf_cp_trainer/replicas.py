@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -13,11 +13,13 @@ from accelerate.data_loader import BatchSamplerShard, DataLoaderStateMixin
 from accelerate.state import GradientState
 from accelerate.utils import find_batch_size, recursively_apply
 from torch import Tensor
+from transformers.utils import ModelOutput
 
 from . import upstream
 from .collectives import Group, pad_rows
 from .mesh import Mesh
 
+TOWER_STATES = ("image_hidden_states", "video_hidden_states", "audio_hidden_states")
 FOLD = 509  # the width at which a tensor's words are laid out to be summed
 
 
@@ -124,6 +126,34 @@ class WholeBatches(BatchSamplerShard):
         batches = iter(self.batch_sampler)
         while dealt := list(islice(batches, self.num_processes)):
             yield dealt[self.process_index % len(dealt)]
+
+
+@dataclass
+class RowsOnly:
+    """Empties the towers' outputs among one evaluation's predictions, and keeps their number that of the first batch.
+
+    They have no entry for each row, and a replica without media has none, so gathering them would fail or hang.
+    """
+
+    world: Group
+    count: int | None = None
+    _marked: set[int] = field(default_factory=set)
+
+    def mark(self, _: Any, __: Any, output: Any) -> None:
+        """A forward hook for the model. Some give the towers' features as plain tensors."""
+        named = output.items() if isinstance(output, Mapping) else ()
+        self._marked = {x.data_ptr() for name, x in named if name in TOWER_STATES and isinstance(x, Tensor)}
+
+    def __call__(self, outputs: Any) -> Any:
+        if outputs is None or self.world.size == 1:
+            return outputs
+        parts = outputs if isinstance(outputs, tuple) else (outputs,)
+        rows = [
+            x for x in parts if not (x.data_ptr() in self._marked if isinstance(x, Tensor) else isinstance(x, ModelOutput))
+        ] or list(parts)
+        if self.count is None:
+            self.count = max(self.world.gather_ints(len(parts) - len(rows)))
+        return (*rows, *({} for _ in range(self.count))) if len(rows) + self.count > 1 else rows[0]
 
 
 def gather_by_replica(accelerator: Accelerator, replicas: Group) -> None:

@@ -227,16 +227,17 @@ class ContextParallelTrainer(Trainer):
     # Evaluation
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        prediction_step = self.prediction_step
+        prediction_step, rows_only = self.prediction_step, replicas.RowsOnly(self._cp.mesh.world)
 
         def sharded_step(model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
             (inputs,) = replicas.same_for_group(self._cp.mesh.cp, [inputs])
             with patched(self, "_cp_evaluation", bool(prediction_loss_only)), self._cp_step():
-                return prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+                loss, logits, labels = prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+            return loss, rows_only(logits), labels
 
         # `Trainer` keeps the gather function that the accelerator had when it was built, until the first loop ends.
         self.gather_function = lambda data: self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
-        with patched(self, "prediction_step", sharded_step):
+        with patched(self, "prediction_step", sharded_step), self.model.register_forward_hook(rows_only.mark):
             output = super().evaluation_loop(self._cp_by_replica(dataloader), *args, **kwargs)
         for module in self.model.modules():
             if isinstance(module, FSDPModule):  # without a backward, the root and the head stay gathered

@@ -100,8 +100,9 @@ def hooks_filtered(module: nn.Module, every: dict[str, dict], keep: Callable[[st
     """Of `every` hook that `forward_hooks` found, run only those whose defining Python module passes `keep`."""
     with ExitStack() as stack:
         for name, hooks in every.items():
-            kept = {key: hook for key, hook in hooks.items() if keep(getattr(hook, "__module__", None) or "")}
-            stack.enter_context(patched(module, name, type(hooks)(kept)))
+            kept = type(hooks)(pair for pair in hooks.items() if keep(getattr(pair[1], "__module__", None) or ""))
+            stack.enter_context(patched(module, name, kept))
+            stack.callback(hooks.update, kept)  # transformers adds its output hooks in the first call that needs them
         yield
 
 

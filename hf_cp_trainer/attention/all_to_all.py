@@ -4,19 +4,20 @@ Each direction is one exchange for each group of heads. All of them start at onc
 the next arrives and the previous leaves.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..collectives import Pending
 from ..heads import HeadSplit
 from . import ring
 from .kernels import Forward, Scores
 from .pieces import Problem
 from .route import Route
 
+Arriving = Callable[[], list[Tensor]]  # waits for a transfer
 OVERLAP_TOKENS = 16384  # shorter rows do not fill a GPU with half their heads
 
 
@@ -61,34 +62,48 @@ class Exchange:
     def _own(self, sinks: Tensor, stage: int) -> Tensor:
         return self.split.spread(sinks[None].float())[self.group.rank * self.stages + stage].T  # [heads, 1]
 
-    def _to_heads(self, *tensors: Tensor) -> list[Any]:
-        """Start sending. Return, for each stage, a function that gives `[queries, heads of the stage, dim]` tensors."""
+    def _to_heads(self, *tensors: Tensor) -> list[Arriving]:
+        """Start sending. What arrives for each stage is `[queries, heads of the stage, dim]`."""
         spread = [self.split.spread(x).unflatten(0, (self.group.size, self.stages)) for x in tensors]
 
-        def start(stage: int) -> Any:
-            receive = self._start([x[:, stage] for x in spread])
-            return lambda: [self.route.line_up(x.flatten(0, 1)) for x in receive()]
+        def start(parts: list[Tensor]) -> Arriving:
+            if self.group.size == 1:
+                return lambda: [self.route.line_up(x[0]).contiguous() for x in parts]
+            wait, shapes = self.group.start_all_to_all(_pack(parts)), [x.shape[-2:] for x in parts]
+            return lambda: _unpack(self.route.line_up(wait().flatten(0, 1)), shapes)
 
-        return [start(stage) for stage in range(self.stages)]
+        return [start([x[:, stage] for x in spread]) for stage in range(self.stages)]
 
-    def _start_to_tokens(self, *tensors: Tensor) -> Any:
-        return self._start([self.route.put_back(x).unflatten(0, (self.group.size, -1)) for x in tensors])
-
-    def _finish_to_tokens(self, leaving: list[Any], heads: list[int]) -> list[Tensor]:
-        by_tensor = zip(*(receive() for receive in leaving), strict=True)
-        slots = [parts[0] if len(parts) == 1 else torch.stack(parts, 1).flatten(0, 1) for parts in by_tensor]
-        return [self.split.collect(x, count) for x, count in zip(slots, heads, strict=True)]
-
-    def _start(self, tensors: list[Tensor]) -> Any:
-        """Send `[ranks, tokens, heads, dim]` tensors as one buffer. Return a function that gives what arrived."""
+    def _start_to_tokens(self, *tensors: Tensor) -> Arriving:
+        """What arrives is `[ranks, this rank's tokens, heads of the stage, dim]`."""
         if self.group.size == 1:
-            return lambda: tensors
-        shapes = [x.shape[2:] for x in tensors]
-        flat = [x.flatten(2) for x in tensors]
-        wait: Pending = self.group.start_all_to_all(flat[0] if len(flat) == 1 else torch.cat(flat, 2))
+            return lambda: [self.route.put_back(x)[None] for x in tensors]
+        wait = self.group.start_all_to_all(self.route.put_back(_pack(tensors)).unflatten(0, (self.group.size, -1)))
+        shapes = [x.shape[-2:] for x in tensors]
+        return lambda: _unpack(wait(), shapes)
 
-        def receive() -> list[Tensor]:
-            parts = wait().split([shape.numel() for shape in shapes], 2)
-            return [part.unflatten(2, shape) for part, shape in zip(parts, shapes, strict=True)]
+    def _finish_to_tokens(self, leaving: list[Arriving], heads: list[int]) -> list[Tensor]:
+        results = []
+        for count, stages in zip(heads, zip(*(receive() for receive in leaving), strict=True), strict=True):
+            parts = [part.transpose(0, 1) for part in stages]  # [tokens, ranks, heads of the stage, dim]
+            slots = _pack(parts).view(len(parts[0]), self.split.slots, *parts[0].shape[2:])
+            results.append(self.split.collect(slots.transpose(0, 1), count))
+        return results
 
-        return receive
+
+def _pack(tensors: Sequence[Tensor]) -> Tensor:
+    """Lay `[..., heads, dim]` tensors side by side in one contiguous `[..., width]` buffer."""
+    if len(tensors) == 1 and tensors[0].is_contiguous():
+        return tensors[0].flatten(-2)
+    shapes = [x.shape[-2:] for x in tensors]
+    buffer = tensors[0].new_empty(*tensors[0].shape[:-2], sum(shape.numel() for shape in shapes))
+    for target, x in zip(_unpack(buffer, shapes), tensors, strict=True):
+        with suppress(RuntimeError):  # a strided copy is three times as fast by 16 bytes, where alignment allows it
+            target, x = target.view(torch.complex128), x.view(torch.complex128)
+        target.copy_(x)
+    return buffer
+
+
+def _unpack(buffer: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    parts = buffer.split([shape.numel() for shape in shapes], -1)
+    return [part.unflatten(-1, shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -51,6 +51,12 @@ def _widen(*tensors: Tensor) -> list[Tensor]:
     return [x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in tensors]
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """GPU kernels read a view of the exchange's buffer in place, if its rows begin on 16 bytes and offsets fit 32 bits."""
+    dense_rows = x.stride()[1:] == (x.shape[2], 1) and x.stride(0) % 8 == x.storage_offset() % 8 == 0
+    return x if dense_rows and len(x) * x.stride(0) < 2**31 else x.contiguous()
+
+
 @dataclass
 class Cudnn:
     """One causal square, or one full rectangle."""
@@ -76,7 +82,7 @@ class Cudnn:
     def _bucket(self, *tensors: Tensor) -> list[Tensor]:
         """Round a causal length up. No earlier token sees the added ones."""
         step = CUDNN_BUCKET if self.causal else 1
-        return _heads_first(*(pad_rows(x, -(-len(x) // step) * step).contiguous() for x in tensors))
+        return _heads_first(*(_aligned(pad_rows(x, -(-len(x) // step) * step)) for x in tensors))
 
 
 @dataclass
@@ -100,7 +106,7 @@ class Flash:
         return tuple(grad.flatten(0, -3)[..., : x.shape[-1]] for grad, x in zip(grads, (q, k, v), strict=True))
 
     def _batch(self, *tensors: Tensor) -> list[Tensor]:
-        return [(x[None] if self.edges is None else x).contiguous() for x in _widen(*tensors)]
+        return [x[None] if self.edges is None else x for x in map(_aligned, _widen(*tensors))]
 
     def _settings(self, q: Tensor, k: Tensor) -> tuple[tuple, dict[str, Any]]:
         options: dict[str, Any] = {"scale": self.scores.scale}
@@ -192,12 +198,12 @@ class Flex(Ranges):
         with torch.enable_grad(), upstream.flex_compile_settings():  # with autograd always, so that one graph serves
             lengths = (self.lengths[0], self.lengths[1], self.lengths[1])
             padded = [
-                pad_rows(x, n).clone(memory_format=torch.contiguous_format)
+                F.pad(x, (0, max(0, 16 - x.shape[2]), 0, 0, 0, n - len(x))).contiguous()  # it needs heads of 16
                 for x, n in zip((q, k, v), lengths, strict=True)
             ]
             padded = [x if x.requires_grad else x.requires_grad_() for x in padded]
             out, lse = _compiled_flex()(*padded, self.blocks, self.scores.scale, self.scores.softcap)
-            return out[: len(q)], lse[:, : len(q)]
+            return out[: len(q), :, : v.shape[2]], lse[:, : len(q)]
 
 
 @cache
