@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -50,7 +51,7 @@ class Anatomy:
         chain = [module for module in path[: takers[-1] + 1] if not isinstance(module, nn.ModuleList | nn.ModuleDict)]
         models = [module for module in chain if isinstance(module, PreTrainedModel)]
         family = family_of(module.config.model_type for module in models)
-        reads_count = any("num_items_in_batch" in _source(type(module).forward) for module in chain)
+        reads_count = any("num_items_in_batch" in source_of(type(module).forward) for module in chain)
         return cls(chain, path[-1], outer, models[-1].config, family, reads_count)
 
     @property
@@ -111,7 +112,8 @@ def _head(model: PreTrainedModel) -> nn.Module | None:
     return next((head for head in found if head is not None), None) if model.can_generate() else next(found)
 
 
-def _source(function: Callable[..., Any]) -> str:
+@cache
+def source_of(function: Callable[..., Any]) -> str:
     try:
         return inspect.getsource(function)
     except (OSError, TypeError):  # defined in a shell: the names that its code uses are the next best thing

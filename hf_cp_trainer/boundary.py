@@ -24,9 +24,10 @@ from .cut import Call, Cut
 from .deferred import Deferred
 from .errors import agree, is_shareable, together
 from .loss import sharded_loss
-from .media import Towers, mixed_precision_towers
+from .media import Towers
 from .merge import merge_media
 from .session import Session
+from .tower_kernels import tuned_towers
 
 
 class Boundary:
@@ -46,7 +47,7 @@ class Boundary:
             stack.enter_context(mixers.exchanging(anatomy.decoder))
             stack.enter_context(positions.whole_sequence_rope(anatomy.decoder))
             stack.enter_context(chunked_mlps(anatomy.layers, self.session.config.mlp_chunk_tokens))
-            stack.enter_context(mixed_precision_towers(anatomy, self.session))
+            stack.enter_context(tuned_towers(anatomy, self.session))
             for module in anatomy.chain:
                 stack.enter_context(upstream.patched(module, "forward", self._entry(module)))
             try:
@@ -105,6 +106,7 @@ class Boundary:
                 below = anatomy.chain[anatomy.chain.index(module) :]
                 with self.session.autocast(anatomy.model):
                     batch, call.documents = merge_media(below, batch, call.documents)
+                stack.enter_context(positions.mrope_on_host(below))
                 rope = [model for model in below if hasattr(type(model), "compute_3d_position_ids")]
                 if rope and positions.needs_mrope(batch, call.documents):
                     stack.enter_context(

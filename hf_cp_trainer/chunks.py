@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from . import upstream
 
@@ -20,8 +21,8 @@ class Gradients:
         self.x, self.parameters, self.wide = torch.empty_like(x), parameters, chunks > MOST_NARROW_SUMS
         self.totals: list[Tensor | None] = [None] * len(parameters)
 
-    def add(self, span: slice, chunk: Tensor, output: Tensor, grad: Tensor) -> None:
-        self.x[:, span], *parts = torch.autograd.grad(output, [chunk, *self.parameters], grad, allow_unused=True)
+    def add(self, span: slice, chunk: Tensor, output: Tensor | GradientEdge, grad: Tensor) -> None:
+        self.x[:, span], *parts = torch.autograd.grad([output], [chunk, *self.parameters], [grad], allow_unused=True)
         for i, (total, part) in enumerate(zip(self.totals, parts, strict=True)):
             if part is not None:
                 self.totals[i] = (part.float() if self.wide else part) if total is None else total.add_(part)

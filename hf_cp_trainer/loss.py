@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 
 from . import upstream
@@ -75,9 +76,11 @@ class _ChunkedLoss(torch.autograd.Function):
                 total += loss.detach()
                 if learn:
                     grad[0, rows] = torch.autograd.grad(loss, part)[0]
-            if gradients:
-                gradients.add(span, chunk, logits, grad)
-            del logits, grad, part, loss
+            edge = get_gradient_edge(logits) if gradients else None
+            del logits, part, loss  # before the head's gradient is made
+            if gradients and edge:
+                gradients.add(span, chunk, edge, grad)
+            del grad, edge
         if gradients:
             ctx.save_for_backward(*gradients.result())
         return total

@@ -7,8 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from . import upstream
@@ -17,6 +16,7 @@ from .errors import together
 from .families import Items
 from .mesh import logger
 from .session import Session
+from .tower_kernels import is_batch_norm, merging_by_token
 
 METHODS = ("get_image_features", "get_video_features", "get_audio_features")
 
@@ -26,32 +26,6 @@ def balance(costs: Sequence[int], ranks: int) -> list[int]:
     middles = [2 * end - cost for cost, end in zip(costs, accumulate(costs), strict=True)]
     total = 2 * sum(costs)
     return [sum(middle * ranks < total * rank for middle in middles) for rank in range(ranks)] + [len(costs)]
-
-
-@contextmanager
-def mixed_precision_towers(anatomy: Anatomy, session: Session) -> Iterator[None]:
-    """FSDP2 casts the weights in place of autocast. Towers still meet fp32: in buffers, and in their own casts."""
-    accelerator = session.mesh.accelerator
-    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
-    with ExitStack() as stack:
-        for tower in anatomy.towers().values() if dtype and isinstance(anatomy.model, FSDPModule) else ():
-            autocast = torch.autocast(accelerator.device.type, dtype)
-            stack.enter_context(upstream.patched(tower, "forward", autocast(tower.forward)))
-            for norm in filter(_is_batch_norm, tower.modules()):
-                stack.enter_context(upstream.patched(norm, "forward", partial(_like_statistics, norm, norm.forward)))
-        yield
-
-
-def _is_batch_norm(module: nn.Module) -> bool:
-    return "BatchNorm" in type(module).__name__
-
-
-def _like_statistics(norm: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    statistics = next(norm.buffers(), None)
-    with ExitStack() as stack:
-        for name, parameter in norm.named_parameters(recurse=False) if statistics is not None else ():
-            stack.enter_context(upstream.patched(norm, name, parameter.to(statistics)))
-        return forward(*args, **kwargs)
 
 
 class Towers:
@@ -65,7 +39,9 @@ class Towers:
     @contextmanager
     def shared(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for tower in self.anatomy.towers().values():
+            if towers := self.anatomy.towers():
+                stack.enter_context(merging_by_token())
+            for tower in towers.values():
                 if isinstance(tower, PreTrainedModel) and not any(p.requires_grad for p in tower.parameters()):
                     stack.enter_context(upstream.patched(tower, "forward", partial(_frozen, tower.forward)))
             for name in METHODS:  # the innermost model with the method does the work; outer ones pass the call on
@@ -89,7 +65,7 @@ class Towers:
         """Return the items to share, or `None` if the tower must run whole on every rank."""
         split, kind = self.anatomy.family.towers.get(name), name.split("_")[1]
         towers = [tower for path, tower in self.anatomy.towers().items() if ("audio" in path) == (kind == "audio")]
-        if any(_is_batch_norm(module) and module.training for t in towers for module in t.modules()):
+        if any(is_batch_norm(module) and module.training for t in towers for module in t.modules()):
             reason = "BatchNorm makes its items depend on each other"
         elif split is None:
             reason = "no `register_family` says how its input splits"

@@ -1,6 +1,6 @@
 """Position encodings that look at the whole sequence."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -48,6 +48,22 @@ def mrope_by_document(model: nn.Module, documents: Documents, text_positions: Te
         return flat.index_copy_(1, index, positions[:, mask]).unflatten(1, documents.real.shape)
 
     with upstream.patched(model, "compute_3d_position_ids", compute):
+        yield
+
+
+@contextmanager
+def mrope_on_host(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """`get_rope_index` loops over the frames, and on a GPU it would wait for the device several times for each."""
+
+    def on_host(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tensors = [x for x in upstream.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        args, kwargs = upstream.tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
+        return upstream.tree_map_only(Tensor, lambda x: x.to(tensors[0].device), method(*args, **kwargs))
+
+    with ExitStack() as stack:
+        for module in modules:
+            if hasattr(type(module), "get_rope_index"):
+                stack.enter_context(upstream.patched(module, "get_rope_index", partial(on_host, module.get_rope_index)))
         yield
 
 

@@ -223,6 +223,10 @@ def set_data_parallel_size(parallelism: Any, size: int) -> None:
 # transformers
 
 
+def attention_of(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
 def attention_replaced(config: Any, name: str) -> Any:
     """A context in which this config, and none of its sub-configs, names another attention function."""
     return patched(config, "_attn_implementation_internal", name)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hf_cp_trainer.attention import pieces, ring
+from hf_cp_trainer.attention import kernels, pieces, ring
 from hf_cp_trainer.attention.kernels import Scores
 from hf_cp_trainer.collectives import Group
 
@@ -60,6 +60,7 @@ def draw(length, dims, rng):
 def test_pieces_equal_dense_attention(kind, softcap, dims, long_kernels, monkeypatch):
     for threshold in ("CUDNN_SQUARE", "CUDNN_RECTANGLE", "FLEX_LEAST"):
         monkeypatch.setattr(pieces, threshold, 2**18 if long_kernels else 2**62)
+    monkeypatch.setattr(kernels, "CUDNN_TILE", 1024)
     rng, scores = torch.Generator().manual_seed(0), Scores(0.2, softcap)
     for length in (LENGTH, LENGTH + 131):
         low, high = make_ranges(kind, length, rng)

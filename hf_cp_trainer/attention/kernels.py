@@ -19,6 +19,7 @@ from ..collectives import pad_rows
 Forward = tuple[Tensor, Tensor, Any]  # output, log-sum-exp, and what `backward` needs to redraw dropout
 Gradients = tuple[Tensor, ...]
 CUDNN_BUCKET = 2048  # cuDNN builds a plan for each new length, in about 0.1 s
+CUDNN_TILE = 32768
 FLEX_BLOCK = 128
 
 
@@ -65,17 +66,36 @@ class Cudnn:
     causal: bool
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Forward:
+        if not self.causal or len(q) < 2 * CUDNN_TILE:
+            return self._forward(q, k, v)
+        # The kernel runs a long causal square slower than its rectangles, whose keys stay in the cache.
+        out, lse = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+        for start in range(0, len(q), CUDNN_TILE):
+            at = slice(start, start + CUDNN_TILE)
+            near, near_lse, state = self._forward(q[at], k[at], v[at])
+            if start:
+                queries = pad_rows(q[at], -(-len(near) // CUDNN_BUCKET) * CUDNN_BUCKET)
+                far, far_lse, _ = Cudnn(self.scores, False).forward(queries, k[:start], v[:start])
+                lse[:, at] = torch.logaddexp(near_lse, far_lse[:, : len(near)])
+                torch.lerp(far[: len(near)], near, (near_lse - lse[:, at]).exp().T[..., None].to(q.dtype), out=out[at])
+            else:
+                out[at], lse[:, at] = near, near_lse
+        return out, lse, state
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor) -> Forward:
         out, lse, *state = upstream.cudnn_forward(
             *self._bucket(q, k, v), None, True, 0.0, self.causal, False, scale=self.scores.scale
         )
-        return _tokens_first(out)[: len(q)], lse.flatten(2)[0, :, : len(q)], (lse.shape, *state[:6])
+        return _tokens_first(out)[: len(q)], lse.flatten(2)[0, :, : len(q)], (lse.shape[3:], *state[:2], *state[4:6])
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Forward) -> Gradients:
-        out, lse, (shape, starts_q, starts_k, most_q, most_k, seed, offset) = result
-        lse = F.pad(lse, (0, shape[2] - len(q))).contiguous().view(shape)
+        out, lse, (trailing, starts_q, starts_k, seed, offset) = result
+        tensors = self._bucket(dout, q, k, v, out)
+        queries, keys = tensors[1].shape[2], tensors[2].shape[2]
+        lse = F.pad(lse, (0, queries - len(q))).contiguous().view(1, -1, queries, *trailing)
         grads = upstream.cudnn_backward(
-            *self._bucket(dout, q, k, v, out), lse, seed, offset, None, starts_q, starts_k, most_q, most_k, 0.0,
-            self.causal, scale=self.scores.scale,
+            *tensors, lse, seed, offset, None, starts_q, starts_k, queries, keys, 0.0, self.causal,
+            scale=self.scores.scale,
         )  # fmt: skip
         return tuple(_tokens_first(grad)[: len(x)] for grad, x in zip(grads, (q, k, v), strict=True))
 

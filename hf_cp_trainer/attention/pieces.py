@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..layout import upload
+from . import ragged
 from .kernels import Cpu, Cudnn, Flash, Flex, Kernel, Ranges, Scores
 
 # In query-key pairs times heads: below these, a kernel saves less than its set-up costs.
@@ -89,6 +90,11 @@ def _squares(edges: list[int], problem: Problem) -> Iterator[Piece]:
             return Cpu
         return Cudnn if problem.heads * (span[1] - span[0]) ** 2 >= CUDNN_SQUARE and problem.has_cudnn else None
 
+    if len(edges) > 2 and problem.has_cudnn and problem.dims[0] == problem.dims[1] and ragged.fused_attention():
+        span, longest = slice(0, edges[-1]), max(stop - start for start, stop in pairwise(edges))
+        on_device = upload(torch.tensor(edges, dtype=torch.int32), problem.device)
+        yield Piece(span, span, ragged.Ragged(problem.scores, on_device, longest))
+        return
     for kernel, run in groupby(pairwise(edges), own_kernel):
         spans = list(run)
         if kernel is None:

@@ -65,8 +65,9 @@ class Route:
         pieces, key_start = [], 0
         for keys in key_sections:
             query_start = 0
+            before = self._low.new_zeros(len(self._low) + 1).index_fill_(0, keys + 1, 1).cumsum_(0)  # keys, by address
             for queries in self._queries:
-                low, high = (torch.searchsorted(keys, edge[queries]) for edge in (self._low, self._high))
+                low, high = (before.take(edge.take(queries)) for edge in (self._low, self._high))
                 pieces += cut_pieces(low, high, problem, query_start, key_start)
                 query_start += len(queries)
             key_start += len(keys)

@@ -1,0 +1,63 @@
+"""Packed documents in one call of cuDNN, through Transformer Engine if it is installed."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .kernels import Forward, Gradients, Scores
+
+
+@cache
+def fused_attention() -> Any:
+    """Return Transformer Engine's kernels, or `None`. Unlike its module, they give and take the log-sum-exp."""
+    try:
+        if version("transformer_engine").startswith("2.21."):  # their arguments change between releases
+            from transformer_engine.pytorch.cpp_extensions import fused_attn
+
+            return fused_attn
+    except (ImportError, OSError, RuntimeError):  # missing, or built for another torch or CUDA
+        pass
+    return None
+
+
+@dataclass
+class Ragged:
+    """Causal documents side by side."""
+
+    scores: Scores
+    edges: Tensor
+    longest: int
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Forward:
+        out, (lse, *state) = fused_attention().fused_attn_fwd(
+            True, *self._lengths(), q.contiguous(), k.contiguous(), v.contiguous(), q.dtype, **self._settings()
+        )
+        return out.view(*q.shape[:2], -1), lse.view(q.shape[:2]).T, (lse.shape, state)
+
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Forward) -> Gradients:
+        out, lse, (shape, state) = result
+        grads = fused_attention().fused_attn_bwd(
+            *self._lengths(), *(x.contiguous() for x in (q, k, v, out, dout)), q.dtype,
+            [lse.T.contiguous().view(shape), *state], do_format="thd", dqkv_layout="thd_thd_thd",
+            deterministic=torch.are_deterministic_algorithms_enabled(), **self._settings(),
+        )  # fmt: skip
+        return tuple(grads[:3])
+
+    def _lengths(self) -> tuple[Any, ...]:
+        return self.longest, self.longest, self.edges, self.edges
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "fused_attention_backend": fused_attention().FusedAttnBackend["F16_arbitrary_seqlen"],
+            "cu_seqlens_q_padded": self.edges,
+            "cu_seqlens_kv_padded": self.edges,
+            "attn_scale": self.scores.scale,
+            "qkv_layout": "thd_thd_thd",
+            "o_format": "thd",
+            "attn_mask_type": "padding_causal",
+            "window_size": (-1, 0),
+        }
