@@ -27,6 +27,7 @@ from .loss import sharded_loss
 from .media import Towers
 from .merge import merge_media
 from .session import Session
+from .sharding import check_same_media
 from .tower_kernels import tuned_towers
 
 
@@ -100,11 +101,12 @@ class Boundary:
             batch = self.labelled(batch)
             call = Call(documents_of(batch))
             batch = model_inputs(batch, call.documents, world.device)
+        check_same_media(anatomy, world, batch)
         towers, self._call = Towers(anatomy, self.session, batch.get("input_ids")), call
         try:
             with towers.shared(), ExitStack() as stack:
                 below = anatomy.chain[anatomy.chain.index(module) :]
-                with self.session.autocast(anatomy.model):
+                with self.session.autocast():
                     batch, call.documents = merge_media(below, batch, call.documents)
                 stack.enter_context(positions.mrope_on_host(below))
                 rope = [model for model in below if hasattr(type(model), "compute_3d_position_ids")]

@@ -105,11 +105,12 @@ class Cut:
                 "padding. Set the labels of padding, and of the first token after it, to -100."
             )
         cp, parallelism = session.mesh.cp, session.mesh.accelerator.parallelism_config
+        heads = getattr(self.anatomy.config, "num_attention_heads", None) or cp.size
         return Plan(
             Layout(*documents.real.shape, cp.size, cp.rank),  # type: ignore[call-arg]
             documents,
             cp,
-            *session.attention_groups(getattr(self.anatomy.config, "num_attention_heads", None) or cp.size),
+            *session.attention_groups(max(1, heads // parallelism.tp_size) if parallelism else heads),
             session.config,
             query_scale=self.anatomy.family.query_scale,
             padding_matters=call.scores_padding or not (call.defer and self.stays_sharded),

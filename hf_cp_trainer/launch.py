@@ -1,13 +1,16 @@
 """Checking how the job was launched, and filling in what context parallelism implies."""
 
 import os
+from contextlib import nullcontext
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import psutil
 import yaml
 from accelerate import ParallelismConfig
-from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
+from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env, patch_environment
+from torch import nn
 from transformers import TrainingArguments
 
 from . import upstream
@@ -16,7 +19,7 @@ from .errors import UnsupportedError
 CP_OPTION = "parallelism_config_cp_size"
 
 
-def check_launch(args: TrainingArguments) -> ParallelismConfig | None:
+def check_launch(args: TrainingArguments, model: nn.Module) -> ParallelismConfig | None:
     """Return the job's mesh, or raise if it cannot work."""
     if args.deepspeed or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
         raise UnsupportedError("Context parallelism does not work with DeepSpeed. Remove its config, and use FSDP2.")
@@ -38,13 +41,20 @@ def check_launch(args: TrainingArguments) -> ParallelismConfig | None:
             f"One process sees {args.n_gpu} GPUs, and `nn.DataParallel` is not supported. Start it with "
             "`accelerate launch`, or choose one GPU with `CUDA_VISIBLE_DEVICES=0`."
         )
-    if parallelism is None or parallelism.total_size == 1:
+    if parallelism and parallelism.sp_size > 1:
+        raise UnsupportedError(f"`sp_size={parallelism.sp_size}` is DeepSpeed's sequence parallelism. Use `cp_size`.")
+    if loaded := _sharded_at_load(model):
+        parallelism = _within(loaded, parallelism or ParallelismConfig())
+    elif parallelism is None or parallelism.total_size == 1:
         return None
-    for name, size in (("sp_size", parallelism.sp_size), ("tp_size", parallelism.tp_size)):
-        if size > 1:
-            raise UnsupportedError(f"`{name}={size}` is not supported. Use `cp_size` and the data-parallel sizes.")
-    if parallelism.dp_shard_size == 1 and args.world_size % parallelism.total_size == 0:
-        upstream.set_data_parallel_size(parallelism, args.world_size // parallelism.total_size)
+    elif parallelism.tp_size > 1:
+        raise UnsupportedError(
+            f"`tp_size={parallelism.tp_size}` needs a model that was sharded as it loaded. Give `from_pretrained` "
+            f"`distributed_config=DistributedConfig(tp_size={parallelism.tp_size}, fsdp_size="
+            f"{max(1, args.world_size // parallelism.tp_size)})`."
+        )
+    elif parallelism.dp_shard_size == 1 and args.world_size % parallelism.total_size == 0:
+        upstream.set_sizes(parallelism, dp_shard=args.world_size // parallelism.total_size)
     if parallelism.total_size != args.world_size:
         raise UnsupportedError(
             f"The world size is {args.world_size}, but cp_size={cp} with {parallelism.data_parallel_size} data-parallel "
@@ -59,8 +69,38 @@ def check_launch(args: TrainingArguments) -> ParallelismConfig | None:
     return parallelism
 
 
-def fsdp_plugin(plugin: Any, parallelism: ParallelismConfig | None) -> FullyShardedDataParallelPlugin | None:
+def _sharded_at_load(model: nn.Module) -> Any:
+    """Return the `DistributedConfig` by which `from_pretrained` sharded the model, if it did."""
+    return model.config.distributed_config if getattr(model, "is_distributed_loading_by_transformers", False) else None
+
+
+def _within(loaded: Any, parallelism: ParallelismConfig) -> ParallelismConfig:
+    """Take the CP axis out of the model's FSDP axis. Both average gradients, and their ranks lie in the same order."""
+    if loaded.pp_size > 1:
+        raise UnsupportedError("Context parallelism does not work with pipeline parallelism. Remove `pp_size`.")
+    if loaded.enable_sequence_parallel and parallelism.cp_size > 1:
+        raise UnsupportedError("Context parallelism splits the rows itself. Turn `enable_sequence_parallel` off.")
+    if loaded.fsdp_size % parallelism.cp_size or parallelism.tp_size not in (1, loaded.tp_size):
+        raise UnsupportedError(
+            f"The model was loaded with fsdp_size={loaded.fsdp_size} and tp_size={loaded.tp_size}, and the job has "
+            f"cp_size={parallelism.cp_size} and tp_size={parallelism.tp_size}. The CP ranks are a part of the FSDP "
+            "ranks: make `fsdp_size` a multiple of `cp_size`, and the two `tp_size` equal."
+        )
+    shards = loaded.fsdp_size // parallelism.cp_size
+    upstream.set_sizes(parallelism, tp=loaded.tp_size, dp_shard=shards, dp_replicate=loaded.dp_replicate_size)
+    return parallelism
+
+
+def sharded_only_once(model: nn.Module) -> Any:
+    """A context for building the accelerator. It must not bring FSDP of its own to a model that has it."""
+    settings = {"ACCELERATE_USE_FSDP": "false", "ACCELERATE_ALLOW_CP_STANDALONE": "true"}
+    return patch_environment(**settings) if _sharded_at_load(model) else nullcontext()
+
+
+def fsdp_plugin(plugin: Any, parallelism: ParallelismConfig | None, model: nn.Module) -> Any:
     """Return the job's FSDP settings. A mesh that comes with none gets FSDP2 around each decoder layer."""
+    if _sharded_at_load(model):
+        return None
     if plugin is None and parse_flag_from_env("ACCELERATE_USE_FSDP") and "FSDP_VERSION" in os.environ:
         plugin = FullyShardedDataParallelPlugin()
     if plugin is None and parallelism is not None and parallelism.dp_shard_cp_dim_names:
@@ -82,7 +122,7 @@ def _cp_size_given_to_launcher() -> int:
         parent = psutil.Process(os.getppid())
         words = [part for word in parent.cmdline() for part in word.split("=", 1)]
         if any("accelerate" in word for word in words[:3]) and any("launch" in word for word in words[:4]):
-            options = {key.lstrip("-").replace("-", "_"): value for key, value in zip(words, words[1:], strict=False)}
+            options = {key.lstrip("-").replace("-", "_"): value for key, value in pairwise(words)}
             file = (
                 yaml.safe_load(Path(parent.cwd(), options["config_file"]).read_text())
                 if "config_file" in options

@@ -15,7 +15,8 @@ logger = logging.get_logger("transformers.hf_cp_trainer")
 @dataclass(frozen=True)
 class Mesh:
     world: Group
-    cp: Group  # the ranks that share a batch
+    cp: Group  # the ranks that split a row
+    peers: Group  # the ranks that share a batch: `cp`, times tensor parallelism
     replicas: Group  # one rank of each CP group: those that have different batches
     accelerator: Accelerator
     node_size: int
@@ -27,11 +28,14 @@ class Mesh:
         world = Group.of(dist.group.WORLD, device) if accelerator.num_processes > 1 else alone  # type: ignore[arg-type]
         node_size = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
         if mesh is None or accelerator.parallelism_config.non_data_parallel_size == 1:
-            return cls(world, alone, world, accelerator, node_size)
+            return cls(world, alone, alone, world, accelerator, node_size)
         parallelism = accelerator.parallelism_config
         cp = Group.of(mesh["cp"].get_group(), device) if parallelism.cp_enabled else alone
         replicas = Group.of(mesh["dp"].get_group(), device) if parallelism.dp_dim_names else alone
-        return cls(world, cp, replicas, accelerator, node_size)
+        peers = cp
+        if parallelism.tp_enabled:  # a node's ranks go to tensor parallelism first
+            peers = Group.of(dist.new_subgroups(parallelism.non_data_parallel_size)[0], device)
+        return cls(world, cp, peers, replicas, accelerator, max(1, node_size // parallelism.tp_size))
 
     def attention_groups(self, strategy: str, heads: int) -> tuple[Group, Group]:
         """Split the CP group in two: ranks that trade tokens for heads, and ranks that form a ring."""

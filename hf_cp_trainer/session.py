@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 
 from . import upstream
 from .config import ContextParallelConfig
@@ -35,9 +34,9 @@ class Session:
             self._groups[heads] = self.mesh.attention_groups(self.config.strategy, heads)
         return self._groups[heads]
 
-    def autocast(self, model: torch.nn.Module) -> Any:
+    def autocast(self) -> Any:
         """The precision of the model's `forward`. Under FSDP2 the weights are cast instead."""
-        return nullcontext() if isinstance(model, FSDPModule) else self.mesh.accelerator.autocast()
+        return nullcontext() if self.mesh.accelerator.is_fsdp2 else self.mesh.accelerator.autocast()
 
     @contextmanager
     def own_randomness(self, training: bool) -> Iterator[None]:

@@ -5,18 +5,25 @@ that only some replicas call would hang it. So towers belong to the root unit, w
 the ranks agree on which of the root's parameters have gradients.
 """
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from . import upstream
 from .anatomy import Anatomy
 from .collectives import Group
+from .errors import UnsupportedError
+
+
+_PREPARED: WeakSet[nn.Module] = WeakSet()
 
 
 @contextmanager
@@ -32,15 +39,29 @@ def safe_units(anatomy: Anatomy, world: Group, head_is_called: bool) -> Iterator
 
     def allowed(module: nn.Module) -> bool:
         in_layers = module is not anatomy.layers and any(module is other for other in anatomy.layers.modules())
-        return in_layers or module in own_units or getattr(module, "_orig_mod", None) is anatomy.model
+        return in_layers or module in own_units or upstream.uncompiled(module) is anatomy.model
 
     with upstream.only_fsdp_units(allowed):
         yield
+    _PREPARED.add(anatomy.model)
     upstream.preserve_checkpoint_rng(anatomy.model)
     for unit in anatomy.model.modules():
         has_optional_parts = unit is anatomy.model or any(isinstance(part, nn.ModuleList) for part in unit.modules())
         if isinstance(unit, FSDPModule) and has_optional_parts:  # towers, or a list of experts
             upstream.before_gradient_reduction(unit, partial(_complete_gradients, world))
+
+
+def check_same_media(anatomy: Anatomy, world: Group, batch: Mapping[str, Any]) -> None:
+    """For a model that was sharded by other code, which may have made towers into units that every rank must call."""
+    modules = [] if anatomy.model in _PREPARED else [m for tower in anatomy.towers().values() for m in tower.modules()]
+    learning = isinstance(anatomy.model, FSDPModule) and any(p.requires_grad for m in modules for p in m.parameters())
+    if (learning and anatomy.model.training) or any(isinstance(module, FSDPModule) for module in modules):
+        media = sorted(key for key, x in batch.items() if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1)
+        if len(set(world.gather_ints(zlib.crc32(repr(media).encode())))) > 1:
+            raise UnsupportedError(
+                f"The replicas' batches hold different kinds of media (here: {media or 'none'}), which hangs a model "
+                "that was sharded as it loaded. Load it without `distributed_config`, or give every batch the same kinds."
+            )
 
 
 def start_alike(model: nn.Module, world: Group) -> None:

@@ -16,6 +16,7 @@ from .anatomy import parameters
 from .attention import transformer_engine
 from .batch import IGNORE, OWN_KEYS, Batch, targets_of
 from .boundary import Boundary
+from .checkpoints import PortableCheckpoints
 from .config import ContextParallelConfig
 from .errors import UnsupportedError, together
 from .memory import optimizer_bytes
@@ -25,7 +26,7 @@ from .session import Session
 from .upstream import patched
 
 
-class ContextParallelTrainer(Trainer):
+class ContextParallelTrainer(PortableCheckpoints):
     """A `Trainer` that splits each row over the `cp_size` ranks of Accelerate's `ParallelismConfig`.
 
     It takes the arguments of `Trainer`, or of the trainer that follows it in a class's bases, and `cp_config`.
@@ -47,16 +48,17 @@ class ContextParallelTrainer(Trainer):
     # Set-up
 
     def create_accelerator_and_postprocess(self) -> None:
-        self._cp_parallelism = launch.check_launch(self.args)
-        with upstream.fsdp_allowed_on_cpu():
+        self._cp_parallelism = launch.check_launch(self.args, self.model)
+        with upstream.fsdp_allowed_on_cpu(), launch.sharded_only_once(self.model):
             super().create_accelerator_and_postprocess()
         accelerator = self.accelerator
         self._cp = Session(Mesh.of(accelerator), self.cp_config)
         if self.cp_config.strategy == "transformer_engine":
             transformer_engine.check_installed(accelerator.device)
+        if self._cp.mesh.peers.size > 1:
+            replicas.gather_by_replica(accelerator, self._cp.mesh.replicas)
         if self.get_cp_size() > 1:
             upstream.disarm_stock_context_parallel(accelerator)
-            replicas.gather_by_replica(accelerator, self._cp.mesh.replicas)
             # TRL has packed its data by now. It would next refuse packing, because stock CP cannot do it.
             for name in {"packing", "eval_packing"} & vars(self.args).keys():
                 self._cp_construction.enter_context(patched(self.args, name, False))
@@ -75,9 +77,10 @@ class ContextParallelTrainer(Trainer):
         accelerator.prepare = prepare_safely
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        arguments = super()._build_accelerator_args(**kwargs)
+        with patched(self.args, "parallelism_config", None):  # `Trainer` would overwrite its sizes
+            arguments = super()._build_accelerator_args(**kwargs)
         arguments["parallelism_config"] = self._cp_parallelism
-        arguments["fsdp_plugin"] = launch.fsdp_plugin(arguments.get("fsdp_plugin"), self._cp_parallelism)
+        arguments["fsdp_plugin"] = launch.fsdp_plugin(arguments.get("fsdp_plugin"), self._cp_parallelism, self.model)
         if arguments["fsdp_plugin"] is not None:  # a step's set-up is plain Python; the layers are worth compiling
             arguments["dynamo_plugin"].use_regional_compilation = True
         return arguments
@@ -160,7 +163,7 @@ class ContextParallelTrainer(Trainer):
     def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
         """TRL's DPO calls this outside any step."""
         *others, inputs = args
-        (inputs,) = replicas.same_for_group(self._cp.mesh.cp, [inputs])
+        (inputs,) = replicas.same_for_group(self._cp.mesh.peers, [inputs])
         with self._cp_step():
             return super().compute_ref_log_probs(*others, inputs, **kwargs)  # type: ignore[misc]
 
@@ -169,7 +172,7 @@ class ContextParallelTrainer(Trainer):
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         mesh = self._cp.mesh
         batches = replicas.same_for_group(
-            mesh.cp, [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
+            mesh.peers, [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
         )
         (count,) = mesh.world.least([len(batches)])  # a stream may run out on one replica first
         return super().get_batch_samples(iter(batches), count, device)
@@ -191,7 +194,7 @@ class ContextParallelTrainer(Trainer):
         return total if self.model_accepts_loss_kwargs or self.compute_loss_func is not None else None
 
     def floating_point_ops(self, inputs: Any) -> Any:
-        return super().floating_point_ops(inputs) / self.get_cp_size()
+        return super().floating_point_ops(inputs) / self._cp.mesh.peers.size
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
@@ -202,7 +205,7 @@ class ContextParallelTrainer(Trainer):
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
         mesh, settings = self._cp.mesh, self.accelerator.dataloader_config
         dispatch = settings.dispatch_batches
-        if mesh.cp.size > 1 and mesh.replicas.size > 1:
+        if mesh.peers.size > 1 and mesh.replicas.size > 1:
             if settings.split_batches:
                 dispatch = False
             elif isinstance(dataset, IterableDataset) and not is_training:
@@ -210,13 +213,13 @@ class ContextParallelTrainer(Trainer):
         with patched(settings, "dispatch_batches", dispatch):
             loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)  # type: ignore[misc]
         sampler = getattr(loader, "batch_sampler", None)
-        if mesh.cp.size > 1 and not is_training and type(sampler) is BatchSamplerShard:
+        if mesh.peers.size > 1 and not is_training and type(sampler) is BatchSamplerShard:
             if sampler.even_batches and not (sampler.split_batches or sampler.drop_last):
                 sampler.__class__ = replicas.WholeBatches
         return self._cp_by_replica(loader)
 
     def _cp_by_replica(self, loader: Any) -> Any:
-        dispatches = issubclass(type(loader), DataLoaderDispatcher) and self._cp.mesh.cp.size > 1
+        dispatches = issubclass(type(loader), DataLoaderDispatcher) and self._cp.mesh.peers.size > 1
         return replicas.Dispatcher(loader, self._cp.mesh) if dispatches else loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -226,11 +229,19 @@ class ContextParallelTrainer(Trainer):
 
     # Evaluation
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with upstream.steps_counted_over(self.args.eval_batch_size * self._cp.mesh.replicas.size):
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with upstream.steps_counted_over(self.args.eval_batch_size * self._cp.mesh.replicas.size):
+            return super().predict(*args, **kwargs)
+
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         prediction_step, rows_only = self.prediction_step, replicas.RowsOnly(self._cp.mesh.world)
 
         def sharded_step(model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
-            (inputs,) = replicas.same_for_group(self._cp.mesh.cp, [inputs])
+            (inputs,) = replicas.same_for_group(self._cp.mesh.peers, [inputs])
             with patched(self, "_cp_evaluation", bool(prediction_loss_only)), self._cp_step():
                 loss, logits, labels = prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
             return loss, rows_only(logits), labels

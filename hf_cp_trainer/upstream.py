@@ -11,16 +11,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
+import transformers.trainer
 from accelerate import Accelerator, PartialState
 from accelerate.utils import DistributedType
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch.distributed.checkpoint import _nested_dict
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional as F
 from torch.utils import _pytree
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+unflatten_state_dict = _nested_dict.unflatten_state_dict
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
@@ -126,6 +129,15 @@ def checkpoints_bound(modules: Iterable[nn.Module], bind: Callable[[Callable], C
         yield
 
 
+def plain_name(name: str) -> str:
+    """A parameter's name without the wrappers of checkpointing and compilation."""
+    return name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
 def preserve_checkpoint_rng(model: nn.Module) -> None:
     """Accelerate's checkpoint wrappers draw new dropout masks when they recompute, which gives wrong gradients."""
     for module in model.modules():
@@ -216,8 +228,9 @@ def sharded_buffers(accelerator: Accelerator, buffers: list[Tensor], dims: list[
         yield
 
 
-def set_data_parallel_size(parallelism: Any, size: int) -> None:
-    parallelism._set_size("dp_shard", size)
+def set_sizes(parallelism: Any, **sizes: int) -> None:
+    for axis, size in sizes.items():
+        parallelism._set_size(axis, size)
 
 
 # transformers
@@ -237,6 +250,16 @@ def use_cpu_ranks(args: Any) -> None:
     args.use_cpu = True
     vars(args).pop("_setup_devices", None)
     _ = args.device
+
+
+def steps_counted_over(rows: int) -> Any:
+    """A context in which evaluation reports a step for each `rows` rows. It assumes that no two ranks share one."""
+    report = transformers.trainer_utils.speed_metrics
+
+    def speed_metrics(*args: Any, num_samples: int, num_steps: int, **kwargs: Any) -> Any:
+        return report(*args, num_samples=num_samples, num_steps=-(-num_samples // rows), **kwargs)
+
+    return patched(transformers.trainer, "speed_metrics", speed_metrics)
 
 
 def has_standard_loss(model: nn.Module) -> bool:
