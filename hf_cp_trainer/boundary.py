@@ -150,9 +150,9 @@ class Boundary:
 
         def project(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if isinstance(hidden, Deferred) and hidden.head is None and hidden.whole is None and not (args or kwargs):
-                return hidden.through(head, getattr(head, "out_features", None) or len(head.weight))
+                return hidden.through(head, getattr(head, "out_features", None) or head.weight.shape[0])  # type: ignore[index]
             return upstream.call_with_hooks(
-                head, hidden.gather() if isinstance(hidden, Deferred) else hidden, *args, **kwargs
+                head, hidden.resolve() if isinstance(hidden, Deferred) else hidden, *args, **kwargs
             )
 
         with ExitStack() as stack:

@@ -48,7 +48,7 @@ class PortableCheckpoints(Trainer):
                 raise ValueError(f"{resume_from_checkpoint} is not this model's: it has `{result.unexpected_keys[0]}`.")
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
+        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
         # FSDP2's own loader fails on a parameter that has no state yet, such as a tower that has met no media.
         elementwise = self.is_fsdp_enabled and isinstance(optimizer, torch.optim.Adam | torch.optim.SGD)
         folder = Path(checkpoint or "")

@@ -22,7 +22,8 @@ class Gradients:
         self.totals: list[Tensor | None] = [None] * len(parameters)
 
     def add(self, span: slice, chunk: Tensor, output: Tensor | GradientEdge, grad: Tensor) -> None:
-        self.x[:, span], *parts = torch.autograd.grad([output], [chunk, *self.parameters], [grad], allow_unused=True)
+        outputs: list[Any] = [output]
+        self.x[:, span], *parts = torch.autograd.grad(outputs, [chunk, *self.parameters], [grad], allow_unused=True)
         for i, (total, part) in enumerate(zip(self.totals, parts, strict=True)):
             if part is not None:
                 self.totals[i] = (part.float() if self.wide else part) if total is None else total.add_(part)

@@ -28,7 +28,7 @@ class Group:
     size: int = 1
 
     @classmethod
-    def of(cls, handle: dist.ProcessGroup, device: torch.device) -> "Group":
+    def of(cls, handle: Any, device: torch.device) -> "Group":
         return cls(device, handle, dist.get_rank(handle), dist.get_world_size(handle))
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class Group:
             return lambda: x
         x = x.contiguous()
         out = x.new_empty(len(x) if receive is None else sum(receive), *x.shape[1:])
-        transfer = [(dist.all_to_all_single(out, x, receive, send, group=self.handle, async_op=True), out)]
+        transfer: list[tuple[Any, Tensor]] = [(dist.all_to_all_single(out, x, receive, send, group=self.handle, async_op=True), out)]
 
         def wait() -> Tensor:
             work, received = transfer.pop()  # let go of both buffers as early as possible

@@ -106,11 +106,13 @@ class Cut:
             )
         cp, parallelism = session.mesh.cp, session.mesh.accelerator.parallelism_config
         heads = getattr(self.anatomy.config, "num_attention_heads", None) or cp.size
+        trade, ring = session.attention_groups(max(1, heads // parallelism.tp_size) if parallelism else heads)
         return Plan(
-            Layout(*documents.real.shape, cp.size, cp.rank),  # type: ignore[call-arg]
+            Layout(len(tokens), tokens.shape[1], cp.size, cp.rank),
             documents,
             cp,
-            *session.attention_groups(max(1, heads // parallelism.tp_size) if parallelism else heads),
+            trade,
+            ring,
             session.config,
             query_scale=self.anatomy.family.query_scale,
             padding_matters=call.scores_padding or not (call.defer and self.stays_sharded),
@@ -160,7 +162,7 @@ class Cut:
             assert self.session.exits is not None
             self.session.exits.enter_context(
                 upstream.sharded_buffers(
-                    self.session.mesh.accelerator, [*buffers.values(), index], [*map(dims.get, buffers), 1]
+                    self.session.mesh.accelerator, [*buffers.values(), index], [*(dims[k] for k in buffers), 1]
                 )
             )
             if not index[0].cpu().equal(layout.columns[layout.rank]):

@@ -45,7 +45,7 @@ class Deferred(Tensor):
     def through(self, head: nn.Module, width: int) -> "Deferred":
         return self._make(self.plan, self.local, head, (), self.local.new_empty(0, width), self.on_gather)
 
-    def gather(self) -> Tensor:
+    def resolve(self) -> Tensor:
         if self.whole is None:
             self.on_gather()
             with torch.set_grad_enabled(self.requires_grad or torch.is_grad_enabled()):
@@ -69,7 +69,7 @@ class Deferred(Tensor):
                 return self
             if name in ELEMENTWISE and not any(isinstance(x, Tensor) for x in (*args[1:], *kwargs.values())):
                 return self._then(lambda x: func(x, *args[1:], **kwargs))
-        args, kwargs = upstream.tree_map_only(cls, cls.gather, (args, kwargs))
+        args, kwargs = upstream.tree_map_only(cls, cls.resolve, (args, kwargs))
         return func(*args, **kwargs)
 
     def _then(self, step: Step) -> "Deferred":

@@ -69,7 +69,7 @@ def check_launch(args: TrainingArguments, model: nn.Module) -> ParallelismConfig
     return parallelism
 
 
-def _sharded_at_load(model: nn.Module) -> Any:
+def _sharded_at_load(model: Any) -> Any:
     """Return the `DistributedConfig` by which `from_pretrained` sharded the model, if it did."""
     return model.config.distributed_config if getattr(model, "is_distributed_loading_by_transformers", False) else None
 

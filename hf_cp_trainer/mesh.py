@@ -25,7 +25,7 @@ class Mesh:
     def of(cls, accelerator: Accelerator) -> "Mesh":
         device, mesh = accelerator.device, accelerator.torch_device_mesh
         alone = Group(device)
-        world = Group.of(dist.group.WORLD, device) if accelerator.num_processes > 1 else alone  # type: ignore[arg-type]
+        world = Group.of(dist.group.WORLD, device) if accelerator.num_processes > 1 else alone
         node_size = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
         if mesh is None or accelerator.parallelism_config.non_data_parallel_size == 1:
             return cls(world, alone, alone, world, accelerator, node_size)

@@ -52,7 +52,7 @@ def mrope_by_document(model: nn.Module, documents: Documents, text_positions: Te
 
 
 @contextmanager
-def mrope_on_host(modules: Iterable[nn.Module]) -> Iterator[None]:
+def mrope_on_host(modules: Iterable[Any]) -> Iterator[None]:
     """`get_rope_index` loops over the frames, and on a GPU it would wait for the device several times for each."""
 
     def on_host(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

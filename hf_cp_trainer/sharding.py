@@ -31,7 +31,7 @@ def safe_units(anatomy: Anatomy, world: Group, head_is_called: bool) -> Iterator
     """Wrap Accelerate's `prepare`. `head_is_called` is false if a custom loss might read the head's weight instead."""
     head, embedding = anatomy.head, anatomy.embedding
     tied = getattr(head, "weight", 0) is getattr(embedding, "weight", 1)
-    own_units = {anatomy.model}
+    own_units: set[nn.Module | None] = {anatomy.model}
     if not tied and head_is_called:
         own_units |= {head}
     if not tied and not anatomy.towers():

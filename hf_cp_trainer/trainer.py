@@ -200,7 +200,7 @@ class ContextParallelTrainer(PortableCheckpoints):
         super()._set_signature_columns_if_needed()
         hook = getattr(self.model, HOOK, None)
         wanted = ["shift_labels", *OWN_KEYS, *(parameters(hook) if hook else ())]
-        self._signature_columns = list(dict.fromkeys([*(self._signature_columns or ()), *wanted]))
+        self._signature_columns: list[str] = list(dict.fromkeys([*(self._signature_columns or ()), *wanted]))
 
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
         mesh, settings = self._cp.mesh, self.accelerator.dataloader_config
@@ -212,7 +212,7 @@ class ContextParallelTrainer(PortableCheckpoints):
                 dispatch = True  # only a dispatcher knows where a stream's last rows are
         with patched(settings, "dispatch_batches", dispatch):
             loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)  # type: ignore[misc]
-        sampler = getattr(loader, "batch_sampler", None)
+        sampler: Any = getattr(loader, "batch_sampler", None)
         if mesh.peers.size > 1 and not is_training and type(sampler) is BatchSamplerShard:
             if sampler.even_batches and not (sampler.split_batches or sampler.drop_last):
                 sampler.__class__ = replicas.WholeBatches

@@ -49,15 +49,16 @@ class Exchange:
         dsinks = dout.new_zeros(self.group.size, self.stages, self.split.each, dtype=torch.float32)
         for stage, receive in enumerate(self._to_heads(dout, *saved)):
             grad, q, k, v, out = receive()
-            result: Forward = (out, *states[stage])
+            result: Forward = (out, states[stage][0], states[stage][1])
             if sinks is not None:
                 share = (self._own(sinks, stage) - result[1]).exp()
                 dsinks[self.group.rank, stage] = -(share * (grad.float() * out).sum(-1).T).sum(1)
             grads = ring.backward(self.route, self.pieces, grad, q, k, v, result)
             del grad, q, k, v, out, result
             leaving.append(self._start_to_tokens(*grads))
-        grads = self._finish_to_tokens(leaving, [x.shape[1] for x in saved[:3]])
-        return [*grads, None if sinks is None else dsinks.flatten()[: len(sinks)].to(sinks.dtype)]
+            del grads
+        local = self._finish_to_tokens(leaving, [x.shape[1] for x in saved[:3]])
+        return [*local, None if sinks is None else dsinks.flatten()[: len(sinks)].to(sinks.dtype)]
 
     def _own(self, sinks: Tensor, stage: int) -> Tensor:
         return self.split.spread(sinks[None].float())[self.group.rank * self.stages + stage].T  # [heads, 1]

@@ -95,8 +95,7 @@ def _search(holds: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Ten
 def _captured(value: Any) -> Iterator[Any]:
     """Yield a function and all that it closes over."""
     yield value
-    inner = (
-        value if isinstance(value, tuple | list) else [c.cell_contents for c in getattr(value, "__closure__", 0) or ()]
-    )
+    cells = getattr(value, "__closure__", None) or ()
+    inner = value if isinstance(value, tuple | list) else [cell.cell_contents for cell in cells]
     for item in inner:
         yield from _captured(item)

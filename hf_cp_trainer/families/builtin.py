@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .registry import Family, register_family
 from .splitters import any_resolution, frames_as_images, images_by_row, packed, packed_frames, stacked, tubelets
@@ -20,7 +20,7 @@ def _phi4_embed(decoder: Any, arguments: Mapping[str, Any]) -> Mapping[str, Any]
     return rest
 
 
-def _llama4_temperature(attention: nn.Module, numbers: Tensor) -> Tensor | None:
+def _llama4_temperature(attention: Any, numbers: Tensor) -> Tensor | None:
     if not attention.attn_temperature_tuning or attention.use_rope:
         return None
     return torch.log1p(torch.floor((numbers.float() + 1) / attention.floor_scale)) * attention.attn_scale + 1

@@ -93,6 +93,7 @@ def _split(scan: Scan, plan: Plan, tensors: dict[str, Tensor], call: Callable[[M
     def run(parts: Mapping[str, Tensor], **more: Tensor) -> Tensor:
         return tokens_second(call({name: as_given(x) for name, x in parts.items()} | parameters | more))
 
+    out: Tensor | None
     if not plan.documents.packed:
         out = run({name: x[0].unflatten(0, (layout.rows, -1)) for name, x in lines.items()})
     elif (out := _fused(scan, plan, sizes, lambda **more: run(lines, **more))) is None:

@@ -1,0 +1,65 @@
+"""Running a function on CPU ranks of this machine."""
+
+import datetime
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class RankError(RuntimeError):
+    """A rank raised, died or hung. The message holds its traceback."""
+
+
+def run_ranks(size: int, function: Callable[[], T], timeout: float, start_method: str = "fork") -> list[T]:
+    """Return each rank's result. A single process gets no process group, like one that has no launcher."""
+    context: Any = multiprocessing.get_context(start_method)
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [context.Process(target=_main, args=(function, rank, size, folder, timeout)) for rank in range(size)]
+        try:
+            for process in ranks:
+                process.start()
+            deadline = time.monotonic() + timeout
+            while running := [process.sentinel for process in ranks if process.is_alive()]:
+                if any(process.exitcode for process in ranks) or not wait(running, deadline - time.monotonic()):
+                    break
+            codes = [process.exitcode for process in ranks]
+        finally:
+            for process in ranks:
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+        if errors := sorted(Path(folder).glob("*.error"), key=lambda file: file.stat().st_mtime_ns):
+            raise RankError(f"Rank {errors[0].stem} failed:\n{errors[0].read_text()}")
+        if any(code != 0 for code in codes):
+            raise RankError(f"The ranks died, or did not finish in {timeout:.0f} s. Their exit codes: {codes}")
+        return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(size)]
+
+
+def _main(function: Callable[[], Any], rank: int, size: int, folder: str, timeout: float) -> None:
+    torch.set_num_threads(1)
+    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    try:
+        if size > 1:
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+            os.environ.update(MASTER_ADDR="127.0.0.1")
+            limit = datetime.timedelta(seconds=timeout)
+            dist.init_process_group("gloo", f"file://{folder}/store", limit, size, rank)
+        Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function()))
+        if size > 1:
+            dist.barrier()
+    except BaseException:
+        Path(folder, f"{rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+    os._exit(0)  # gloo's threads can stall an ordinary exit

@@ -1,0 +1,97 @@
+"""Layers that carry state along the sequence."""
+
+import sys
+
+import pytest
+import torch
+import transformers
+from harness import check, make_trainer, on_ranks, pack, run, text, with_lora
+from zoo import FAMILIES, Family
+
+SMALL = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "use_cache": False, "pad_token_id": 0}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
+RELATIVES = {
+    "mamba2": Family("Mamba2ForCausalLM", SMALL | {"num_heads": 8, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8}, frozenset()),
+    "mamba": Family("MambaForCausalLM", SMALL | {"state_size": 4}, frozenset()),
+    "jamba": Family("JambaForCausalLM", SMALL | HEADS | {"num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4}, frozenset()),
+}  # fmt: skip
+
+
+class LayerDict(torch.nn.ModuleDict):
+    def __iter__(self):
+        return iter(self.values())
+
+
+class WithBackbone(transformers.NemotronHForCausalLM):
+    """Keeps its decoder under `backbone`, as NVIDIA's own modeling code does."""
+
+    model = property(lambda self: self.backbone)
+
+
+def nemotron(container, attention):
+    model = FAMILIES["nemotron_h_omni" if container == "wrapper" else "nemotron_h"].build(attention)
+    if "ModuleDict" in container:
+        model.model.layers = LayerDict({str(i): layer for i, layer in enumerate(model.model.layers)})
+    if "backbone" in container:
+        model.backbone = model._modules.pop("model")
+        model.__class__ = WithBackbone
+    return with_lora(model)
+
+
+@pytest.mark.parametrize("cp", [1, 2])
+@pytest.mark.parametrize("container", ["model.layers", "backbone.layers", "ModuleDict", "backbone ModuleDict", "wrapper"])
+@on_ranks()
+def test_nemotron_with_lora_in_each_container(container, cp):
+    wrappers = {"fsdp": True, "fsdp_config": {"version": 2, "activation_checkpointing": True}}
+    row, documents = pack([5, 30, 26])
+    for args in ({"activation_checkpointing": True}, wrappers)[:cp]:
+        check(lambda attention: nemotron(container, attention), [row], documents, args=args)
+
+
+@pytest.mark.parametrize("name", RELATIVES)
+@on_ranks(3)
+def test_relatives_with_heads_and_groups_that_cp_does_not_divide(name):
+    row, documents = pack([5, 30, 26])
+    check(RELATIVES[name].build, [row], documents)
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_next", "falcon_h1"])
+@on_ranks(4)
+def test_shards_shorter_than_the_convolution(name):
+    check(name, [text(7, rows=2), text(14)])
+
+
+@on_ranks(2)
+def test_the_whole_mixer_kernel_is_never_called():
+    def build(attention):
+        model = FAMILIES["nemotron_h"].build(attention)
+        file.mamba2_split_conv1d_scan_combined = declined if attention else stand_in
+        return model
+
+    def stand_in(*_, **__):
+        raise AssertionError("the whole-mixer kernel bypassed the exchange")
+
+    file = sys.modules[transformers.NemotronHModel.__module__]
+    declined = file.mamba2_split_conv1d_scan_combined
+    with pytest.raises(AssertionError, match="bypassed"):
+        build(None)(**text(9))
+    check(build, [text(61)])
+
+
+def saved_bytes(name):
+    model, saved = FAMILIES[name].build(), {}
+
+    def count(x):
+        saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(count, lambda x: x)
+    model.model.register_forward_pre_hook(lambda *_: hooks.__enter__())
+    model.model.register_forward_hook(lambda *_: hooks.__exit__())
+    make_trainer(model, [text(1024)]).train()
+    return sum(saved.values())
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "qwen3_next"])
+def test_bytes_saved_for_backward_fall_with_cp(name):
+    assert max(run(4, saved_bytes, name)) <= 0.35 * run(1, saved_bytes, name)[0]

@@ -1,0 +1,56 @@
+"""Adapters."""
+
+import peft
+import pytest
+import torch
+from harness import assert_same_step, assert_same_tensors, check, on_ranks, plain_step, rank, text, train_step, with_lora
+from zoo import FAMILIES
+
+LLAMA = FAMILIES["llama"]
+
+
+@pytest.mark.parametrize(
+    ("tied", "options"),
+    [
+        (False, {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
+        (True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        (True, {"target_modules": ["q_proj", "embed_tokens", "lm_head"]}),
+        (False, {"use_dora": True}),
+    ],
+)
+@on_ranks(2)
+def test_lora_options(tied, options):
+    def build(attention):
+        return with_lora(LLAMA.build(attention, tie_word_embeddings=tied), **options)
+
+    check(build, [LLAMA.batch(0, 61)], args={"activation_checkpointing": True})
+
+
+@on_ranks(2)
+def test_bf16_lora_with_tied_embeddings():
+    """The limits are three times the error that bf16 has on one process."""
+    batch = LLAMA.batch(0, 61)
+
+    def build(dtype):
+        return with_lora(LLAMA.build(tie_word_embeddings=True).to(dtype))
+
+    want = plain_step(build(torch.float32), [batch])
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = plain_step(build(torch.bfloat16), [batch])
+    noise = max((rounded[1][name] - x).norm() / x.norm() for name, x in want[1].items())
+    loss, grads = train_step(build(torch.bfloat16), [batch], args={"bf16": True})
+    assert loss == pytest.approx(want[0], rel=5e-3)
+    assert_same_tensors(grads, want[1], 3 * noise)
+
+
+@on_ranks(2)
+def test_adapters_seeded_differently_start_as_the_first_ranks():
+    got = train_step(with_lora(LLAMA.build(), seed=rank()), [text(40)])
+    assert_same_step(got, plain_step(with_lora(LLAMA.build(), seed=0), [text(40)]))
+
+
+@on_ranks(2)
+def test_prompt_and_prefix_tuning_are_refused():
+    for kind in (peft.PromptTuningConfig, peft.PrefixTuningConfig):
+        with pytest.raises(ValueError, match="Use LoRA"):
+            train_step(peft.get_peft_model(LLAMA.build(), kind(task_type="CAUSAL_LM", num_virtual_tokens=3)), [text(9)])
