@@ -77,7 +77,7 @@ def add_lora(model: Any, options: Options) -> Any:
 def read_rows(options: Options) -> tuple[chat_rows.Rows, chat_rows.Rows]:
     """Return the rows to train on, and those held out."""
     if options.dataset is None:
-        rows = chat_rows.Rows(document_qa.make_rows(16 + options.eval_rows), "the drawn documents")
+        rows = chat_rows.Rows(document_qa.make_rows(12 + options.eval_rows), "the drawn documents")
     else:
         rows = chat_rows.load(options.dataset, options.dataset_config, options.dataset_split)
     if not 0 <= options.eval_rows < len(rows):

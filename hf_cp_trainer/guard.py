@@ -104,8 +104,9 @@ def probe(anatomy: Anatomy, forward: Callable[..., Any], device: torch.device) -
         )
     if by_count.isnan().any(-1).sum() > 1:
         raise UnsupportedError(
-            f"{spreaders[0] if spreaders else name} mixes tokens in a way that context parallelism does not exchange. "
-            f"It supports attention, short convolutions, Mamba and delta-rule layers. {REMEDY}"
+            f"{name} mixes tokens{' before or in ' + spreaders[0] if spreaders else ''} in a way that context "
+            "parallelism does not exchange. It supports attention, short convolutions, Mamba and delta-rule layers. "
+            + REMEDY
         )
     real = mask[:2, SHUFFLE].bool()
     errors = [((x[:2] - own[:2]).norm(dim=-1) / own[:2].norm(dim=-1))[real].mean() for x in (by_index, by_count)]

@@ -23,6 +23,9 @@ def check_launch(args: TrainingArguments, model: nn.Module) -> ParallelismConfig
     """Return the job's mesh, or raise if it cannot work."""
     if args.deepspeed or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
         raise UnsupportedError("Context parallelism does not work with DeepSpeed. Remove its config, and use FSDP2.")
+    launched = os.environ.get("FSDP_VERSION") if parse_flag_from_env("ACCELERATE_USE_FSDP") else None
+    if str((args.fsdp_plugin_args or {}).get("fsdp_version", launched)) == "1":
+        raise UnsupportedError("Context parallelism needs FSDP2, and this job uses FSDP1. Set `fsdp_version: 2`.")
     parallelism = args.parallelism_config
     if parallelism is None and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
         parallelism = ParallelismConfig()
@@ -43,7 +46,7 @@ def check_launch(args: TrainingArguments, model: nn.Module) -> ParallelismConfig
         )
     if parallelism and parallelism.sp_size > 1:
         raise UnsupportedError(f"`sp_size={parallelism.sp_size}` is DeepSpeed's sequence parallelism. Use `cp_size`.")
-    if loaded := _sharded_at_load(model):
+    if loaded := sharded_at_load(model):
         parallelism = _within(loaded, parallelism or ParallelismConfig())
     elif parallelism is None or parallelism.total_size == 1:
         return None
@@ -69,7 +72,7 @@ def check_launch(args: TrainingArguments, model: nn.Module) -> ParallelismConfig
     return parallelism
 
 
-def _sharded_at_load(model: Any) -> Any:
+def sharded_at_load(model: Any) -> Any:
     """Return the `DistributedConfig` by which `from_pretrained` sharded the model, if it did."""
     return model.config.distributed_config if getattr(model, "is_distributed_loading_by_transformers", False) else None
 
@@ -93,13 +96,13 @@ def _within(loaded: Any, parallelism: ParallelismConfig) -> ParallelismConfig:
 
 def sharded_only_once(model: nn.Module) -> Any:
     """A context for building the accelerator. It must not bring FSDP of its own to a model that has it."""
-    settings = {"ACCELERATE_USE_FSDP": "false", "ACCELERATE_ALLOW_CP_STANDALONE": "true"}
-    return patch_environment(**settings) if _sharded_at_load(model) else nullcontext()
+    settings = {"ACCELERATE_USE_FSDP": "false", "ACCELERATE_USE_PARALLELISM_CONFIG": "false"}
+    return patch_environment(**settings) if sharded_at_load(model) else nullcontext()
 
 
 def fsdp_plugin(plugin: Any, parallelism: ParallelismConfig | None, model: nn.Module) -> Any:
     """Return the job's FSDP settings. A mesh that comes with none gets FSDP2 around each decoder layer."""
-    if _sharded_at_load(model):
+    if sharded_at_load(model):
         return None
     if plugin is None and parse_flag_from_env("ACCELERATE_USE_FSDP") and "FSDP_VERSION" in os.environ:
         plugin = FullyShardedDataParallelPlugin()
@@ -110,8 +113,6 @@ def fsdp_plugin(plugin: Any, parallelism: ParallelismConfig | None, model: nn.Mo
             reshard_after_forward=True,
             state_dict_type="FULL_STATE_DICT",
         )
-    if plugin is not None and plugin.fsdp_version != 2:
-        raise UnsupportedError("Context parallelism needs FSDP2, and this job uses FSDP1. Set `fsdp_version: 2`.")
     return plugin
 
 

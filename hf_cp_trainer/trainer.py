@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher
@@ -52,9 +53,13 @@ class ContextParallelTrainer(PortableCheckpoints):
         with upstream.fsdp_allowed_on_cpu(), launch.sharded_only_once(self.model):
             super().create_accelerator_and_postprocess()
         accelerator = self.accelerator
+        if accelerator.parallelism_config is None and self._cp_parallelism is not None:
+            upstream.add_mesh(accelerator, self._cp_parallelism)
         self._cp = Session(Mesh.of(accelerator), self.cp_config)
         if self.cp_config.strategy == "transformer_engine":
             transformer_engine.check_installed(accelerator.device)
+        if self.get_tp_size() > 1:  # or FSDP2 would keep gradients where `unsum_replicated_gradients` cannot see them
+            accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
         if self._cp.mesh.peers.size > 1:
             replicas.gather_by_replica(accelerator, self._cp.mesh.replicas)
         if self.get_cp_size() > 1:
@@ -79,7 +84,7 @@ class ContextParallelTrainer(PortableCheckpoints):
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         with patched(self.args, "parallelism_config", None):  # `Trainer` would overwrite its sizes
             arguments = super()._build_accelerator_args(**kwargs)
-        arguments["parallelism_config"] = self._cp_parallelism
+        arguments["parallelism_config"] = None if launch.sharded_at_load(self.model) else self._cp_parallelism
         arguments["fsdp_plugin"] = launch.fsdp_plugin(arguments.get("fsdp_plugin"), self._cp_parallelism, self.model)
         if arguments["fsdp_plugin"] is not None:  # a step's set-up is plain Python; the layers are worth compiling
             arguments["dynamo_plugin"].use_regional_compilation = True
@@ -95,6 +100,8 @@ class ContextParallelTrainer(PortableCheckpoints):
         training_step = self.training_step
 
         def sharded_step(*args: Any, **kwargs: Any) -> Tensor:  # also for a subclass that replaces the whole method
+            if self.get_tp_size() > 1:
+                upstream.unsum_replicated_gradients(self.model, self.get_tp_size())
             with self._cp_step():
                 return training_step(*args, **kwargs)
 
@@ -154,6 +161,7 @@ class ContextParallelTrainer(PortableCheckpoints):
                 stack.enter_context(patched(self, "model_accepts_loss_kwargs", True))
                 stack.enter_context(patched(self, "current_gradient_accumulation_steps", 1))
             if following is Trainer:
+                stack.enter_context(upstream.named_as_unsharded(self.model))
                 inputs = {key: value for key, value in inputs.items() if key != "skip_logits"}  # Liger's
                 stack.enter_context(patched(self._cp, "loss_only", standard and (unread or not return_outputs)))
                 if standard and isinstance(num_items_in_batch, Tensor) and num_items_in_batch.is_floating_point():
@@ -166,6 +174,13 @@ class ContextParallelTrainer(PortableCheckpoints):
         (inputs,) = replicas.same_for_group(self._cp.mesh.peers, [inputs])
         with self._cp_step():
             return super().compute_ref_log_probs(*others, inputs, **kwargs)  # type: ignore[misc]
+
+    def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL's first rank writes them to a cache for all, but a data set in memory has a cache for each process."""
+        with ExitStack() as stack:
+            if not getattr(dataset, "cache_files", True):
+                stack.enter_context(patch.object(type(self.accelerator), "is_main_process", True))
+            return super()._precompute_ref_logps(dataset, *args, **kwargs)  # type: ignore[misc]
 
     # Batches and counters
 

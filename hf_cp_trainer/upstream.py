@@ -228,6 +228,12 @@ def sharded_buffers(accelerator: Accelerator, buffers: list[Tensor], dims: list[
         yield
 
 
+def add_mesh(accelerator: Accelerator, parallelism: Any) -> None:
+    """Give a built accelerator a mesh. Built with one that has a CP axis, it would insist on doing the sharding."""
+    accelerator.state.parallelism_config = parallelism
+    accelerator.state.device_mesh = parallelism.get_device_mesh(accelerator.device.type)
+
+
 def set_sizes(parallelism: Any, **sizes: int) -> None:
     for axis, size in sizes.items():
         parallelism._set_size(axis, size)
@@ -260,6 +266,19 @@ def steps_counted_over(rows: int) -> Any:
         return report(*args, num_samples=num_samples, num_steps=-(-num_samples // rows), **kwargs)
 
     return patched(transformers.trainer, "speed_metrics", speed_metrics)
+
+
+def unsum_replicated_gradients(model: nn.Module, ranks: int) -> None:
+    """Tensor parallelism sums some gradients over its ranks after each backward, earlier micro-batches' included."""
+    for parameter in model.parameters():
+        hooks = (parameter._post_accumulate_grad_hooks or {}).values()
+        if parameter.grad is not None and any(getattr(hook, "__name__", "") == "_all_reduce_grad" for hook in hooks):
+            parameter.grad /= ranks
+
+
+def named_as_unsharded(model: nn.Module) -> Any:
+    """FSDP2 renames the model's class, and label smoothing then takes it for one whose labels need no shift."""
+    return patched(model, "_get_name", lambda: type(model).__name__.removeprefix("FSDP"))
 
 
 def has_standard_loss(model: nn.Module) -> bool:

@@ -12,7 +12,7 @@ def untimed(metrics):
 
 def predict_seven_rows(job, trained):
     def metrics(output):
-        return {"rows": len(output.label_ids), "hits": int((output.predictions[:, :-1] == output.label_ids[:, 1:]).sum())}
+        return {"rows": len(output.label_ids), "sum": int(output.predictions[output.label_ids != -100].sum())}
 
     rows, args = rows_of(7), job.arguments(max_steps=2, per_device_eval_batch_size=2)
     trainer = job.kind()(FAMILIES["llama"].build(), args, pad_rows, rows_of(4))

@@ -57,10 +57,10 @@ def llama_with(kind):
 def test_models_that_cannot_be_exact_are_refused_by_name():
     small = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 2}
     models = {
-        "encoder-decoder": transformers.T5ForConditionalGeneration(transformers.T5Config(256, 32, 8, 32, 1, num_heads=4)),
+        "encoder-decoder": transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=256, d_model=32, d_ff=32)),
         "Bloom": transformers.BloomForCausalLM(transformers.BloomConfig(**small)),
         "Rwkv": transformers.RwkvForCausalLM(transformers.RwkvConfig(**small)),
-        "layers.1.mlp.* mixes tokens": llama_with(Shifted),
+        "mixes tokens .*layers.1.mlp": llama_with(Shifted),
         "other than `position_ids`": llama_with(Counting),
     }
     for message, model in models.items():

@@ -61,22 +61,18 @@ def test_tokens_move_to_transformer_engines_layout_and_back():
     assert move.back(move.there(local)).equal(local) and move.edges.tolist() == [0, 6, 12, 24, 60]
 
 
-@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.full)])
-def test_hybrid_sharding(shards):
-    run(4 * shards, hybrid_sharding, shards)
-
-
-def hybrid_sharding(shards):
-    mesh = ParallelismConfig(dp_replicate_size=2, dp_shard_size=shards, cp_size=2)
-    batches = [FAMILIES["qwen3_vl"].batch(seed, 61, media=seed != 1) for seed in range(4 * shards)]
-    check("qwen3_vl", batches, dp=2 * shards, args={"parallelism_config": mesh})
+@on_ranks(8)
+def test_hybrid_sharding():
+    mesh = ParallelismConfig(dp_replicate_size=2, dp_shard_size=2, cp_size=2)
+    batches = [FAMILIES["qwen3_vl"].batch(seed, 61, media=seed % 4 == 1) for seed in range(8)]
+    check("qwen3_vl", batches, dp=4, args={"parallelism_config": mesh})
 
 
 def sharded_at_load(folder, name, sizes, dp):
     family = FAMILIES[name]
     model = getattr(transformers, family.model_class).from_pretrained(folder, distributed_config=DistributedConfig(**sizes))
     batches = [family.batch(seed, 61) for seed in range(2 * dp)]
-    args = {"parallelism_config": ParallelismConfig(cp_size=2), "activation_checkpointing": True}
+    args = {"parallelism_config": ParallelismConfig(cp_size=min(2, sizes["fsdp_size"])), "activation_checkpointing": True}
     assert_same_step(train_step(model, batches, dp=dp, args=args), plain_step(family.build("eager"), batches))
 
 
@@ -87,6 +83,7 @@ def sharded_at_load(folder, name, sizes, dp):
         ("qwen3_moe", {"ep_size": 2, "fsdp_size": 2}, 1),
         ("qwen3_moe", {"ep_size": 4, "fsdp_size": 4}, 2),
         ("qwen3_moe", {"tp_size": 2, "ep_size": 2, "fsdp_size": 2}, 1),
+        ("qwen3", {"tp_size": 2, "fsdp_size": 1}, 1),
         ("qwen3_vl", {"tp_size": 2, "fsdp_size": 2}, 1),
     ],
 )

@@ -17,7 +17,12 @@ def turn(role, seed, length):
     return [{"role": role, "content": tiny.sentence(seed, length)}]
 
 
-def sft(job, way):
+def metrics(trainer, *counts):
+    """Leave out the counts that include padding, which differs when replicas pad their own rows."""
+    return [{key: x for key, x in log.items() if key not in ("total_flos", *counts)} for log in logs(trainer)]
+
+
+def sft(job, way, evaluate):
     rows = [{"messages": turn("user", i, 5 + i) + turn("assistant", -i, 9)} for i in range(8)]
     name, processor, args = "llama", tiny.tokenizer(), {}
     if way == "images":
@@ -30,15 +35,14 @@ def sft(job, way):
     trainer = job.kind(trl.SFTTrainer)(FAMILIES[name].build(), args, train_dataset=data, processing_class=processor)
     assert trainer.args.packing == (way == "packing")
     trainer.train()
-    if job.dp == 1 or way == "text":
+    if evaluate:
         trainer.evaluate(trainer.train_dataset)
-    history = logs(trainer)
-    return [{k: v for k, v in log.items() if k != "total_flos"} for log in history], weights(trainer.model)
+    return metrics(trainer, *["num_tokens"] * (way == "packing" and not evaluate)), weights(trainer.model)
 
 
 @pytest.mark.parametrize(("way", "cp", "dp"), [("packing", 2, 1), ("packing", 2, 2), ("images", 3, 1), ("images", 2, 2)])
 def test_sft(way, cp, dp):
-    assert "mean_token_accuracy" in both_ways(sft, cp, dp, way=way)[0][0]
+    assert "mean_token_accuracy" in both_ways(sft, cp, dp, way=way, evaluate=dp == 1)[0][0]
 
 
 def dpo(job, way):
@@ -61,9 +65,7 @@ def dpo(job, way):
     trainer.train()
     trainer.evaluate()
     assert not (seen and job.ours) or max(seen) <= 14, "the reference model was not sharded"
-    # TRL averages these over each replica's own tokens first.
-    uneven = ("total_flos", "entropy", "logits/", "mean_token_accuracy") if way != "" else ()
-    return [{k: v for k, v in log.items() if not any(word in k for word in uneven[:1])} for log in logs(trainer)], weights(trainer.model)
+    return metrics(trainer), weights(trainer.model)
 
 
 @pytest.mark.parametrize(("way", "cp", "dp"), [("reference", 3, 1), ("precompute", 2, 2), ("lora", 2, 1)])

@@ -19,7 +19,15 @@ T = TypeVar("T")
 
 
 class RankError(RuntimeError):
-    """A rank raised, died or hung. The message holds its traceback."""
+    """A rank raised, died or hung. The message holds its traceback, and `summary` one line."""
+
+    def __init__(self, summary: str, details: str = "") -> None:
+        super().__init__(f"{summary}\n{details}")
+        self.summary = summary
+
+
+def summarize(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
 def run_ranks(size: int, function: Callable[[], T], timeout: float, start_method: str = "fork") -> list[T]:
@@ -41,7 +49,7 @@ def run_ranks(size: int, function: Callable[[], T], timeout: float, start_method
                     process.kill()
                     process.join()
         if errors := sorted(Path(folder).glob("*.error"), key=lambda file: file.stat().st_mtime_ns):
-            raise RankError(f"Rank {errors[0].stem} failed:\n{errors[0].read_text()}")
+            raise RankError(*errors[0].read_text().split("\n", 1))
         if any(code != 0 for code in codes):
             raise RankError(f"The ranks died, or did not finish in {timeout:.0f} s. Their exit codes: {codes}")
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(size)]
@@ -59,7 +67,7 @@ def _main(function: Callable[[], Any], rank: int, size: int, folder: str, timeou
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function()))
         if size > 1:
             dist.barrier()
-    except BaseException:
-        Path(folder, f"{rank}.error").write_text(traceback.format_exc())
+    except BaseException as error:
+        Path(folder, f"{rank}.error").write_text(f"{summarize(error)}\nOn rank {rank}: {traceback.format_exc()}")
         os._exit(1)
     os._exit(0)  # gloo's threads can stall an ordinary exit

@@ -1,0 +1,136 @@
+"""A random batch for a model, made from its config alone, with media where one of the usual layouts fits."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..anatomy import parameters
+from ..batch import IGNORE, Batch
+
+TEXT_TOKENS = (61, 50)  # of each row
+Inputs = dict[str, Tensor]
+
+
+@dataclass
+class Sample:
+    batch: Batch  # two right-padded rows
+    media: list[str]
+    per_token: tuple[str, ...]
+
+    def packed(self) -> Batch:
+        """The two rows as one."""
+        real = self.batch["attention_mask"].bool()
+        row = {key: x[real][None] if key in self.per_token else x for key, x in self.batch.items()}
+        row["position_ids"] = (real.cumsum(1) - 1)[real][None]
+        if "pixel_attention_mask" in row and row["pixel_values"].ndim == 5:  # images grouped by row
+            row |= {key: row[key].flatten(0, 1)[None] for key in ("pixel_values", "pixel_attention_mask")}
+        return {key: x for key, x in row.items() if key != "attention_mask"}
+
+
+def make_sample(model: Any) -> Sample:
+    """Each row gets one item of each kind of media that the model can be shown."""
+    torch.manual_seed(0)
+    found: dict[str, tuple[Inputs, int]] = {}
+    was_training = model.training
+    model.eval()
+    for kind, layouts in (("image", _images), ("video", _videos), ("audio", _sounds)):
+        with suppress(AttributeError, TypeError, ValueError):  # the config has no such tower
+            for inputs in layouts(model.config) if _token(model.config, kind) is not None else ():
+                if inputs.keys() <= parameters(model.forward).keys():
+                    with suppress(Exception), torch.no_grad():  # not this model's layout
+                        candidate = found | {kind: (inputs, _count_features(model, kind, inputs) // 2)}
+                        model(**_assemble(model, candidate).batch)
+                        found = candidate
+                        break
+    model.train(was_training)
+    return _assemble(model, found)
+
+
+def _token(config: Any, kind: str, part: str = "") -> int | None:
+    names = (f"{kind}_{part}token_id", f"{kind}_{part}token_index")
+    return next((token for name in names if (token := getattr(config, name, None)) is not None), None)
+
+
+def _count_features(model: Any, kind: str, inputs: Inputs) -> int:
+    method = getattr(model.base_model, f"get_{kind}_features", None) or getattr(model, f"get_{kind}_features")
+    names = parameters(method)
+    first, *others = inputs
+    output = method(inputs[first], **{key: inputs[key] for key in others if key in names}, return_dict=True)
+    features = output.get("pooler_output", output.get("last_hidden_state"))
+    return sum(x.shape[:-1].numel() for x in ([features] if isinstance(features, Tensor) else features))
+
+
+def _assemble(model: Any, media: dict[str, tuple[Inputs, int]]) -> Sample:
+    config, rng = model.config, torch.Generator().manual_seed(0)
+    items, types = [], []
+    for kind, (_, count) in media.items():
+        group = "audio" if kind == "audio" else "vision"
+        start, end = (next((t for g in (kind, group) if (t := _token(config, g, f"{edge}_"))), 20) for edge in ("start", "end"))
+        items += [start, *[_token(config, kind)] * count, end]
+        types += [0, *[1 + ("image", "video", "audio").index(kind)] * count, 0]
+    rows: dict[str, list[Tensor]] = {}
+    for length in TEXT_TOKENS:  # the media lie across the middle, which is an edge of every layout
+        text = torch.randint(40, min(250, config.get_text_config().vocab_size), (length,), generator=rng)
+        labels = text.masked_fill(torch.arange(length) < 3, IGNORE)
+        columns = {"input_ids": (text, items), "labels": (labels, [IGNORE] * len(items))}
+        columns["attention_mask"] = (torch.ones_like(text), [1] * len(items))
+        for key in {"mm_token_type_ids", "token_type_ids"} & parameters(model.forward).keys() if media else ():
+            columns[key] = (torch.zeros_like(text), types)
+        for key, (x, middle) in columns.items():
+            rows.setdefault(key, []).append(torch.cat([x[:30], x.new_tensor(middle), x[30:]]))
+    pad = getattr(config.get_text_config(), "pad_token_id", None)
+    fills = {"labels": IGNORE, "input_ids": pad if isinstance(pad, int) and pad >= 0 else 0}
+    batch = {key: pad_sequence(x, batch_first=True, padding_value=fills.get(key, 0)) for key, x in rows.items()}
+    return Sample(batch | {key: x for inputs, _ in media.values() for key, x in inputs.items()}, list(media), tuple(rows))
+
+
+def _sizes(config: Any) -> tuple[int, int, int]:
+    """The tower's patch side, frames in a patch, and image side."""
+    patch, frames, side = (getattr(config.vision_config, name, None) for name in ("patch_size", "temporal_patch_size", "image_size"))
+    patch, side = (x[0] if isinstance(x, list | tuple) else x for x in (patch or 16, side or 224))
+    return patch, frames or 1, side
+
+
+def _patches(config: Any, pixels: str, grid: str) -> Iterator[Inputs]:
+    patch, frames, _ = _sizes(config)
+    for shape in ((3 * frames * patch**2,), (3, patch, patch)):
+        yield {pixels: torch.randn(2 * 24, *shape), grid: torch.tensor([[1, 4, 6]] * 2)}
+
+
+def _images(config: Any) -> Iterator[Inputs]:
+    patch, _, side = _sizes(config)
+    yield from _patches(config, "pixel_values", "image_grid_thw")
+    yield {"pixel_values": torch.randn(2 * 24, 3 * patch**2), "image_grid_hw": torch.tensor([[4, 6]] * 2)}
+    places = torch.cartesian_prod(torch.arange(6), torch.arange(6)).expand(2, -1, -1)
+    yield {"pixel_values": torch.rand(2, 36, 3 * patch**2), "image_position_ids": places}
+    yield {
+        "pixel_values": torch.randn(2, 24, 3 * patch**2),
+        "spatial_shapes": torch.tensor([[4, 6]] * 2),
+        "pixel_attention_mask": torch.ones(2, 24, dtype=torch.long),
+    }
+    for size in (min(side, 12 * patch), side):
+        pixels, sizes = torch.randn(2, 3, size, size), torch.tensor([[size, size]] * 2)
+        yield {"pixel_values": pixels[:, None], "pixel_attention_mask": torch.ones(2, 1, size, size, dtype=torch.bool)}
+        yield {"pixel_values": pixels, "image_sizes": sizes}
+        yield {"pixel_values": pixels}
+    if pinpoints := getattr(config, "image_grid_pinpoints", None):
+        height, width = min(pinpoints, key=sum)
+        tiles = torch.randn(2, 1 + height * width // side**2, 3, side, side)
+        yield {"pixel_values": tiles, "image_sizes": torch.tensor([[height, width]] * 2)}
+
+
+def _videos(config: Any) -> Iterator[Inputs]:
+    yield from _patches(config, "pixel_values_videos", "video_grid_thw")
+
+
+def _sounds(config: Any) -> Iterator[Inputs]:
+    names = ("num_mel_bins", "input_feat_size", "feature_size")
+    bins = next((n for name in names if (n := getattr(config.audio_config, name, None))), 128)
+    features, mask = torch.randn(2, 64, bins), torch.ones(2, 64, dtype=torch.bool)
+    yield {"input_features": features, "input_features_mask": mask}
+    yield {"input_features": features.mT.contiguous(), "feature_attention_mask": mask.int()}

@@ -1,0 +1,112 @@
+"""Verify every causal-LM and image-text-to-text model type of transformers, and write docs/models.md.
+
+    python tools/sweep_models.py              # about 30 minutes on 2 cores
+    python tools/sweep_models.py llama gemma3 # only these; the others keep their results in outputs/sweep
+"""
+
+import gc
+import importlib
+import json
+import sys
+import warnings
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from hf_cp_trainer.proof.from_config import verify_config
+from hf_cp_trainer.proof.ranks import RankError, run_ranks
+
+ROOT = Path(__file__).parents[1]
+TYPES = sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
+INTRODUCTION = """\
+# Models
+
+`python tools/sweep_models.py` writes this page. It runs `hf-cp-trainer verify` on the default config of each of the
+{total} model types in the causal-LM and image-text-to-text mappings of transformers {version}: a small random model with
+every kind of layer, in fp32, on two CPU ranks, with activation checkpointing, once padded and once packed.
+
+**{exact} are exact, {refused} are refused, {unchecked} could not be checked, and {wrong} are silently wrong.**
+
+A checkpoint can turn on features that the default config lacks, so [verify yours](commands.md) before a long run.
+"""
+
+
+def check(model_type: str) -> dict[str, Any]:
+    config = transformers.CONFIG_MAPPING[model_type]()
+    for name in {"vision_config", "audio_config"} & config.sub_configs.keys():  # optional towers
+        if getattr(config, name, None) is None and config.sub_configs[name] is not transformers.AutoConfig:
+            setattr(config, name, config.sub_configs[name]())
+    reports, media = verify_config(config, packed=(False, True), timeout=120)
+    padded, packed = reports
+    verdict = "wrong" if packed.verdict == "wrong" else padded.verdict
+    worst = max(((error, name) for report in reports for name, error in report.errors.items()), default=None)
+    return {"verdict": verdict, "reason": padded.reason, "packed": packed.reason, "media": media, "worst": worst}
+
+
+def first_sentence(reason: str) -> str:
+    reason = reason.removeprefix("The unmodified model fails on one process. ").removeprefix("The model could not be built. ")
+    sentence = reason.split(". ")[0].rstrip(".").replace("|", "\\|")
+    return sentence if len(sentence) < 240 else f"{sentence[:236]} ..."
+
+
+def page(results: dict[str, dict[str, Any]]) -> str:
+    def named(verdict: str) -> dict[str, dict[str, Any]]:
+        return {name: result for name, result in results.items() if result["verdict"] == verdict}
+
+    def table(head: str, rows: dict[str, str]) -> str:
+        return "\n".join([f"| Model type | {head} |", "|---|---|", *(f"| `{name}` | {x} |" for name, x in rows.items())])
+
+    def reasons(verdict: str) -> str:
+        return table("Reason", {name: first_sentence(result["reason"]) for name, result in named(verdict).items()})
+
+    counts, exact = Counter(result["verdict"] for result in results.values()), named("exact")
+    takes_images = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    text_only = [name for name, result in exact.items() if not result["media"]]
+    unpacked = {name: first_sentence(result["packed"]) for name, result in exact.items() if result["packed"]}
+    totals = {"unchecked": counts["not checkable"]} | {key: counts[key] for key in ("exact", "refused", "wrong")}
+    sections = [
+        INTRODUCTION.format(total=len(results), version=transformers.__version__, **totals).rstrip(),
+        "## Exact, checked with media",
+        table("Media", {name: ", ".join(result["media"]) for name, result in exact.items() if result["media"]}),
+        "## Exact, checked with text",
+        ", ".join(f"`{name}`" for name in text_only if name not in takes_images),
+        "These also take media, in a layout that `verify` cannot make from a config:",
+        ", ".join(f"`{name}`" for name in text_only if name in takes_images),
+        *(["## Exact, but not with packed rows", table("Reason", unpacked)] if unpacked else []),
+        "## Refused",
+        "The trainer raises before the first update.",
+        reasons("refused"),
+        "## Not checkable",
+        "The default config, once shrunk, does not give a model that trains on one plain process.",
+        reasons("not checkable"),
+        *(["## Silently wrong", reasons("wrong")] if counts["wrong"] else []),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def main() -> int:
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    importlib.import_module("torch.distributed.tensor.experimental")  # once, and not in each fork
+    gc.freeze()
+    folder = ROOT / "outputs" / "sweep"
+    folder.mkdir(parents=True, exist_ok=True)
+    for model_type in sys.argv[1:] or TYPES:
+        try:
+            (result,) = run_ranks(1, partial(check, model_type), timeout=400)
+        except RankError as error:
+            result = {"verdict": "not checkable", "reason": error.summary}
+        (folder / f"{model_type}.json").write_text(json.dumps(result))
+        print(model_type, *result.values(), sep=" | ", flush=True)
+    results = {name: json.loads(file.read_text()) for name in TYPES if (file := folder / f"{name}.json").exists()}
+    if len(results) == len(TYPES):
+        (ROOT / "docs" / "models.md").write_text(page(results))
+    return any(result["verdict"] == "wrong" for result in results.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
