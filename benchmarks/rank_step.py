@@ -67,7 +67,9 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
     """Run in a process of its own: it joins a process group."""
     on_gpu = torch.cuda.is_available()
     size = str(cli.cp)
-    os.environ.update(RANK=str(cli.rank), LOCAL_RANK="0", WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1")
+    os.environ.update(
+        RANK=str(cli.rank), LOCAL_RANK="0", WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1"
+    )
     LoneRank.start(cli.rank, cli.cp)
     arguments = transformers.TrainingArguments(
         tempfile.mkdtemp(), max_steps=cli.steps, per_device_train_batch_size=1, learning_rate=1e-7, bf16=True,
@@ -89,7 +91,10 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
     flops += 6 * int((labels != -100).sum()) * text.vocab_size * text.hidden_size
     flops += 12 * pairs * cli.layers * text.num_attention_heads * text.head_dim
 
-    watch, options = Stopwatch(), ContextParallelConfig(strategy=cli.strategy, keep_attention=False if cli.no_keep else None)
+    watch, options = (
+        Stopwatch(),
+        ContextParallelConfig(strategy=cli.strategy, keep_attention=False if cli.no_keep else None),
+    )
     (transformers.Trainer if cli.stock else ContextParallelTrainer)(
         model=model,
         args=arguments,

@@ -1,6 +1,5 @@
 """Turning conversations into a batch whose loss lies on the assistant's tokens."""
 
-import os
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -44,7 +43,9 @@ class ChatCollator:
         if self.processor is self.tokenizer:
             return dict(self.tokenizer.apply_chat_template(list(map(_plain, conversations)), padding=True, **settings))
         metadata: list[Any] = []
-        decoded = [[m | {"content": [self._decode(p, metadata) for p in m["content"]]} for m in c] for c in conversations]
+        decoded = [
+            [m | {"content": [self._decode(p, metadata) for p in m["content"]]} for m in c] for c in conversations
+        ]
         options = {"padding": True} | ({"video_metadata": metadata, "do_sample_frames": False} if metadata else {})
         batch = self.processor.apply_chat_template(decoded, processor_kwargs=options, **settings)
         return {key: value for key, value in batch.items() if key != "video_metadata"}
@@ -82,8 +83,8 @@ class ChatCollator:
         for turn in reversed([i for i, message in enumerate(messages) if message["role"] == "assistant"]):
             marked = [*messages[:turn], {"role": "assistant", "content": [{"type": "text", "text": MARK}]}]
             marked_text = self._render([*marked, *messages[turn + 1 :]])
-            start = len(os.path.commonprefix([text, marked_text]))
-            stop = len(text) - len(os.path.commonprefix([text[start:][::-1], marked_text[::-1]]))
+            start = _shared_start(text, marked_text)
+            stop = len(text) - _shared_start(text[start:][::-1], marked_text[::-1])
             if not (inside := [i for i, (a, b) in enumerate(plain["offset_mapping"]) if b > start and a < stop]):
                 continue
             first, end = inside[0], inside[-1] + 1
@@ -96,6 +97,10 @@ class ChatCollator:
             answer = slice(limit + len(wanted) - (end - first), limit + len(wanted))
             labels[answer], limit = ids[answer], answer.start
         return labels
+
+
+def _shared_start(a: str, b: str) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _plain(messages: list[dict]) -> list[dict]:

@@ -15,7 +15,7 @@ ROLES = ("system", "user", "assistant", "tool")
 
 @dataclass
 class Rows:
-    """Gives each row as `where` it comes from and its `messages`, with every part spelled out and its media in place."""
+    """Gives each row as `where` it comes from and its `messages`, with all parts spelled out and the media in place."""
 
     rows: Any
     source: str

@@ -28,8 +28,12 @@ def draw_page(lines: list[str]) -> Image.Image:
 def make_rows(count: int, pages: int = PAGES) -> list[dict[str, Any]]:
     rng, rows = random.Random(0), []
     for _ in range(count):
-        facts = list(zip(rng.sample(CITIES, pages), rng.sample(GOODS, pages), rng.sample(range(2, 99), pages), strict=True))
-        images = [draw_page([f"Page {i}", f"To: {c}", f"Item: {g}", f"Boxes: {n}"]) for i, (c, g, n) in enumerate(facts, 1)]
+        facts = list(
+            zip(rng.sample(CITIES, pages), rng.sample(GOODS, pages), rng.sample(range(2, 99), pages), strict=True)
+        )
+        images = [
+            draw_page([f"Page {i}", f"To: {c}", f"Item: {g}", f"Boxes: {n}"]) for i, (c, g, n) in enumerate(facts, 1)
+        ]
         city, goods, boxes = facts[page := rng.randrange(pages)]
         question = [*({"type": "image"} for _ in images), {"type": "text", "text": f"What goes to {city}?"}]
         answer = f"Page {page + 1} lists {boxes} boxes of {goods}."

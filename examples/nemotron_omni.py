@@ -44,7 +44,7 @@ def make_tiny() -> tuple[Any, Any]:
         transformers.NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=16, max_num_patches=64),
         transformers.NemotronH_Omni_Reasoning_V3VideoProcessor(video_target_num_patches=16),
         tokenizer,
-        transformers.ParakeetFeatureExtractor(feature_size=16) if transformers.utils.is_librosa_available() else None,
+        transformers.ParakeetFeatureExtractor(feature_size=16),
         TINY_TEMPLATE,
     )
     widths = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 2}

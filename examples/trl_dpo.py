@@ -1,6 +1,6 @@
 """TRL's preference tuning with LoRA. The model without its adapter is the reference.
 
-    accelerate launch --config_file accelerate_configs/cpu_2.yaml examples/trl_dpo.py
+accelerate launch --config_file accelerate_configs/cpu_2.yaml examples/trl_dpo.py
 """
 
 import datasets

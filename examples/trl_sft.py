@@ -1,6 +1,6 @@
 """TRL's supervised fine-tuning, with packing and LoRA.
 
-    accelerate launch --config_file accelerate_configs/cpu_2.yaml examples/trl_sft.py
+accelerate launch --config_file accelerate_configs/cpu_2.yaml examples/trl_sft.py
 """
 
 import datasets
@@ -31,7 +31,9 @@ if __name__ == "__main__":
     )  # fmt: skip
     args, options = parser.parse_args_into_dataclasses()
     data = datasets.load_dataset(options.dataset, split="train") if options.dataset else sums()
-    trainer = LongSFTTrainer(options.model, args, train_dataset=data, peft_config=peft.LoraConfig(task_type="CAUSAL_LM"))
+    trainer = LongSFTTrainer(
+        options.model, args, train_dataset=data, peft_config=peft.LoraConfig(task_type="CAUSAL_LM")
+    )
     trainer.train()
     trainer.save_model()
     trainer.accelerator.end_training()

@@ -6,4 +6,12 @@ from .families import Family, Items, register_family
 from .proof.compare import verify
 from .trainer import ContextParallelTrainer
 
-__all__ = ["ContextParallelConfig", "ContextParallelTrainer", "Family", "Items", "PackingCollator", "register_family", "verify"]
+__all__ = [
+    "ContextParallelConfig",
+    "ContextParallelTrainer",
+    "Family",
+    "Items",
+    "PackingCollator",
+    "register_family",
+    "verify",
+]

@@ -127,7 +127,7 @@ class Boundary:
             self._call = None
 
     def _with_loss(self, module: nn.Module, forward: Callable[..., Any], batch: Batch, call: Call) -> Any:
-        """Run a call that has labels. Its loss is divided by the step's token count, whatever the model makes of that."""
+        """Run a call that has labels. Divide its loss by the step's token count, whatever the model makes of that."""
         anatomy, head, targets = self.anatomy, self.anatomy.head, targets_of(batch)
         assert head is not None and targets is not None
         count = None if anatomy.reads_token_count else batch.pop("num_items_in_batch", None)

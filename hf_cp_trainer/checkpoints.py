@@ -1,4 +1,4 @@
-"""Resuming at any `cp_size`, 1 included. `Trainer` reads only the kind of checkpoint that its own set-up would write."""
+"""Resuming at any `cp_size`, 1 included. `Trainer` reads only the kind of checkpoint that it would write."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -28,13 +28,13 @@ class PortableCheckpoints(Trainer):
             super().save_model(output_dir, _internal_call)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        if self.is_fsdp_enabled and self._is_other_kind(resume_from_checkpoint):  # while the model is still whole
+        if self.is_fsdp_enabled and self._cp_is_other_kind(resume_from_checkpoint):  # while the model is still whole
             with patched(self, "is_fsdp_enabled", False):
                 super()._load_from_checkpoint(resume_from_checkpoint)
         return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not self._is_other_kind(resume_from_checkpoint):
+        if not self._cp_is_other_kind(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         elif not self.is_fsdp_enabled:
             weights = _read(Path(resume_from_checkpoint), FSDP_WEIGHTS, "model", {})
@@ -52,14 +52,16 @@ class PortableCheckpoints(Trainer):
         # FSDP2's own loader fails on a parameter that has no state yet, such as a tower that has met no media.
         elementwise = self.is_fsdp_enabled and isinstance(optimizer, torch.optim.Adam | torch.optim.SGD)
         folder = Path(checkpoint or "")
-        if not (checkpoint and any(folder.glob("optimizer*")) and (elementwise or self._is_other_kind(checkpoint))):
+        if not (checkpoint and any(folder.glob("optimizer*")) and (elementwise or self._cp_is_other_kind(checkpoint))):
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         by_name = {upstream.plain_name(name): parameter for name, parameter in self.model.named_parameters()}
         saved = _read(folder, "optimizer", "optimizer", by_name)
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if len(keys) != len(parameters) or any(by_name.get(k, p) is not p for k, p in zip(keys, parameters, strict=True)):
+        if len(keys) != len(parameters) or any(
+            by_name.get(k, p) is not p for k, p in zip(keys, parameters, strict=True)
+        ):
             raise ValueError(f"The optimizer in {checkpoint} trained other parameters. Freeze and adapt the same ones.")
         owners = dict(zip(keys, parameters, strict=True))
         saved["state"] = {
@@ -69,7 +71,7 @@ class PortableCheckpoints(Trainer):
         optimizer.load_state_dict(saved)
         self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
 
-    def _is_other_kind(self, checkpoint: str | None) -> bool:
+    def _cp_is_other_kind(self, checkpoint: str | None) -> bool:
         return checkpoint is not None and any(Path(checkpoint).glob(f"{FSDP_WEIGHTS}*")) != self.is_fsdp_enabled
 
 

@@ -101,7 +101,9 @@ class Group:
             return lambda: x
         x = x.contiguous()
         out = x.new_empty(len(x) if receive is None else sum(receive), *x.shape[1:])
-        transfer: list[tuple[Any, Tensor]] = [(dist.all_to_all_single(out, x, receive, send, group=self.handle, async_op=True), out)]
+        transfer: list[tuple[Any, Tensor]] = [
+            (dist.all_to_all_single(out, x, receive, send, group=self.handle, async_op=True), out)
+        ]
 
         def wait() -> Tensor:
             work, received = transfer.pop()  # let go of both buffers as early as possible

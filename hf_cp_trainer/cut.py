@@ -63,7 +63,7 @@ class Cut:
         ):
             for mask in upstream.tree_leaves(local.get("attention_mask")):
                 if isinstance(mask, Mask):
-                    attention.find_route(mask, plan)
+                    attention.prepare_route(mask, plan)
             return self._restore(forward(**local), plan, call)
 
     def _plan(self, forward: Callable[..., Any], call: Call, inputs: Batch) -> Plan:
@@ -140,7 +140,9 @@ class Cut:
         if inputs.get("attention_mask") is None:  # without one, transformers reads the layout's jump as a boundary
             defaults["attention_mask"] = torch.ones_like(documents.real, dtype=torch.long, device=device)
         local |= {key: value for key, value in defaults.items() if accepts(forward, key)}
-        if "logits_to_keep" in parameters(forward):  # a decoder that drops the early tokens itself would drop the wrong ones
+        if "logits_to_keep" in parameters(
+            forward
+        ):  # a decoder that drops the early tokens itself would drop the wrong ones
             local["logits_to_keep"] = None
 
         axes = {key: _token_axis(key, x, documents) for key, x in local.items() if isinstance(x, Tensor)}

@@ -19,7 +19,8 @@ METADATA = frozenset(
     {"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "size", "dim", "is_floating_point"}
 )
 ELEMENTWISE = frozenset({
-    "mul", "__mul__", "__rmul__", "div", "__truediv__", "add", "__add__", "tanh", "sigmoid", "float", "to", "contiguous",
+    "mul", "__mul__", "__rmul__", "div", "__truediv__", "add", "__add__", "tanh", "sigmoid", "float", "to",
+    "contiguous",
 })  # fmt: skip
 
 

@@ -32,7 +32,7 @@ def check_launch(args: TrainingArguments, model: nn.Module) -> ParallelismConfig
     cp = parallelism.cp_size if parallelism else 1
     if cp == 1 and (asked := _cp_size_given_to_launcher()) > 1:
         raise UnsupportedError(
-            f"The launch asks for cp_size={asked}, but it was dropped on the way and this job has cp_size=1. Accelerate "
+            f"The launch asks for cp_size={asked}, but it was dropped on the way, and the job has 1. Accelerate "
             f"passes it on only with `distributed_type: FSDP`, `fsdp_version: 2`, `use_cpu: false` and `{CP_OPTION}` "
             "under `parallelism_config` (or with `--use_parallelism_config`), and a `parallelism_config` in "
             "`TrainingArguments` overrides it."
@@ -60,7 +60,7 @@ def check_launch(args: TrainingArguments, model: nn.Module) -> ParallelismConfig
         upstream.set_sizes(parallelism, dp_shard=args.world_size // parallelism.total_size)
     if parallelism.total_size != args.world_size:
         raise UnsupportedError(
-            f"The world size is {args.world_size}, but cp_size={cp} with {parallelism.data_parallel_size} data-parallel "
+            f"The world size is {args.world_size}, but cp_size={cp} with {parallelism.data_parallel_size} "
             f"replica(s) needs {parallelism.total_size} processes. `cp_size` must divide the number of processes: set "
             "`num_processes` for `accelerate launch`, or change the sizes."
         )

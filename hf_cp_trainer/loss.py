@@ -1,16 +1,18 @@
 """The standard loss, computed on each rank's own tokens, a chunk of logits at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
 from . import upstream
 from .chunks import Gradients, spans, trainable
-from .deferred import Deferred
+from .deferred import Deferred, Step
 
 SOFTMAX_ELEMENTS = 2**25  # the logits that are in fp32 at once
 
@@ -27,20 +29,11 @@ def sharded_loss(logits: Deferred, targets: Tensor, count: Tensor | float | None
     scored = scored if len(scored) else scored.new_zeros(1)
     if len(scored) < len(targets):
         hidden, targets = hidden.flatten(0, 1).index_select(0, scored), targets[scored]
-    # Dividing in fp32 keeps the count from being rounded, but fp16 gradients would underflow before they are scaled.
-    half = hidden.dtype == torch.float16 or (
-        torch.is_autocast_enabled(hidden.device.type) and torch.get_autocast_dtype(hidden.device.type) == torch.float16
-    )
-    early, late = (1.0, divisor) if half else (divisor, 1.0)
     project = head.forward
-
-    def score(x: Tensor, chosen: Tensor) -> Tensor:
-        for step in logits.steps:
-            x = step(x)
-        return F.cross_entropy(x.float(), chosen, ignore_index=ignore, reduction="sum") / early
 
     def run(x: Tensor) -> Tensor:
         with upstream.patched(head, "forward", project), _hooks(head, fsdp=False, every=hooks):
+            score = partial(_score, logits.steps, ignore)
             size = plan.config.loss_chunk_tokens
             return _ChunkedLoss.apply(head, score, targets, size, torch.is_grad_enabled(), x, *trainable(head))
 
@@ -48,11 +41,31 @@ def sharded_loss(logits: Deferred, targets: Tensor, count: Tensor | float | None
     hooks = upstream.forward_hooks(head)
     with upstream.patched(head, "forward", run), _hooks(head, fsdp=True, every=hooks):
         local = upstream.call_with_hooks(head, hidden.reshape(1, -1, hidden.shape[-1]))
-    return plan.cp.sum(local) / late
+    return plan.cp.sum(local) / divisor
 
 
 def _hooks(head: nn.Module, fsdp: bool, every: Any) -> Any:
     return upstream.hooks_filtered(head, every, lambda code: upstream.is_fsdp_code(code) == fsdp)
+
+
+def _score(steps: Sequence[Step], ignore: int, logits: Tensor, targets: Tensor, grad: Tensor | None) -> Tensor:
+    """Return the summed cross-entropy, and write its gradient into `grad`."""
+    start = logits = logits.detach().requires_grad_(grad is not None)
+    with torch.enable_grad():
+        for step in steps:
+            logits = step(logits)
+    log_probs = logits.detach().float().log_softmax(-1)
+    loss = F.nll_loss(log_probs, targets, ignore_index=ignore, reduction="sum")
+    if grad is not None:
+        scored = (targets != ignore)[:, None]
+        chosen = targets[:, None] * scored
+        slope = grad if logits is start else torch.empty_like(logits)
+        torch.exp(log_probs, out=slope).scatter_(1, chosen, log_probs.gather(1, chosen).expm1().to(slope.dtype))
+        if len(targets) == 1:  # only a lone token can be an ignored one
+            slope *= scored
+        if logits is not start:
+            grad.copy_(torch.autograd.grad(logits, start, slope)[0])
+    return loss
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -68,16 +81,11 @@ class _ChunkedLoss(torch.autograd.Function):
             chunk = x[:, span].detach().requires_grad_(learn)
             with torch.set_grad_enabled(learn):
                 logits = upstream.call_with_hooks(head, chunk)
-            grad = torch.empty_like(logits) if learn else logits
+            grad = torch.empty_like(logits)
             for rows in spans(chunk.shape[1], max(1, SOFTMAX_ELEMENTS // logits.shape[-1])):
-                part = logits[0, rows].detach().requires_grad_(learn)
-                with torch.set_grad_enabled(learn):
-                    loss = score(part, targets[span][rows])
-                total += loss.detach()
-                if learn:
-                    grad[0, rows] = torch.autograd.grad(loss, part)[0]
+                total += score(logits[0, rows], targets[span][rows], grad[0, rows] if learn else None)
             edge = get_gradient_edge(logits) if gradients else None
-            del logits, part, loss  # before the head's gradient is made
+            del logits  # before the head's gradient is made
             if gradients and edge:
                 gradients.add(span, chunk, edge, grad)
             del grad, edge
@@ -87,4 +95,9 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return *[None] * 5, *(None if x is None else x * grads[0] for x in ctx.saved_tensors)
+        return *[None] * 5, *(None if x is None else _scaled(x, grads[0]) for x in ctx.saved_tensors)
+
+
+def _scaled(x: Tensor, factor: Tensor) -> Tensor:
+    """A plain product would first round the factor, one over the token count, to 16 bits."""
+    return x * factor if isinstance(x, DTensor) else torch.mul(x, factor[None], out=torch.empty_like(x))

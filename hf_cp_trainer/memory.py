@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from . import upstream
 from .anatomy import Anatomy
+from .config import ContextParallelConfig
 from .session import Session
 
 UNLIMITED = 2**62
@@ -22,12 +23,20 @@ def spare_bytes(session: Session, anatomy: Anatomy, tokens: int) -> int:
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     size = 2 if session.mesh.accelerator.mixed_precision != "no" else next(anatomy.layers.parameters()).element_size()
     config, layers = anatomy.config, list(anatomy.layers.children())
-    hidden, inner = config.hidden_size, _width(config, "intermediate_size") or 4 * config.hidden_size
-    routed = (_width(config, "moe_intermediate_size") or inner) + hidden
-    per_token = (len(layers) + 24) * hidden + 6 * routed * _width(config, "num_experts_per_tok")
-    activations = tokens * per_token + 6 * inner * min(tokens, session.config.mlp_chunk_tokens)
-    weights = 4 * (config.vocab_size * hidden + max(sum(p.numel() for p in layer.parameters()) for layer in layers))
+    activations = tokens * len(layers) * config.hidden_size + layer_values(config, tokens, session.config)
+    weights = 4 * (config.vocab_size * config.hidden_size + max(map(count_parameters, layers)))
     return max(0, int(USABLE * free) - session.reserved_bytes - size * (activations + weights))
+
+
+def layer_values(config: Any, tokens: int, options: ContextParallelConfig) -> int:
+    """Estimate the 16-bit values that one layer holds at the peak of its backward."""
+    hidden, inner = config.hidden_size, _width(config, "intermediate_size") or 4 * config.hidden_size
+    routed = ((_width(config, "moe_intermediate_size") or inner) + hidden) * _width(config, "num_experts_per_tok")
+    return tokens * (20 * hidden + 6 * routed) + 5 * inner * min(tokens, options.mlp_chunk_tokens)
+
+
+def count_parameters(module: nn.Module | None) -> int:
+    return sum(parameter.numel() for parameter in module.parameters()) if module is not None else 0
 
 
 def optimizer_bytes(model: nn.Module, optimizer: Any, holds_whole_gradients: bool) -> int:

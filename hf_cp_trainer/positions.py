@@ -69,7 +69,7 @@ def mrope_on_host(modules: Iterable[Any]) -> Iterator[None]:
 
 @contextmanager
 def whole_sequence_rope(decoder: nn.Module) -> Iterator[None]:
-    """Long and dynamic RoPE choose their frequencies from the largest position that they see. Show them the true one."""
+    """Long and dynamic RoPE choose their frequencies from the largest position they see. Show them the true one."""
     with ExitStack() as stack:
         for module in decoder.modules():
             kinds = str(vars(module).get("rope_type"))

@@ -149,7 +149,9 @@ class RowsOnly:
             return outputs
         parts = outputs if isinstance(outputs, tuple) else (outputs,)
         rows = [
-            x for x in parts if not (x.data_ptr() in self._marked if isinstance(x, Tensor) else isinstance(x, ModelOutput))
+            x
+            for x in parts
+            if not (x.data_ptr() in self._marked if isinstance(x, Tensor) else isinstance(x, ModelOutput))
         ] or list(parts)
         if self.count is None:
             self.count = max(self.world.gather_ints(len(parts) - len(rows)))

@@ -22,7 +22,6 @@ from .anatomy import Anatomy
 from .collectives import Group
 from .errors import UnsupportedError
 
-
 _PREPARED: WeakSet[nn.Module] = WeakSet()
 
 
@@ -56,11 +55,13 @@ def check_same_media(anatomy: Anatomy, world: Group, batch: Mapping[str, Any]) -
     modules = [] if anatomy.model in _PREPARED else [m for tower in anatomy.towers().values() for m in tower.modules()]
     learning = isinstance(anatomy.model, FSDPModule) and any(p.requires_grad for m in modules for p in m.parameters())
     if (learning and anatomy.model.training) or any(isinstance(module, FSDPModule) for module in modules):
-        media = sorted(key for key, x in batch.items() if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1)
+        media = sorted(
+            key for key, x in batch.items() if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1
+        )
         if len(set(world.gather_ints(zlib.crc32(repr(media).encode())))) > 1:
             raise UnsupportedError(
                 f"The replicas' batches hold different kinds of media (here: {media or 'none'}), which hangs a model "
-                "that was sharded as it loaded. Load it without `distributed_config`, or give every batch the same kinds."
+                "that was sharded as it loaded. Load it without `distributed_config`, or give all batches the same."
             )
 
 
@@ -73,7 +74,7 @@ def start_alike(model: nn.Module, world: Group) -> None:
 
 
 def _complete_gradients(world: Group, parameters: list[nn.Parameter]) -> None:
-    """Give a zero gradient to each parameter that has one only on other ranks. One that has none anywhere keeps none."""
+    """Give a zero gradient to each parameter that has one only on other ranks. One with none anywhere keeps none."""
     unused = world.least([parameter.grad is None for parameter in parameters]) if parameters else []
     for parameter, nowhere in zip(parameters, unused, strict=True):
         if parameter.grad is None and not nowhere:

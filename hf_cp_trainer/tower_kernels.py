@@ -37,13 +37,15 @@ def tuned_towers(anatomy: Anatomy, session: Session) -> Iterator[None]:
         for tower in anatomy.towers().values():
             norms = list(filter(is_batch_norm, tower.modules()))
             if dtype and isinstance(anatomy.model, FSDPModule):
-                # FSDP2 casts the weights in place of autocast. Towers still meet fp32, in buffers and their own casts.
-                autocast = torch.autocast(accelerator.device.type, dtype)
-                stack.enter_context(upstream.patched(tower, "forward", autocast(tower.forward)))
+                # FSDP2 casts the weights in place of autocast. A tower that was loaded in fp32 still meets that, in
+                # its buffers and its own casts.
+                if anatomy.outer.config.dtype != dtype:
+                    autocast = torch.autocast(accelerator.device.type, dtype)
+                    stack.enter_context(upstream.patched(tower, "forward", autocast(tower.forward)))
                 for norm in norms:
                     stack.enter_context(upstream.patched(norm, "forward", partial(_like_buffers, norm, norm.forward)))
             if norms and isinstance(tower, PreTrainedModel) and upstream.attention_of(tower.config) == "sdpa":
-                # Through BatchNorm, padding reaches the loss, and fused SDPA gets its fully masked rows' gradients wrong.
+                # Through BatchNorm, padding reaches the loss, and fused SDPA gets fully masked rows' gradients wrong.
                 stack.enter_context(upstream.attention_replaced(tower.config, "eager"))
             for module in filter(_loops_over_items, tower.modules()):
                 stack.enter_context(upstream.patched(module, "config", copy.copy(module.config)))
@@ -92,7 +94,7 @@ def merging_by_token() -> Any:
         if same_along_width and mask.shape[:2] == self.shape[:2] and source.dtype == self.dtype:
             tokens = mask[..., 0].flatten().nonzero()[:, 0]
             if source.numel() == len(tokens) * self.shape[2]:
-                return self.flatten(0, 1).index_copy(0, tokens, source.reshape(-1, self.shape[2])).view_as(self)
+                return self.flatten(0, 1).index_put((tokens,), source.reshape(-1, self.shape[2])).view_as(self)
         return by_element(self, mask, source)
 
     return patch.object(Tensor, "masked_scatter", masked_scatter)

@@ -177,7 +177,9 @@ class Job:
     def kind(self, base=transformers.Trainer):
         if not self.ours:
             return base
-        return ContextParallelTrainer if base is transformers.Trainer else type("Long", (ContextParallelTrainer, base), {})
+        return (
+            ContextParallelTrainer if base is transformers.Trainer else type("Long", (ContextParallelTrainer, base), {})
+        )
 
     def arguments(self, rows=2, **changes):
         """`rows` is the size of a batch over all replicas."""
@@ -208,5 +210,6 @@ def pad_rows(rows):
     rows = [{"attention_mask": [1] * len(row["input_ids"]), **row} for row in rows]
     fills = {"labels": -100, "padding_mask": 1}
     return {
-        key: torch.tensor([row[key] + [fills.get(key, 0)] * (length - len(row[key])) for row in rows]) for key in rows[0]
+        key: torch.tensor([row[key] + [fills.get(key, 0)] * (length - len(row[key])) for row in rows])
+        for key in rows[0]
     }

@@ -5,8 +5,17 @@ import copy
 import pytest
 import torch
 from harness import (
-    assert_same_step, check, gradients, make_trainer, on_ranks, plain_step, rank, text, train_step, with_lora,
-)  # fmt: skip
+    assert_same_step,
+    check,
+    gradients,
+    make_trainer,
+    on_ranks,
+    plain_step,
+    rank,
+    text,
+    train_step,
+    with_lora,
+)
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
@@ -35,9 +44,12 @@ def variants():
         "shift_labels beside labels": (plain | {"labels": ids, "shift_labels": shifted}, plain),
         "loss_mask": (plain | {"loss_mask": chosen.float()}, plain | {"labels": labels.where(chosen, -100)}),
         "padding_mask": ({"input_ids": ids, "labels": labels.where(mask == 1, 7), "padding_mask": mask == 0}, plain),
-        "padding_mask on the left": ({"input_ids": left["input_ids"], "labels": left["labels"], "padding_mask": left["attention_mask"] == 0}, left),
+        "padding_mask on the left": (
+            {"input_ids": left["input_ids"], "labels": left["labels"], "padding_mask": left["attention_mask"] == 0},
+            left,
+        ),
         "labels on padding": (plain | {"labels": ids}, plain | {"labels": ids}),
-    }  # fmt: skip
+    }
 
 
 @pytest.mark.parametrize("name", variants())
@@ -97,7 +109,9 @@ def test_columns_survive_remove_unused_columns():
     batch = batch | {"padding_mask": batch["attention_mask"] == 0, "unused": torch.zeros(2)}
     recorder, args = Recorder(), arguments(remove_unused_columns=True, per_device_train_batch_size=2)
     data = datasets.Dataset.from_dict({key: x.tolist() for key, x in batch.items() if key != "attention_mask"})
-    trainer = ContextParallelTrainer(LLAMA.build(), args, transformers.default_data_collator, data, callbacks=[recorder])
+    trainer = ContextParallelTrainer(
+        LLAMA.build(), args, transformers.default_data_collator, data, callbacks=[recorder]
+    )
     assert_same_step((trainer.train().training_loss, recorder.gradients[0]), plain_step(LLAMA.build(), [plain]))
 
 
@@ -106,7 +120,11 @@ def test_columns_survive_remove_unused_columns():
 def test_a_step_leaves_the_batch_and_the_model_as_they_were(fails):
     family = FAMILIES["qwen3_5"]
     model, batch = family.build(), family.batch(0, 61) | {"loss_mask": torch.ones(2, 61)}
-    before, sdpa, scatter = copy.deepcopy(batch), torch.nn.functional.scaled_dot_product_attention, torch.Tensor.masked_scatter
+    before, sdpa, scatter = (
+        copy.deepcopy(batch),
+        torch.nn.functional.scaled_dot_product_attention,
+        torch.Tensor.masked_scatter,
+    )
     trainer = make_trainer(model, [batch], args={"learning_rate": 0.0})
     if fails:
 
@@ -140,7 +158,11 @@ CHECKPOINTING = {
 def test_two_calls_of_different_lengths_under_checkpointing(name, kind):
     def loss_of(model, batch):
         short = {key: x[:, :23] for key, x in batch.items()}
-        return model(**batch).loss + model.base_model(input_ids=short["input_ids"])[0].square().mean() + model(**short).loss
+        return (
+            model(**batch).loss
+            + model.base_model(input_ids=short["input_ids"])[0].square().mean()
+            + model(**short).loss
+        )
 
     class Twice(ContextParallelTrainer):
         def compute_loss(self, model, inputs, **_):
@@ -165,7 +187,9 @@ def test_kept_attention_runs_its_forward_once(kind, keep, calls):
     assert kernel.call_count == calls, kernel.call_count
 
 
-@pytest.mark.parametrize("frozen", ["visual", "visual.blocks merger", "language_model lm_head", "visual.blocks language_model"])
+@pytest.mark.parametrize(
+    "frozen", ["visual", "visual.blocks merger", "language_model lm_head", "visual.blocks language_model"]
+)
 @on_ranks(2)
 def test_frozen_parts(frozen):
     def build(attention):
@@ -178,7 +202,8 @@ def test_frozen_parts(frozen):
 
 
 @pytest.mark.parametrize(
-    ("name", "lora", "kind"), [("gemma2", False, "transformers"), ("falcon_h1", False, "fsdp"), ("llama", True, "reentrant")]
+    ("name", "lora", "kind"),
+    [("gemma2", False, "transformers"), ("falcon_h1", False, "fsdp"), ("llama", True, "reentrant")],
 )
 @on_ranks(2)
 def test_small_chunks_of_loss_and_mlp(name, lora, kind):

@@ -1,13 +1,10 @@
 """Saving, resuming, and loading without this package."""
 
-import subprocess
-import sys
-
 import peft
 import pytest
 import torch
 import transformers
-from harness import Job, both_ways, logs, on_ranks, pad_rows, rank, rows_of, run, weights, with_lora, world_size
+from harness import Job, both_ways, logs, pad_rows, rows_of, run, weights, with_lora, world_size
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
@@ -19,9 +16,16 @@ def train(folder, steps, lora=False, state_dict="FULL", resume=False, name="llav
     if world_size() > 1:
         args |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": f"{state_dict}_STATE_DICT"}}
     args = Job(dp).arguments(
-        output_dir=str(folder), max_steps=steps, optim="adamw_torch", learning_rate=1e-3, save_strategy="steps",
-        save_steps=2, train_sampling_strategy="random", adam_epsilon=1e-4, **args,
-    )  # fmt: skip
+        output_dir=str(folder),
+        max_steps=steps,
+        optim="adamw_torch",
+        learning_rate=1e-3,
+        save_strategy="steps",
+        save_steps=2,
+        train_sampling_strategy="random",
+        adam_epsilon=1e-4,
+        **args,
+    )
     trainer = ContextParallelTrainer(model, args, pad_rows, rows_of(6))
     trainer.train(resume_from_checkpoint=resume or None)
     trainer.save_model(str(folder / "final"))
@@ -31,7 +35,9 @@ def train(folder, steps, lora=False, state_dict="FULL", resume=False, name="llav
 def assert_resumes(folder, first, second, steps=(2, 4), **kwargs):
     (want,) = run(1, train, folder / "straight", steps[1], **kwargs)
     run(first, train, folder, steps[0], **kwargs)
-    torch.testing.assert_close(run(second, train, folder, steps[1], resume=True, **kwargs)[0], want, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(
+        run(second, train, folder, steps[1], resume=True, **kwargs)[0], want, rtol=1e-4, atol=1e-5
+    )
     return want
 
 
@@ -49,8 +55,16 @@ def test_resume_in_a_second_epoch_and_load_in_one_process(tmp_path, lora, state_
 
 @pytest.mark.parametrize(
     ("first", "second", "lora", "state_dict"),
-    [(2, 3, False, "FULL"), (2, 3, True, "SHARDED"), (2, 1, False, "SHARDED"), (2, 1, True, "FULL"), (2, 1, True, "SHARDED"), (1, 2, False, "FULL"), (1, 2, True, "FULL")],
-)  # fmt: skip
+    [
+        (2, 3, False, "FULL"),
+        (2, 3, True, "SHARDED"),
+        (2, 1, False, "SHARDED"),
+        (2, 1, True, "FULL"),
+        (2, 1, True, "SHARDED"),
+        (1, 2, False, "FULL"),
+        (1, 2, True, "FULL"),
+    ],
+)
 def test_resume_at_another_cp_size(tmp_path, first, second, lora, state_dict):
     assert_resumes(tmp_path, first, second, lora=lora, state_dict=state_dict, name="llama")
 
@@ -64,9 +78,16 @@ def test_resume_with_dropout_draws_the_same_masks(tmp_path):
 def best_model(job, folder, lora):
     model = with_lora(FAMILIES["llama"].build()) if lora else FAMILIES["llama"].build()
     args = job.arguments(
-        output_dir=str(folder / str(job.ours)), max_steps=3, eval_strategy="steps", eval_steps=1, save_strategy="steps",
-        save_steps=1, load_best_model_at_end=True, metric_for_best_model="loss", greater_is_better=True,
-    )  # fmt: skip
+        output_dir=str(folder / str(job.ours)),
+        max_steps=3,
+        eval_strategy="steps",
+        eval_steps=1,
+        save_strategy="steps",
+        save_steps=1,
+        load_best_model_at_end=True,
+        metric_for_best_model="loss",
+        greater_is_better=True,
+    )
     trainer = job.kind()(model, args, pad_rows, rows_of(4), rows_of(4))
     trainer.train()
     assert trainer.state.best_global_step == 1

@@ -5,7 +5,20 @@ import random
 import datasets
 import pytest
 import torch
-from harness import assert_same_step, both_ways, logs, make_trainer, on_ranks, pad_rows, plain_step, rank, rows_of, text, train_step, weights
+from harness import (
+    assert_same_step,
+    both_ways,
+    logs,
+    make_trainer,
+    on_ranks,
+    pad_rows,
+    plain_step,
+    rank,
+    rows_of,
+    text,
+    train_step,
+    weights,
+)
 from zoo import FAMILIES
 
 from hf_cp_trainer import replicas
@@ -21,7 +34,11 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 def train(job, source, dispatch, workers=0):
-    make = {"list": list, "iterable": Stream, "streaming": lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()}[source]
+    make = {
+        "list": list,
+        "iterable": Stream,
+        "streaming": lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset(),
+    }[source]
     args = job.arguments(
         max_steps=5, accelerator_config={"dispatch_batches": dispatch}, dataloader_num_workers=workers,
         per_device_eval_batch_size=2, dataloader_multiprocessing_context="fork" if workers else None,
@@ -63,5 +80,7 @@ def test_fingerprint_sees_changed_and_moved_values():
     rng = torch.Generator().manual_seed(0)
     for size in (2, 509, 5000):
         x = torch.randperm(size, generator=rng)
-        marks = {replicas.fingerprint([{"x": y}]) for y in (x, x.clone(), x.flip(0), x.roll(509) + 0, x + (x == 1), x[None])}
+        marks = {
+            replicas.fingerprint([{"x": y}]) for y in (x, x.clone(), x.flip(0), x.roll(509) + 0, x + (x == 1), x[None])
+        }
         assert len(marks) == {2: 4, 509: 4, 5000: 5}[size]

@@ -21,7 +21,13 @@ def predict_seven_rows(job, trained):
     labelled, plain = trainer.predict(rows), trainer.predict([{"input_ids": row["input_ids"]} for row in rows])
     assert len(plain.predictions) == 7 and plain.label_ids is None
     trainer.compute_metrics, trainer.preprocess_logits_for_metrics = metrics, lambda logits, _: logits.argmax(-1)
-    return labelled.predictions, labelled.label_ids, untimed(labelled.metrics), plain.predictions, untimed(trainer.evaluate(rows))
+    return (
+        labelled.predictions,
+        labelled.label_ids,
+        untimed(labelled.metrics),
+        plain.predictions,
+        untimed(trainer.evaluate(rows)),
+    )
 
 
 @pytest.mark.parametrize(("dp", "trained"), [(1, False), (2, False), (2, True)])
@@ -61,7 +67,9 @@ def test_steps_tokens_loss_norm_and_clipping(cp, dp):
 
 @on_ranks(2)
 def test_two_steps_of_31_tokens_are_62():
-    trainer = make_trainer(FAMILIES["llama"].build(), [text(31)], args={"max_steps": 2, "include_num_input_tokens_seen": "all"})
+    trainer = make_trainer(
+        FAMILIES["llama"].build(), [text(31)], args={"max_steps": 2, "include_num_input_tokens_seen": "all"}
+    )
     trainer.train()
     assert trainer.state.num_input_tokens_seen == 62
 

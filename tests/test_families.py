@@ -19,7 +19,9 @@ def flatten(batch):
 
 def check_scenario(name, scenario, dp=1, **kwargs):
     family = FAMILIES[name]
-    batches = [family.batch(seed, 61 + 9 * seed, scenario != "left") for seed in range(dp * (1 + (scenario == "accumulate")))]
+    batches = [
+        family.batch(seed, 61 + 9 * seed, scenario != "left") for seed in range(dp * (1 + (scenario == "accumulate")))
+    ]
     build, apart = family.build, None
     if scenario in ("accumulate", "lora"):
         kwargs["args"] = {"activation_checkpointing": True} | kwargs.get("args", {})

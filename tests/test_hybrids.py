@@ -11,10 +11,18 @@ from zoo import FAMILIES, Family
 SMALL = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "use_cache": False, "pad_token_id": 0}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
 RELATIVES = {
-    "mamba2": Family("Mamba2ForCausalLM", SMALL | {"num_heads": 8, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8}, frozenset()),
+    "mamba2": Family(
+        "Mamba2ForCausalLM",
+        SMALL | {"num_heads": 8, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+        frozenset(),
+    ),
     "mamba": Family("MambaForCausalLM", SMALL | {"state_size": 4}, frozenset()),
-    "jamba": Family("JambaForCausalLM", SMALL | HEADS | {"num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4}, frozenset()),
-}  # fmt: skip
+    "jamba": Family(
+        "JambaForCausalLM",
+        SMALL | HEADS | {"num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4},
+        frozenset(),
+    ),
+}
 
 
 class LayerDict(torch.nn.ModuleDict):
@@ -39,7 +47,9 @@ def nemotron(container, attention):
 
 
 @pytest.mark.parametrize("cp", [1, 2])
-@pytest.mark.parametrize("container", ["model.layers", "backbone.layers", "ModuleDict", "backbone ModuleDict", "wrapper"])
+@pytest.mark.parametrize(
+    "container", ["model.layers", "backbone.layers", "ModuleDict", "backbone ModuleDict", "wrapper"]
+)
 @on_ranks()
 def test_nemotron_with_lora_in_each_container(container, cp):
     wrappers = {"fsdp": True, "fsdp_config": {"version": 2, "activation_checkpointing": True}}

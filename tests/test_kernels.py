@@ -81,7 +81,9 @@ def test_dropout_differs_between_heads_and_is_redrawn_alike_in_backward(kind):
     assert (out[:, 0] - out[:, 1]).norm() > 0.1 * out[:, 0].norm()
     # The output is linear in v, so these agree only if backward used forward's mask.
     out, _, _, dv = run(q, k, v, dout := v.repeat(1, 2, 1), low, high, Scores(0.2, dropout=0.5))
-    assert (out.double() * dout).sum().item() == pytest.approx((dv.double() * v).sum().item(), rel=5e-3 if ON_GPU else 1e-5)
+    assert (out.double() * dout).sum().item() == pytest.approx(
+        (dv.double() * v).sum().item(), rel=5e-3 if ON_GPU else 1e-5
+    )
 
 
 @pytest.mark.skipif(not ON_GPU, reason="FlexAttention runs on GPUs")

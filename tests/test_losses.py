@@ -53,7 +53,9 @@ def train(job, way):
     return logs(trainer), weights(model)
 
 
-@pytest.mark.parametrize("way", ["compute_loss_func", "label smoothing", "calls super", "hidden states", "classification"])
+@pytest.mark.parametrize(
+    "way", ["compute_loss_func", "label smoothing", "calls super", "hidden states", "classification"]
+)
 @pytest.mark.parametrize(("cp", "dp"), [(3, 1), (2, 2)])
 def test_other_losses(way, cp, dp):
     both_ways(train, cp, dp, way=way)

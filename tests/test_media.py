@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from harness import assert_same_step, assert_same_tensors, check, make_trainer, on_ranks, plain_step, rank, text, train_step, weights, with_lora
+from harness import (
+    assert_same_step,
+    assert_same_tensors,
+    check,
+    make_trainer,
+    on_ranks,
+    plain_step,
+    rank,
+    text,
+    train_step,
+    weights,
+    with_lora,
+)
 from zoo import END, FAMILIES, IMAGE, START, VIDEO
 
 from hf_cp_trainer.media import balance
@@ -65,7 +77,9 @@ def test_a_replica_without_media(towers):
 
     batches = [family.batch(seed, 61, media=seed in (0, 3)) for seed in range(4)]
     check(build, batches, dp=2, args={"activation_checkpointing": True})
-    trainer = make_trainer(build(None), batches, dp=2, args={"per_device_eval_batch_size": 1, "label_names": ["labels"]})
+    trainer = make_trainer(
+        build(None), batches, dp=2, args={"per_device_eval_batch_size": 1, "label_names": ["labels"]}
+    )
     with torch.no_grad():
         want = sum(build("eager").eval()(**batch).loss.item() for batch in batches) / 4
     assert trainer.evaluate([0, 1, 2, 3])["eval_loss"] == pytest.approx(want, rel=1e-5)

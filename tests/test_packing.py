@@ -4,8 +4,17 @@ import pytest
 import torch
 import transformers
 from harness import (
-    assert_same_step, check, gradients, labelled, make_trainer, on_ranks, pack, plain_step, text, train_step,
-)  # fmt: skip
+    assert_same_step,
+    check,
+    gradients,
+    labelled,
+    make_trainer,
+    on_ranks,
+    pack,
+    plain_step,
+    text,
+    train_step,
+)
 from zoo import FAMILIES, IMAGE
 
 from hf_cp_trainer import PackingCollator
@@ -24,19 +33,27 @@ def forms():
     row, documents = pack(SIZES)
     tokens, edges = {key: row[key] for key in ("input_ids", "labels")}, torch.tensor([0, *SIZES]).cumsum(0).int()
     slots = [4, 4, 8, 36]
-    spaced = torch.cat([torch.nn.functional.pad(d["input_ids"], (0, n - size)) for d, n, size in zip(documents, slots, SIZES, strict=True)], 1)
+    spaced = torch.cat(
+        [
+            torch.nn.functional.pad(d["input_ids"], (0, n - size))
+            for d, n, size in zip(documents, slots, SIZES, strict=True)
+        ],
+        1,
+    )
     examples = [{"input_ids": document["input_ids"][0].tolist()} for document in documents]
     flatten = transformers.DataCollatorWithFlattening
     return {
         "cu_seq_lens": tokens | {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges},
         "cu_seqlens_padded": {
-            "input_ids": spaced, "labels": spaced, "cu_seqlens": edges,
+            "input_ids": spaced,
+            "labels": spaced,
+            "cu_seqlens": edges,
             "cu_seqlens_padded": torch.tensor([0, *slots]).cumsum(0),
         },
         "all-ones mask": row | {"attention_mask": torch.ones_like(row["input_ids"])},
         "flattening collator": flatten(return_flash_attn_kwargs=True, return_seq_idx=True)(examples),
         "our collator": PackingCollator()(examples),
-    }  # fmt: skip
+    }
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bamba"])
@@ -84,7 +101,10 @@ def test_windows_smaller_and_larger_than_a_shard(window):
 
 @on_ranks(2)
 def test_dynamic_rope_sees_the_whole_row():
-    rope = {"max_position_embeddings": 48, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}}
+    rope = {
+        "max_position_embeddings": 48,
+        "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0},
+    }
     check(lambda attention: FAMILIES["llama"].build(attention, **rope), [text(61)])
 
 
@@ -151,8 +171,10 @@ def test_collator_packs_rows_with_and_without_media():
     batch, plain = family.batch(0, 61), family.batch(1, 50, media=False)
     keys = ("input_ids", "labels", "attention_mask", "mm_token_type_ids")
     examples = [
-        {key: batch[key][:1] for key in keys} | {"pixel_values": batch["pixel_values"][:32], "image_grid_thw": batch["image_grid_thw"][:2]},
+        {key: batch[key][:1] for key in keys}
+        | {"pixel_values": batch["pixel_values"][:32], "image_grid_thw": batch["image_grid_thw"][:2]},
         {key: plain[key][1:] for key in keys},
-        {key: batch[key][1:] for key in keys} | {"pixel_values": batch["pixel_values"][32:], "image_grid_thw": batch["image_grid_thw"][2:]},
-    ]  # fmt: skip
+        {key: batch[key][1:] for key in keys}
+        | {"pixel_values": batch["pixel_values"][32:], "image_grid_thw": batch["image_grid_thw"][2:]},
+    ]
     check("qwen3_5", [PackingCollator()(examples)], examples)

@@ -3,7 +3,17 @@
 import peft
 import pytest
 import torch
-from harness import assert_same_step, assert_same_tensors, check, on_ranks, plain_step, rank, text, train_step, with_lora
+from harness import (
+    assert_same_step,
+    assert_same_tensors,
+    check,
+    on_ranks,
+    plain_step,
+    rank,
+    text,
+    train_step,
+    with_lora,
+)
 from zoo import FAMILIES
 
 LLAMA = FAMILIES["llama"]

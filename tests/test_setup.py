@@ -25,7 +25,9 @@ MISTAKES = {
 @on_ranks(2)
 def test_launch_mistakes(message):
     changes, environment = MISTAKES[message]
-    args = arguments(**{key: ParallelismConfig(**x) if key == "parallelism_config" and x else x for key, x in changes.items()})
+    args = arguments(
+        **{key: ParallelismConfig(**x) if key == "parallelism_config" and x else x for key, x in changes.items()}
+    )
     os.environ.update(environment)
     with pytest.raises(ValueError, match=message):
         ContextParallelTrainer(LLAMA.build(), args)
@@ -57,7 +59,9 @@ def llama_with(kind):
 def test_models_that_cannot_be_exact_are_refused_by_name():
     small = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 2}
     models = {
-        "encoder-decoder": transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=256, d_model=32, d_ff=32)),
+        "encoder-decoder": transformers.T5ForConditionalGeneration(
+            transformers.T5Config(vocab_size=256, d_model=32, d_ff=32)
+        ),
         "Bloom": transformers.BloomForCausalLM(transformers.BloomConfig(**small)),
         "Rwkv": transformers.RwkvForCausalLM(transformers.RwkvConfig(**small)),
         "mixes tokens .*layers.1.mlp": llama_with(Shifted),

@@ -70,9 +70,14 @@ def test_hybrid_sharding():
 
 def sharded_at_load(folder, name, sizes, dp):
     family = FAMILIES[name]
-    model = getattr(transformers, family.model_class).from_pretrained(folder, distributed_config=DistributedConfig(**sizes))
+    model = getattr(transformers, family.model_class).from_pretrained(
+        folder, distributed_config=DistributedConfig(**sizes)
+    )
     batches = [family.batch(seed, 61) for seed in range(2 * dp)]
-    args = {"parallelism_config": ParallelismConfig(cp_size=min(2, sizes["fsdp_size"])), "activation_checkpointing": True}
+    args = {
+        "parallelism_config": ParallelismConfig(cp_size=min(2, sizes["fsdp_size"])),
+        "activation_checkpointing": True,
+    }
     assert_same_step(train_step(model, batches, dp=dp, args=args), plain_step(family.build("eager"), batches))
 
 
@@ -98,7 +103,9 @@ def refused(folder, sizes, message):
         make_trainer(model, [text(9)])
 
 
-@pytest.mark.parametrize(("sizes", "message"), [({"pp_size": 2}, "pipeline"), ({"tp_size": 2}, "multiple of `cp_size`")])
+@pytest.mark.parametrize(
+    ("sizes", "message"), [({"pp_size": 2}, "pipeline"), ({"tp_size": 2}, "multiple of `cp_size`")]
+)
 def test_meshes_that_cannot_work(tmp_path, sizes, message):
     FAMILIES["llama"].build().save_pretrained(tmp_path)
     run(2, refused, tmp_path, sizes, message)

@@ -40,14 +40,20 @@ def sft(job, way, evaluate):
     return metrics(trainer, *["num_tokens"] * (way == "packing" and not evaluate)), weights(trainer.model)
 
 
-@pytest.mark.parametrize(("way", "cp", "dp"), [("packing", 2, 1), ("packing", 2, 2), ("images", 3, 1), ("images", 2, 2)])
+@pytest.mark.parametrize(
+    ("way", "cp", "dp"), [("packing", 2, 1), ("packing", 2, 2), ("images", 3, 1), ("images", 2, 2)]
+)
 def test_sft(way, cp, dp):
     assert "mean_token_accuracy" in both_ways(sft, cp, dp, way=way, evaluate=dp == 1)[0][0]
 
 
 def dpo(job, way):
     rows = [
-        {"prompt": turn("user", i, 5 + i), "chosen": turn("assistant", -i, 9), "rejected": turn("assistant", 3 * i, 4 + i)}
+        {
+            "prompt": turn("user", i, 5 + i),
+            "chosen": turn("assistant", -i, 9),
+            "rejected": turn("assistant", 3 * i, 4 + i),
+        }
         for i in range(6)
     ]
     model, kwargs = FAMILIES["llama"].build(), {}
@@ -56,9 +62,18 @@ def dpo(job, way):
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
     else:
         kwargs["ref_model"] = FAMILIES["llama"].build(rms_norm_eps=0.01)
-    args = job.arguments(kind=trl.DPOConfig, max_steps=3, precompute_ref_log_probs=way == "precompute", learning_rate=0.002)
+    args = job.arguments(
+        kind=trl.DPOConfig, max_steps=3, precompute_ref_log_probs=way == "precompute", learning_rate=0.002
+    )
     data = datasets.Dataset.from_list(rows)
-    trainer = job.kind(trl.DPOTrainer)(model, args=args, train_dataset=data, eval_dataset=data.select(range(4)), processing_class=tiny.tokenizer(), **kwargs)
+    trainer = job.kind(trl.DPOTrainer)(
+        model,
+        args=args,
+        train_dataset=data,
+        eval_dataset=data.select(range(4)),
+        processing_class=tiny.tokenizer(),
+        **kwargs,
+    )
     seen = []
     if way == "reference":
         trainer.ref_model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))

@@ -1,7 +1,7 @@
 """Verify every causal-LM and image-text-to-text model type of transformers, and write docs/models.md.
 
-    python tools/sweep_models.py              # about 30 minutes on 2 cores
-    python tools/sweep_models.py llama gemma3 # only these; the others keep their results in outputs/sweep
+python tools/sweep_models.py              # about 30 minutes on 2 cores
+python tools/sweep_models.py llama gemma3 # only these; the others keep their results in outputs/sweep
 """
 
 import gc
@@ -21,13 +21,46 @@ from hf_cp_trainer.proof.from_config import verify_config
 from hf_cp_trainer.proof.ranks import RankError, run_ranks
 
 ROOT = Path(__file__).parents[1]
-TYPES = sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
+TYPES = sorted(
+    {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+)
+_EXPERTS = {"num_experts_per_tok": 2}
+_HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_GLM = {"text_config": {"num_attention_heads": 32, "rope_parameters": _ROPE | {"partial_rotary_factor": 0.5}}}
+_COMPASS = {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [24, 20, 20]}}}
+_PICTURE_TOKENS = {"<image>": 300, "<|extra_200|>": 301, "IMGIMGAZ": 302, "<|visual token 000000|>": 303}
+COMPLETIONS: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1]},
+    "chameleon": {"vocabulary_map": _PICTURE_TOKENS},
+    "cohere_compass": {"text_config": _COMPASS},
+    "cohere_compass_text": _COMPASS,
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2": {"text_config": _EXPERTS | {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]}},
+    "deepseek_v2": _EXPERTS,
+    "dots1": _EXPERTS | {"n_routed_experts": 4, "n_shared_experts": 1},
+    "emu3": {"vocabulary_map": _PICTURE_TOKENS},
+    "glm46v": _GLM,
+    "glm4v": _GLM,
+    "glm4v_moe": _GLM,
+    "glmga": _GLM,
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8"},
+    "granitemoehybrid": _HYBRID,
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 4},
+    "hunyuan_vl": {"text_config": {"head_dim": 128}},
+    "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
+}
 INTRODUCTION = """\
 # Models
 
 `python tools/sweep_models.py` writes this page. It runs `hf-cp-trainer verify` on the default config of each of the
-{total} model types in the causal-LM and image-text-to-text mappings of transformers {version}: a small random model with
-every kind of layer, in fp32, on two CPU ranks, with activation checkpointing, once padded and once packed.
+{total} model types in the causal-LM and image-text-to-text mappings of transformers {version}: a small random model
+with every kind of layer, in fp32, on two CPU ranks, with activation checkpointing, once padded and once packed. Where
+a default config leaves a required field empty, the script fills it in.
 
 **{exact} are exact, {refused} are refused, {unchecked} could not be checked, and {wrong} are silently wrong.**
 
@@ -35,11 +68,17 @@ A checkpoint can turn on features that the default config lacks, so [verify your
 """
 
 
-def check(model_type: str) -> dict[str, Any]:
-    config = transformers.CONFIG_MAPPING[model_type]()
+def default_config(model_type: str) -> transformers.PreTrainedConfig:
+    """The default config, with what it leaves for a checkpoint to fill in."""
+    config = transformers.CONFIG_MAPPING[model_type](**COMPLETIONS.get(model_type, {}))
     for name in {"vision_config", "audio_config"} & config.sub_configs.keys():  # optional towers
         if getattr(config, name, None) is None and config.sub_configs[name] is not transformers.AutoConfig:
             setattr(config, name, config.sub_configs[name]())
+    return config
+
+
+def check(model_type: str) -> dict[str, Any]:
+    config = default_config(model_type)
     reports, media = verify_config(config, packed=(False, True), timeout=120)
     padded, packed = reports
     verdict = "wrong" if packed.verdict == "wrong" else padded.verdict
@@ -48,7 +87,9 @@ def check(model_type: str) -> dict[str, Any]:
 
 
 def first_sentence(reason: str) -> str:
-    reason = reason.removeprefix("The unmodified model fails on one process. ").removeprefix("The model could not be built. ")
+    reason = reason.removeprefix("The unmodified model fails on one process. ").removeprefix(
+        "The model could not be built. "
+    )
     sentence = reason.split(". ")[0].rstrip(".").replace("|", "\\|")
     return sentence if len(sentence) < 240 else f"{sentence[:236]} ..."
 
@@ -58,7 +99,9 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         return {name: result for name, result in results.items() if result["verdict"] == verdict}
 
     def table(head: str, rows: dict[str, str]) -> str:
-        return "\n".join([f"| Model type | {head} |", "|---|---|", *(f"| `{name}` | {x} |" for name, x in rows.items())])
+        return "\n".join(
+            [f"| Model type | {head} |", "|---|---|", *(f"| `{name}` | {x} |" for name, x in rows.items())]
+        )
 
     def reasons(verdict: str) -> str:
         return table("Reason", {name: first_sentence(result["reason"]) for name, result in named(verdict).items()})

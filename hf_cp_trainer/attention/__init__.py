@@ -1,5 +1,6 @@
 """The attention function that the decoder runs during a step."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,11 +27,17 @@ def find_route(mask: Mask, plan: Plan) -> Route:
     return mask.route
 
 
+def prepare_route(mask: Mask, plan: Plan) -> None:
+    """Find it early, so that no layer has to wait for the device. A mask that no layer uses may be of any kind."""
+    with suppress(UnsupportedError):
+        find_route(mask, plan)
+
+
 @torch.compiler.disable
 def _make_mask(**kwargs: Any) -> Mask:
     mask = make_mask(**kwargs)
     if Active.plan is not None and not Active.plan.probing:
-        find_route(mask, Active.plan)  # now, so that no layer has to wait for the device
+        prepare_route(mask, Active.plan)
     return mask
 
 

@@ -19,7 +19,7 @@ from ..collectives import pad_rows
 Forward = tuple[Tensor, Tensor, Any]  # output, log-sum-exp, and what `backward` needs to redraw dropout
 Gradients = tuple[Tensor, ...]
 CUDNN_BUCKET = 2048  # cuDNN builds a plan for each new length, in about 0.1 s
-CUDNN_TILE = 32768
+CUDNN_TILE = 65536
 FLEX_BLOCK = 128
 
 
@@ -53,7 +53,7 @@ def _widen(*tensors: Tensor) -> list[Tensor]:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """GPU kernels read a view of the exchange's buffer in place, if its rows begin on 16 bytes and offsets fit 32 bits."""
+    """Kernels read a view of the exchange's buffer in place, if rows begin on 16 bytes and offsets fit 32 bits."""
     dense_rows = x.stride()[1:] == (x.shape[2], 1) and x.stride(0) % 8 == x.storage_offset() % 8 == 0
     return x if dense_rows and len(x) * x.stride(0) < 2**31 else x.contiguous()
 
@@ -66,7 +66,7 @@ class Cudnn:
     causal: bool
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Forward:
-        if not self.causal or len(q) < 2 * CUDNN_TILE:
+        if not self.causal or len(q) < 1.5 * CUDNN_TILE:
             return self._forward(q, k, v)
         # The kernel runs a long causal square slower than its rectangles, whose keys stay in the cache.
         out, lse = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[1], len(q), dtype=torch.float32)

@@ -122,10 +122,14 @@ def _make_repeatable(model: nn.Module) -> None:
     transformers.logging.set_verbosity_error()
     model.float().train().zero_grad()
     for owner in [x for module in model.modules() for x in (module, getattr(module, "config", module))]:
-        for name, value in list(vars(owner).items()):
-            is_rate = any(word in name for word in ("drop", "jitter")) or (name == "p" and "Drop" in type(owner).__name__)
+        for name, value in list(getattr(owner, "__dict__", {}).items()):
+            is_rate = any(word in name for word in ("drop", "jitter")) or (
+                name == "p" and "Drop" in type(owner).__name__
+            )
             if is_rate and isinstance(value, float):
                 vars(owner)[name] = 0.0
+            elif name == "use_cache":  # as `Trainer` does
+                vars(owner)[name] = False
 
 
 def _gradients(model: nn.Module) -> dict[str, Tensor]:
@@ -138,8 +142,9 @@ def _gradients(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _errors(got: Mapping[str, Tensor], want: Mapping[str, Tensor]) -> dict[str, float]:
-    floor = 1e-3 * torch.stack([x.norm() for x in want.values()]).norm()  # for those that are zero but for rounding
-    return {name: float((got[name] - x).norm().nan_to_num(torch.inf) / (x.norm() + floor)) for name, x in want.items()}
+    norms = {name: x.double().norm() for name, x in want.items()}
+    floor = 1e-3 * torch.stack(list(norms.values())).norm()  # for those that are zero but for rounding
+    return {n: float((got[n] - x).double().norm().nan_to_num(torch.inf) / (norms[n] + floor)) for n, x in want.items()}
 
 
 def _plain_step(model: nn.Module, batches: Sequence[Mapping[str, Any]], nudge: bool = False) -> Step:

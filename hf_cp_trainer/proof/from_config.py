@@ -18,7 +18,9 @@ def verify_config(
     if config.is_encoder_decoder:
         return [Report("refused", "It is an encoder-decoder model.")] * len(packed), []
     try:
-        model = auto_class(config).from_pretrained(checkpoint, dtype=torch.float32) if checkpoint else small_model(config)
+        model = (
+            auto_class(config).from_pretrained(checkpoint, dtype=torch.float32) if checkpoint else small_model(config)
+        )
         sample = make_sample(model)
     except Exception as error:
         return [Report("not checkable", f"The model could not be built. {summarize(error)}")] * len(packed), []
@@ -39,4 +41,6 @@ def _with_lora(model: Any) -> Any:
     linears = [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
     # PEFT refuses a Mamba layer's `out_proj`, and some layers read these weights without calling them.
     targets = [name for name in linears if not name.endswith(("lm_head", "out_proj", "dt_proj", "router", ".gate"))]
-    return peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=1, target_modules=targets, init_lora_weights=False))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=4, lora_alpha=1, target_modules=targets, init_lora_weights=False)
+    )

@@ -1,6 +1,7 @@
 """Running a function on CPU ranks of this machine."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import pickle
@@ -56,6 +57,7 @@ def run_ranks(size: int, function: Callable[[], T], timeout: float, start_method
 
 
 def _main(function: Callable[[], Any], rank: int, size: int, folder: str, timeout: float) -> None:
+    gc.freeze()  # or each collection would copy all the memory shared with the parent
     torch.set_num_threads(1)
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     try:

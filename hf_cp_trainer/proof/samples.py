@@ -70,7 +70,9 @@ def _assemble(model: Any, media: dict[str, tuple[Inputs, int]]) -> Sample:
     items, types = [], []
     for kind, (_, count) in media.items():
         group = "audio" if kind == "audio" else "vision"
-        start, end = (next((t for g in (kind, group) if (t := _token(config, g, f"{edge}_"))), 20) for edge in ("start", "end"))
+        start, end = (
+            next((t for g in (kind, group) if (t := _token(config, g, f"{edge}_"))), 20) for edge in ("start", "end")
+        )
         items += [start, *[_token(config, kind)] * count, end]
         types += [0, *[1 + ("image", "video", "audio").index(kind)] * count, 0]
     rows: dict[str, list[Tensor]] = {}
@@ -86,12 +88,16 @@ def _assemble(model: Any, media: dict[str, tuple[Inputs, int]]) -> Sample:
     pad = getattr(config.get_text_config(), "pad_token_id", None)
     fills = {"labels": IGNORE, "input_ids": pad if isinstance(pad, int) and pad >= 0 else 0}
     batch = {key: pad_sequence(x, batch_first=True, padding_value=fills.get(key, 0)) for key, x in rows.items()}
-    return Sample(batch | {key: x for inputs, _ in media.values() for key, x in inputs.items()}, list(media), tuple(rows))
+    return Sample(
+        batch | {key: x for inputs, _ in media.values() for key, x in inputs.items()}, list(media), tuple(rows)
+    )
 
 
 def _sizes(config: Any) -> tuple[int, int, int]:
     """The tower's patch side, frames in a patch, and image side."""
-    patch, frames, side = (getattr(config.vision_config, name, None) for name in ("patch_size", "temporal_patch_size", "image_size"))
+    patch, frames, side = (
+        getattr(config.vision_config, name, None) for name in ("patch_size", "temporal_patch_size", "image_size")
+    )
     patch, side = (x[0] if isinstance(x, list | tuple) else x for x in (patch or 16, side or 224))
     return patch, frames or 1, side
 

@@ -52,14 +52,14 @@ def small_model(config: Any) -> Any:
         _narrow(section, widths, specials)
     for section, text_width in product(sections, _new_width(text.to_dict()).values()):
         section |= {key: text_width for key in ("out_hidden_size", "text_hidden_size") if section.get(key)}
-    is_text = [section.get("model_type") == text.model_type for section in sections]
-    for section in (section for section, keep in zip(sections, is_text, strict=True) if not keep):
-        _shorten(section, 2)
+    for section in sections:
+        if section.get("model_type") != text.model_type:
+            _shorten(section, 2)
     chosen = type(config).from_dict(copy.deepcopy(fields))
     kinds = _layer_kinds(chosen)
     for depth in (2, 4, 6, 8, 12, 16):
         shorter = copy.deepcopy(fields)
-        for section in (section for section, keep in zip(_sections(shorter), is_text, strict=True) if keep):
+        for section in _sections(shorter):
             _shorten(section, depth)
         try:
             if _layer_kinds(candidate := type(config).from_dict(shorter)) >= kinds:
@@ -103,6 +103,8 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int]) -
             return value if value < 3 else specials.setdefault(value, FIRST_SPECIAL + len(specials))
         if "vocab" in key and "offset" not in key:
             return min(value, VOCABULARY)
+        if re.search("feature_layer|index_num_heads", key):
+            return 1
         if re.search(r"(key_value|kv)_heads|query_groups", key):
             return min(value, HEADS) if value == old_heads else min(value, 2 - min(old_heads or HEADS, HEADS) % 2)
         if re.search(r"(mamba|ssm).*heads$", key) or (key == "num_heads" and "state_size" in before):
@@ -115,7 +117,7 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int]) -
             return min(value, EXPERTS)
         if re.search(r"experts_per_tok|top_?k_experts|moe_(top_?)?k$", key):
             return min(value, 2)
-        if key in ("n_group", "topk_group"):
+        if key in ("n_group", "num_expert_group", "topk_group"):
             return 1
         if key in ("chunk_size", "mamba_chunk_size", "mamba_d_state", "ssm_state_size", "state_size"):
             return min(value, 16)
@@ -124,9 +126,12 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int]) -
         if re.search(r"lora_rank|_lowrank", key):
             return min(value, 32)
         if re.search(r"(size|dim|d_model|n_embd|width)$", key) and not re.search("image|patch|window|head|pos", key):
-            return width if value == old_width else widths.get(value, value)
+            multiple = old_width and width and value in (old_width, 2 * old_width)
+            return value // old_width * width if multiple else widths.get(value, value)  # type: ignore[operator]
         return value
 
+    if "use_cache" in section:
+        before["use_cache"] = False
     section.update({key: shrunk(key, value) for key, value in before.items()})
     if "is_decoder" in section and not section.get("is_encoder_decoder"):
         section["is_decoder"] = section["is_decoder"] or "add_cross_attention" in section
@@ -138,9 +143,9 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int]) -
 
 def _narrow_mamba(section: Fields, width: int) -> None:
     """Mamba2's heads must fill its inner width."""
-    if heads := next((key for key in ("mamba_n_heads", "mamba_num_heads", "n_mamba_heads") if key in section), None) or (
-        "num_heads" if "state_size" in section and "num_heads" in section else None
-    ):
+    if heads := next(
+        (key for key in ("mamba_n_heads", "mamba_num_heads", "n_mamba_heads") if key in section), None
+    ) or ("num_heads" if "state_size" in section and "num_heads" in section else None):
         inner = int((section.get("mamba_expand") or section.get("expand") or 2) * width)
         sizes = ("mamba_d_head", "mamba_head_dim", "mamba_headdim", *["head_dim"] * (heads == "num_heads"))
         section |= {heads: 8} | {key: inner // 8 for key in sizes if key in section}
@@ -194,5 +199,6 @@ def _randomize(model: nn.Module) -> nn.Module:
         elif parameter.ndim > 1:
             parameter.normal_(0.0, 0.7 * (parameter.shape[-1] if parameter.ndim < 4 else parameter[0].numel()) ** -0.5)
         elif parameter.is_floating_point():
-            parameter.nan_to_num_(0.0, 0.0, 0.0).add_(0.1 * torch.randn_like(parameter))
+            scale = parameter.nan_to_num_(0.0, 0.0, 0.0).abs().where(parameter != 0, 1.0)
+            parameter.add_(0.1 * scale * torch.randn_like(parameter))
     return model

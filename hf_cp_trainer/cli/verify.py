@@ -1,0 +1,34 @@
+"""Compare the loss and every gradient on CPU ranks with those of one process."""
+
+import argparse
+import dataclasses
+import json
+import os
+from typing import Any
+
+from ..proof.from_config import verify_config
+
+EXIT_STATUS = {"exact": 0, "wrong": 1, "refused": 3, "not checkable": 4}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cp", type="positive", default=2, help="ranks that split each row (default: 2)")
+    parser.add_argument("--dp", type="positive", default=1, help="data-parallel replicas (default: 1)")
+    parser.add_argument("--packed", action="store_true", help="pack the rows into one")
+    parser.add_argument("--weights", action="store_true", help="use the real checkpoint, not a small random model")
+
+
+def run(config: Any, args: argparse.Namespace) -> int:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    checkpoint = args.model if args.weights else None
+    (report,), media = verify_config(
+        config, checkpoint=checkpoint, lora=args.lora, packed=(args.packed,), cp=args.cp, dp=args.dp
+    )
+    if args.json:
+        facts = {"model": args.model, "model_type": config.model_type, "cp": args.cp, "dp": args.dp, "media": media}
+        print(json.dumps(facts | dataclasses.asdict(report)))
+    else:
+        size = "the real weights" if args.weights else "a small random model"
+        print(f"{args.model} ({config.model_type}): {size}, cp={args.cp}, dp={args.dp}, {', '.join(['text', *media])}")
+        print(report)
+    return EXIT_STATUS[report.verdict]

@@ -1,0 +1,92 @@
+"""`hf-cp-trainer verify` and `plan`, and `verify` in Python. Each runs in a fresh process, since `verify` forks."""
+
+import contextlib
+import io
+import json
+import pathlib
+import sys
+
+import pytest
+import torch
+import transformers
+import yaml
+from harness import on_ranks, pack, weights
+from zoo import FAMILIES
+
+import hf_cp_trainer
+from hf_cp_trainer import cli
+from hf_cp_trainer.attention.route import Route
+from hf_cp_trainer.collectives import Group
+
+sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "benchmarks"))
+
+
+def command(config, line):
+    config.save_pretrained("model")
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        status = cli.main(line.split())
+    return status, json.loads(out.getvalue()) if "--json" in line else out.getvalue()
+
+
+@on_ranks(1)
+def test_verify_shrinks_a_full_size_config_and_shows_it_media():
+    status, report = command(transformers.Qwen3_5Config(), "verify model --json --lora --packed")
+    assert (status, report["verdict"], report["media"]) == (0, "exact", ["image", "video"]), report
+    assert all(any(kind in name for name in report["errors"]) for kind in ("linear_attn", "self_attn", "visual"))
+
+
+@on_ranks(1)
+def test_verify_with_weights_and_replicas():
+    FAMILIES["mistral"].build().save_pretrained("model")
+    status, text = command(FAMILIES["mistral"].build().config, "verify model --weights --dp 2")
+    assert status == 0 and text.endswith("EXACT\n"), text
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward only"])
+@on_ranks(1)
+def test_verify_fails_when_an_exchange_is_broken(fault):
+    if fault == "forward":
+        Route.line_up = lambda self, x, line_up=Route.line_up: line_up(self, x.roll(1, 0))
+    else:  # the convolution's borrowed tokens get no gradient
+        Group.reduce_scatter = lambda self, x: x[self.rank]
+    status, report = command(transformers.Lfm2Config(full_attn_idxs=[1]), "verify model --json")
+    assert (status, report["verdict"]) == (1, "wrong"), report
+    assert (report["loss"] == pytest.approx(report["reference_loss"], rel=1e-6)) == (fault == "backward only")
+
+
+@on_ranks(1)
+def test_verify_names_a_refusal_and_a_missing_model():
+    status, text = command(transformers.BloomConfig(), "verify model")
+    assert status == 3 and "REFUSED: BloomAttention" in text
+    assert cli.main(["verify", "./no/such/folder"]) == 2
+
+
+@on_ranks(1)
+def test_verify_in_python_leaves_the_model_alone():
+    model = FAMILIES["gpt2"].build(resid_pdrop=0.1)
+    before = weights(model)
+    report = hf_cp_trainer.verify(model, pack([5, 1, 30])[0], cp=3)
+    assert report and len(report.errors) == len(list(model.parameters())), report
+    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+    assert model.transformer.h[0].mlp.dropout.p == 0.1
+
+
+@pytest.mark.parametrize(("workload", "measured"), [("dense", 25.0), ("frames", 34.0)])
+@on_ranks(1)
+def test_plan_is_near_the_measured_peak(workload, measured):
+    """The peaks are those of docs/performance.md."""
+    from workloads import make_config
+
+    status, plan = command(make_config(workload, 32), "plan model --length 131072 --gpus 8 --gpu-memory 40 --json")
+    assert status == 0 and plan["splits"][-1]["gib"]["kept"] == pytest.approx(measured, rel=0.15), plan
+    written = yaml.safe_load(pathlib.Path(plan["best"]["config"]).read_text())
+    assert written["parallelism_config"]["parallelism_config_cp_size"] == plan["best"]["cp"]
+
+
+@on_ranks(1)
+def test_plan_says_when_nothing_fits_and_keeps_the_users_file():
+    status, text = command(transformers.LlamaConfig(), "plan model --length 8000000 --gpus 2")
+    assert status == 1 and "Nothing fits" in text and not list(pathlib.Path().glob("*.yaml"))
+    pathlib.Path("mine.yaml").write_text("mine")
+    assert command(transformers.LlamaConfig(), "plan model --length 8192 --gpus 8 --output mine.yaml")[0] == 2
+    assert pathlib.Path("mine.yaml").read_text() == "mine"
