@@ -54,10 +54,11 @@ def make_tiny() -> tuple[Any, Any]:
         "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 16, "n_routed_experts": 4,
         "num_experts_per_tok": 2, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32,
     }  # fmt: skip
+    audio = {"num_mel_bins": 16, "subsampling_conv_channels": 8, "projection_hidden_size": 48, "projection_bias": False}
     config = transformers.NemotronH_Omni_Reasoning_V3_Config(
         text_config=text,
         vision_config=widths | {"model_type": "radio", "max_img_size": 256, "video_temporal_patch_size": 2},
-        audio_config=widths | {"num_mel_bins": 16, "subsampling_conv_channels": 8, "projection_hidden_size": 48},
+        audio_config=widths | audio,
         vision_hidden_size=64,
         projector_hidden_size=48,
         **{f"{kind}_token_id": getattr(processor, f"{kind}_token_id") for kind in ("image", "video", "audio")},

@@ -6,6 +6,7 @@ the ranks agree on which of the root's parameters have gradients.
 """
 
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -28,17 +29,14 @@ _PREPARED: WeakSet[nn.Module] = WeakSet()
 @contextmanager
 def safe_units(anatomy: Anatomy, world: Group, head_is_called: bool) -> Iterator[None]:
     """Wrap Accelerate's `prepare`. `head_is_called` is false if a custom loss might read the head's weight instead."""
-    head, embedding = anatomy.head, anatomy.embedding
-    tied = getattr(head, "weight", 0) is getattr(embedding, "weight", 1)
-    own_units: set[nn.Module | None] = {anatomy.model}
-    if not tied and head_is_called:
-        own_units |= {head}
-    if not tied and not anatomy.towers():
-        own_units |= {embedding}
+    ends = {anatomy.head if head_is_called else None, None if anatomy.towers() else anatomy.embedding}
+    shared = _sharing_weights(anatomy.model)
 
     def allowed(module: nn.Module) -> bool:
-        in_layers = module is not anatomy.layers and any(module is other for other in anatomy.layers.modules())
-        return in_layers or module in own_units or upstream.uncompiled(module) is anatomy.model
+        if upstream.uncompiled(module) is anatomy.model:
+            return True
+        in_layers = module is not anatomy.layers and module in anatomy.layers.modules()
+        return (in_layers or module in ends) and shared.isdisjoint(module.modules())
 
     with upstream.only_fsdp_units(allowed):
         yield
@@ -48,6 +46,13 @@ def safe_units(anatomy: Anatomy, world: Group, head_is_called: bool) -> Iterator
         has_optional_parts = unit is anatomy.model or any(isinstance(part, nn.ModuleList) for part in unit.modules())
         if isinstance(unit, FSDPModule) and has_optional_parts:  # towers, or a list of experts
             upstream.before_gradient_reduction(unit, partial(_complete_gradients, world))
+
+
+def _sharing_weights(model: nn.Module) -> set[nn.Module]:
+    """The modules that have a tied weight. It can be in only one unit, so they stay in the root."""
+    owned = [(m, p) for _, m in model.named_modules(remove_duplicate=False) for p in m.parameters(recurse=False)]
+    uses = Counter(id(parameter) for _, parameter in owned)
+    return {module for module, parameter in owned if uses[id(parameter)] > 1}
 
 
 def check_same_media(anatomy: Anatomy, world: Group, batch: Mapping[str, Any]) -> None:

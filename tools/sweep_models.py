@@ -1,7 +1,7 @@
 """Verify every causal-LM and image-text-to-text model type of transformers, and write docs/models.md.
 
-python tools/sweep_models.py              # about 30 minutes on 2 cores
-python tools/sweep_models.py llama gemma3 # only these; the others keep their results in outputs/sweep
+It takes about 30 minutes on 2 cores, and needs `scipy` and `timm` for some towers. Given model types as arguments, it
+checks only those, and the others keep their results in outputs/sweep.
 """
 
 import gc
@@ -31,6 +31,7 @@ _GLM = {"text_config": {"num_attention_heads": 32, "rope_parameters": _ROPE | {"
 _COMPASS = {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [24, 20, 20]}}}
 _PICTURE_TOKENS = {"<image>": 300, "<|extra_200|>": 301, "IMGIMGAZ": 302, "<|visual token 000000|>": 303}
 COMPLETIONS: dict[str, dict[str, Any]] = {
+    "aya_vision": {"vision_config": {"model_type": "siglip_vision_model", "image_size": 224, "patch_size": 14}},
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": _PICTURE_TOKENS},
     "cohere_compass": {"text_config": _COMPASS},
@@ -48,11 +49,20 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": _HYBRID,
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 4},
-    "hunyuan_vl": {"text_config": {"head_dim": 128}},
+    "hunyuan_vl": {"text_config": {"head_dim": 128, "rope_parameters": _ROPE | {"mrope_section": [16] * 4}}},
+    "idefics3": {"vision_config": {"image_size": 256}},
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    "llama4": {"vision_config": {"vision_output_dim": 4096}},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "nemotron_h_omni": {"image_token_id": 18},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
+    "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},
+    "reformer": {"is_decoder": True},
+    "smolvlm": {"vision_config": {"image_size": 256}},
+    "step3p7": {"text_config": {"sliding_window": 512}},
+    "xmod": {"default_language": "en_XX"},
 }
 INTRODUCTION = """\
 # Models
@@ -60,7 +70,7 @@ INTRODUCTION = """\
 `python tools/sweep_models.py` writes this page. It runs `hf-cp-trainer verify` on the default config of each of the
 {total} model types in the causal-LM and image-text-to-text mappings of transformers {version}: a small random model
 with every kind of layer, in fp32, on two CPU ranks, with activation checkpointing, once padded and once packed. Where
-a default config leaves a required field empty, the script fills it in.
+a default config is incomplete or contradicts itself, the script completes it.
 
 **{exact} are exact, {refused} are refused, {unchecked} could not be checked, and {wrong} are silently wrong.**
 

@@ -67,7 +67,7 @@ def _count_features(model: Any, kind: str, inputs: Inputs) -> int:
 
 def _assemble(model: Any, media: dict[str, tuple[Inputs, int]]) -> Sample:
     config, rng = model.config, torch.Generator().manual_seed(0)
-    items, types = [], []
+    items, types, has_towers = [], [], hasattr(config, "vision_config") or bool(media)
     for kind, (_, count) in media.items():
         group = "audio" if kind == "audio" else "vision"
         start, end = (
@@ -81,8 +81,11 @@ def _assemble(model: Any, media: dict[str, tuple[Inputs, int]]) -> Sample:
         labels = text.masked_fill(torch.arange(length) < 3, IGNORE)
         columns = {"input_ids": (text, items), "labels": (labels, [IGNORE] * len(items))}
         columns["attention_mask"] = (torch.ones_like(text), [1] * len(items))
-        for key in {"mm_token_type_ids", "token_type_ids"} & parameters(model.forward).keys() if media else ():
+        for key in {"mm_token_type_ids", "token_type_ids"} & parameters(model.forward).keys() if has_towers else ():
             columns[key] = (torch.zeros_like(text), types)
+        if config.model_type == "paligemma":  # its types mark the answer, which follows the media
+            columns["token_type_ids"] = ((torch.arange(length) >= 30).long(), [0] * len(items))
+            columns["labels"][0][:30] = IGNORE
         for key, (x, middle) in columns.items():
             rows.setdefault(key, []).append(torch.cat([x[:30], x.new_tensor(middle), x[30:]]))
     pad = getattr(config.get_text_config(), "pad_token_id", None)

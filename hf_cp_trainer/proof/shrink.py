@@ -17,7 +17,7 @@ from ..anatomy import Anatomy
 from ..errors import UnsupportedError
 
 HEADS, VOCABULARY, FIRST_SPECIAL, MLP, EXPERTS, WINDOW = 4, 512, 256, 64, 4, 8
-MOST_PARAMETERS = 2e8
+MOST_PARAMETERS = 5e8
 WIDTH_KEYS = ("embed_dim", "hidden_size", "d_model", "n_embd", "emb_dim", "embedding_dim")
 HEAD_KEYS = ("num_attention_heads", "num_heads", "n_head", "n_heads", "decoder_attention_heads", "attention_heads")
 DEPTH_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "decoder_layers", "num_blocks")
@@ -92,19 +92,19 @@ def _new_width(section: Fields) -> dict[int, int]:
 def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int]) -> None:
     before = {key: value for key, value in section.items() if isinstance(key, str)}
     old_width, old_heads = _first(before, WIDTH_KEYS), _first(before, HEAD_KEYS)
-    width = _new_width(before).get(old_width or 0)
+    width = (_new_width(before) if old_heads else widths).get(old_width or 0)
 
     def shrunk(key: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [shrunk(key, item) for item in value]
+        if type(value) is int and "feature_layer" in key:
+            return max(-2, min(value, 1))
         if type(value) is not int or value <= 0:
             return value
         if re.search(r"(token_(id|ids|index)|_index)$", key) and "layer" not in key:
             return value if value < 3 else specials.setdefault(value, FIRST_SPECIAL + len(specials))
         if "vocab" in key and "offset" not in key:
             return min(value, VOCABULARY)
-        if re.search("feature_layer|index_num_heads", key):
-            return 1
         if re.search(r"(key_value|kv)_heads|query_groups", key):
             return min(value, HEADS) if value == old_heads else min(value, 2 - min(old_heads or HEADS, HEADS) % 2)
         if re.search(r"(mamba|ssm).*heads$", key) or (key == "num_heads" and "state_size" in before):
@@ -117,7 +117,7 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int]) -
             return min(value, EXPERTS)
         if re.search(r"experts_per_tok|top_?k_experts|moe_(top_?)?k$", key):
             return min(value, 2)
-        if key in ("n_group", "num_expert_group", "topk_group"):
+        if key in ("n_group", "num_expert_group", "topk_group", "index_num_heads"):
             return 1
         if key in ("chunk_size", "mamba_chunk_size", "mamba_d_state", "ssm_state_size", "state_size"):
             return min(value, 16)
@@ -137,6 +137,8 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int]) -
         section["is_decoder"] = section["is_decoder"] or "add_cross_attention" in section
     if width:
         _narrow_mamba(section, width)
+    if width and (ratio := section.get("pixel_shuffle_ratio")):  # Llama 4's adapter takes its input size from here
+        section["intermediate_size"] = int(width / ratio**2)
     if isinstance(tower := section.get("vision_config"), dict) and "mm_tokens_per_image" in section:
         section["mm_tokens_per_image"], tower["image_size"] = 16, 8 * tower.get("patch_size", 14)
 
