@@ -40,9 +40,10 @@ def make_tiny() -> tuple[Any, Any]:
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.add_special_tokens("<turn> <end> <image> <video> <img> </img> <so_embedding> <so_start> <so_end>".split())
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<pad>")
+    colours = {"norm_mean": [0.5] * 3, "norm_std": [0.25] * 3}
     processor = transformers.NemotronH_Omni_Reasoning_V3Processor(
         transformers.NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=16, max_num_patches=64),
-        transformers.NemotronH_Omni_Reasoning_V3VideoProcessor(video_target_num_patches=16),
+        transformers.NemotronH_Omni_Reasoning_V3VideoProcessor(video_target_num_patches=16, **colours),
         tokenizer,
         transformers.ParakeetFeatureExtractor(feature_size=16),
         TINY_TEMPLATE,

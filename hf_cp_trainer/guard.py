@@ -76,7 +76,7 @@ def probe(anatomy: Anatomy, forward: Callable[..., Any], device: torch.device) -
                 hit = x.isnan().movedim(x.shape.index(TOKENS, 1), 0).reshape(TOKENS, -1).any(1)
                 spreaders.extend([label] * bool(hit.sum() > 1))
 
-    with ExitStack() as stack, torch.no_grad():
+    with ExitStack() as stack, torch.no_grad(), torch.compiler.set_stance("force_eager"):
         for path, module in decoder.named_modules():
             stack.enter_context(upstream.hooks_filtered(module, upstream.forward_hooks(module), _is_library_code))
             stack.enter_context(upstream.patched(module, "training", False))

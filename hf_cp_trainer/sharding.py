@@ -33,7 +33,7 @@ def safe_units(anatomy: Anatomy, world: Group, head_is_called: bool) -> Iterator
     shared = _sharing_weights(anatomy.model)
 
     def allowed(module: nn.Module) -> bool:
-        if upstream.uncompiled(module) is anatomy.model:
+        if module is anatomy.model:
             return True
         in_layers = module is not anatomy.layers and module in anatomy.layers.modules()
         return (in_layers or module in ends) and shared.isdisjoint(module.modules())

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher
+from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import IterableDataset
@@ -86,9 +87,17 @@ class ContextParallelTrainer(PortableCheckpoints):
             arguments = super()._build_accelerator_args(**kwargs)
         arguments["parallelism_config"] = None if launch.sharded_at_load(self.model) else self._cp_parallelism
         arguments["fsdp_plugin"] = launch.fsdp_plugin(arguments.get("fsdp_plugin"), self._cp_parallelism, self.model)
-        if arguments["fsdp_plugin"] is not None:  # a step's set-up is plain Python; the layers are worth compiling
-            arguments["dynamo_plugin"].use_regional_compilation = True
+        dynamo = arguments["dynamo_plugin"]  # only the parts of the layers are compiled
+        self._cp_compile = None if dynamo.backend == DynamoBackend.NO else dynamo.to_kwargs()
+        dynamo.backend = DynamoBackend.NO
         return arguments
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self._cp_compile is not None:  # inside the checkpoints and FSDP2's hooks, which stay plain Python
+            for layer in self._cp_boundary(self.model).anatomy.layers.children():
+                for part in layer.children():
+                    part.compile(**self._cp_compile)
+        return super()._prepare_for_training(*args, **kwargs)
 
     def _cp_boundary(self, model: nn.Module) -> Boundary:
         model = self.accelerator.unwrap_model(model, keep_torch_compile=False)

@@ -134,10 +134,6 @@ def plain_name(name: str) -> str:
     return name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
 
 
-def uncompiled(model: nn.Module) -> nn.Module:
-    return getattr(model, "_orig_mod", model)
-
-
 def preserve_checkpoint_rng(model: nn.Module) -> None:
     """Accelerate's checkpoint wrappers draw new dropout masks when they recompute, which gives wrong gradients."""
     for module in model.modules():

@@ -238,3 +238,23 @@ def test_one_replicas_bad_batch_raises_on_every_rank():
     for message, change in BAD.items():
         with pytest.raises(ValueError, match=message):
             make_trainer(LLAMA.build(), [text(9), text(9) | change], dp=2).train()
+
+
+@pytest.mark.parametrize("kind", ["transformers", pytest.param("fsdp", marks=pytest.mark.full)])
+@on_ranks(2)
+def test_compiled_layers(kind):
+    """The layers' products land in compiled graphs, and later steps compile nothing more."""
+    products, counts = [], []
+
+    def counting(graph, inputs):
+        products.extend(node for node in graph.graph.nodes if "linear" in str(node.target))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compile_module = torch.nn.Module.compile
+    torch.nn.Module.compile = lambda module, **_: compile_module(module, backend=counting)
+    args = {"torch_compile": True, "torch_compile_backend": "aot_eager", "learning_rate": 0.0, "max_steps": 3}
+    model, batch = LLAMA.build(), LLAMA.batch(0, 61)
+    model.register_forward_pre_hook(lambda *_: counts.append(len(products)))
+    got = train_step(model, [batch], args=args | CHECKPOINTING[kind])
+    assert_same_step(got, plain_step(LLAMA.build(), [batch]))
+    assert counts[1] == len(products) >= 7, (counts, len(products))

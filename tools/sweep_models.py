@@ -89,7 +89,7 @@ def default_config(model_type: str) -> transformers.PreTrainedConfig:
 
 def check(model_type: str) -> dict[str, Any]:
     config = default_config(model_type)
-    reports, media = verify_config(config, packed=(False, True), timeout=120)
+    reports, media = verify_config(config, packed=(False, True), timeout=180)
     padded, packed = reports
     verdict = "wrong" if packed.verdict == "wrong" else padded.verdict
     worst = max(((error, name) for report in reports for name, error in report.errors.items()), default=None)

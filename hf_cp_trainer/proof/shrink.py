@@ -17,7 +17,7 @@ from ..anatomy import Anatomy
 from ..errors import UnsupportedError
 
 HEADS, VOCABULARY, FIRST_SPECIAL, MLP, EXPERTS, WINDOW = 4, 512, 256, 64, 4, 8
-MOST_PARAMETERS = 5e8
+MOST_PARAMETERS = 3e8
 WIDTH_KEYS = ("embed_dim", "hidden_size", "d_model", "n_embd", "emb_dim", "embedding_dim")
 HEAD_KEYS = ("num_attention_heads", "num_heads", "n_head", "n_heads", "decoder_attention_heads", "attention_heads")
 DEPTH_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "decoder_layers", "num_blocks")
