@@ -59,9 +59,8 @@ def main() -> None:
     bottom.plot(steps, percent, ".")
     bottom.set(xlabel="step", ylabel="difference, %")
     figure.savefig(cli.output, dpi=100)
-    print(
-        f"Loss {one[0]:.4f} to {one[-10:].mean():.4f}. Difference: mean {percent.mean():.5f}%, most {percent.max():.5f}%."
-    )
+    print(f"The loss falls from {one[0]:.3f} to {one[-10:].mean():.3f} (the last ten steps' mean).")
+    print(f"The curves differ by {percent.mean():.5f}% on average, and by {percent.max():.5f}% at most.")
 
 
 if __name__ == "__main__":

@@ -25,19 +25,22 @@ class Anatomy:
 
     @classmethod
     def of(cls, model: nn.Module) -> "Anatomy":
-        outer = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
-        if outer is None:
+        models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+        if not models:
             raise UnsupportedError(
                 f"{type(model).__name__} holds no `PreTrainedModel`, so its attention cannot be replaced. "
                 "Wrap a Hugging Face decoder, or use `transformers.Trainer`."
             )
+        outer = models[0]
+        if outer is not model:  # a wrapper may also hold a tower or a teacher
+            outer = max(models, key=lambda x: (_reads_text(x), any(p.requires_grad for p in x.parameters())))
         if outer.config.is_encoder_decoder:
             raise UnsupportedError(
                 f"{type(outer).__name__} is an encoder-decoder model, and context parallelism supports decoder-only "
                 "ones. Use `transformers.Trainer`."
             )
         config = outer.config.get_text_config()
-        paths = list(_layer_containers(model, config.model_type, (), False))
+        paths = [path for path in _layer_containers(model, config.model_type, (), False) if outer in path]
         # The layers are the largest container. The decoder is the nearest module above it that takes tokens.
         path = max(paths, key=lambda path: sum(p.numel() for p in path[-1].parameters()), default=())
         takers = [
@@ -74,8 +77,18 @@ class Anatomy:
             return None
 
     @property
+    def wrappers(self) -> list[nn.Module]:
+        """The user's own modules around the model. What they do with labels and outputs is unknown."""
+        above = self.chain[: self.chain.index(self.outer)]
+        return [module for module in above if not any(c.__module__.startswith("peft.") for c in type(module).__mro__)]
+
+    @property
     def is_language_model(self) -> bool:
         """Whether `labels` are next-token targets."""
+        return self.head is not None and upstream.shifts_labels(self.outer)
+
+    @property
+    def has_standard_loss(self) -> bool:
         return self.head is not None and upstream.has_standard_loss(self.outer)
 
     def decoder_configs(self) -> list[Any]:
@@ -105,6 +118,10 @@ def named(function: Callable[..., Any], args: tuple, kwargs: Mapping[str, Any]) 
     """Return all the arguments by name, or `None` if some have no name."""
     names = [name for name, p in parameters(function).items() if p.kind is p.POSITIONAL_OR_KEYWORD] if args else []
     return None if len(args) > len(names) else {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def _reads_text(model: nn.Module) -> bool:
+    return "input_ids" in parameters(model.forward)
 
 
 def _head(model: PreTrainedModel) -> nn.Module | None:

@@ -68,7 +68,9 @@ def mask_labels(batch: Mapping[str, Any], documents: Documents, score_padding: b
     if batch.get("loss_mask") is not None:
         mask = batch["loss_mask"].cpu()
         if ((mask != 0) & (mask != 1)).any():
-            raise ValueError("`loss_mask` holds values other than 0 and 1. For weights, override `compute_loss`.")
+            raise ValueError(
+                "`loss_mask` holds values other than 0 and 1. Give weights another name, for your own loss."
+            )
         hidden = hidden | (mask == 0)
     for name, where in (("labels", hidden), ("shift_labels", shift(hidden, False))):
         if batch.get(name) is not None and where.any():

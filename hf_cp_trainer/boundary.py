@@ -6,7 +6,8 @@ model or only its backbone. The outermost one reads the batch and sets the call 
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from dataclasses import replace
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -26,9 +27,12 @@ from .errors import agree, is_shareable, together
 from .loss import sharded_loss
 from .media import Towers
 from .merge import merge_media
+from .replicas import differ
 from .session import Session
 from .sharding import check_same_media
 from .tower_kernels import tuned_towers
+
+LIBRARIES = ("transformers.", "peft.")
 
 
 class Boundary:
@@ -37,42 +41,60 @@ class Boundary:
         guard.check_model(self.anatomy)
         self._cut = Cut(self.anatomy, session)
         self._call: Call | None = None
+        self._patches = ExitStack()
 
     @contextmanager
     def open(self) -> Iterator[None]:
         """Shard the model's calls, forward and backward, and undo everything on the way out."""
-        anatomy = self.anatomy
-        with ExitStack() as stack:
-            for config in anatomy.decoder_configs():
-                stack.enter_context(upstream.attention_replaced(config, attention.NAME))
-            stack.enter_context(mixers.exchanging(anatomy.decoder))
-            stack.enter_context(positions.whole_sequence_rope(anatomy.decoder))
-            stack.enter_context(chunked_mlps(anatomy.layers, self.session.config.mlp_chunk_tokens))
-            stack.enter_context(tuned_towers(anatomy, self.session))
-            for module in anatomy.chain:
-                stack.enter_context(upstream.patched(module, "forward", self._entry(module)))
+        with self._patches:
+            self._patch()
             try:
                 yield
             except Exception as error:
                 if is_shareable(error):
-                    upstream.recover_fsdp(anatomy.model)
+                    upstream.recover_fsdp(self.anatomy.model)
                 raise
+
+    def _patch(self) -> None:
+        anatomy, enter = self.anatomy, self._patches.enter_context
+        for config in anatomy.decoder_configs():
+            enter(upstream.attention_replaced(config, attention.NAME))
+        enter(mixers.exchanging(anatomy.decoder))
+        enter(positions.whole_sequence_rope(anatomy.decoder))
+        enter(chunked_mlps(anatomy.layers, self.session.config.mlp_chunk_tokens))
+        enter(tuned_towers(anatomy, self.session))
+        for module in anatomy.chain:
+            enter(upstream.patched(module, "forward", self._entry(module)))
+            if hasattr(type(module), "generate"):
+                enter(upstream.patched(module, "generate", partial(self._generate, module)))
+        if (table := anatomy.embedding) is not None:  # a custom loss may embed tokens before it calls the model
+            embed = partial(upstream.call_with_hooks, table)
+            enter(upstream.calls_replaced(table, lambda *a, **k: self._in_root(table, partial(embed, *a, **k))))
+
+    def _generate(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        """Every rank generates on its own, with the ordinary model."""
+        self._patches.close()
+        try:
+            return module.generate(*args, **kwargs)
+        finally:
+            self._patch()
 
     def labelled(self, batch: Mapping[str, Any]) -> Batch:
         """Return a copy of the batch in which the labels alone say what is scored."""
         if not _has_tokens(batch):
             return dict(batch)
         documents = documents_of(batch)
-        if not self.anatomy.is_language_model:
+        if self.anatomy.is_language_model and getattr(batch.get("labels"), "ndim", 2) == 2:
+            return mask_labels(batch, documents, score_padding=not self.anatomy.family.inline_loss)
+        if batch.get("loss_mask") is None or batch.get("labels") is None:
             return dict(batch)
-        return mask_labels(batch, documents, score_padding=not self.anatomy.family.inline_loss)
+        return mask_labels(batch, replace(documents, starts=torch.zeros_like(documents.starts)))
 
     def _entry(self, module: nn.Module) -> Callable[..., Any]:
         forward, is_decoder = module.forward, module is self.anatomy.decoder
 
         def inner(**inputs: Any) -> Any:
-            assert self._call is not None
-            return self._cut.run(forward, self._call, inputs) if is_decoder else forward(**inputs)
+            return self._cut.run(forward, self._call, inputs) if is_decoder and self._call else forward(**inputs)
 
         @wraps(forward)
         def entry(*args: Any, **kwargs: Any) -> Any:
@@ -96,32 +118,46 @@ class Boundary:
             return upstream.call_with_hooks(root)
 
     def _run(self, module: nn.Module, forward: Callable[..., Any], batch: Batch) -> Any:
-        anatomy, world = self.anatomy, self.session.mesh.world
-        with together(world):
+        anatomy, mesh = self.anatomy, self.session.mesh
+        lockstep, below = mesh.lockstep(anatomy.model), anatomy.chain[anatomy.chain.index(module) :]
+        rows_differ = differ(mesh.peers, batch.get("input_ids"))
+        with together(lockstep):
+            if rows_differ:
+                raise ValueError(
+                    "The ranks of a CP group called the model with different `input_ids`. Change the batch in the "
+                    "collator, or draw only from the global generators of torch, NumPy or `random`."
+                )
             batch = self.labelled(batch)
             call = Call(documents_of(batch))
-            batch = model_inputs(batch, call.documents, world.device)
-        check_same_media(anatomy, world, batch)
+            batch = model_inputs(batch, call.documents, lockstep.device)
+            if module in anatomy.wrappers:
+                batch, _ = merge_media([module], batch, call.documents, mesh.replicas.size == 1)
+        if module in anatomy.wrappers:  # each call that it makes is read on its own
+            return forward(**batch)
+        if (embeds := batch.get("inputs_embeds")) is not None and embeds.requires_grad:
+            batch["inputs_embeds"] = mesh.cp.repeated(embeds)
+        check_same_media(anatomy, lockstep, batch)
         towers, self._call = Towers(anatomy, self.session, batch.get("input_ids")), call
         try:
             with towers.shared(), ExitStack() as stack:
-                below = anatomy.chain[anatomy.chain.index(module) :]
                 with self.session.autocast():
-                    batch, call.documents = merge_media(below, batch, call.documents)
-                stack.enter_context(positions.mrope_on_host(below))
+                    batch, call.documents = merge_media(below, batch, call.documents, mesh.replicas.size == 1)
+                stack.enter_context(positions.mrope_on_host(below, batch, anatomy.towers().values()))
                 rope = [model for model in below if hasattr(type(model), "compute_3d_position_ids")]
                 if rope and positions.needs_mrope(batch, call.documents):
                     stack.enter_context(
                         positions.mrope_by_document(rope[-1], call.documents, batch.pop("position_ids"))
                     )
                     batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
-                call.whole_rows = towers.features if batch.get("inputs_embeds") is None else []
-                if anatomy.is_language_model and targets_of(batch) is not None:
+                # A user's `forward` might read the features again.
+                if embeds is None and all(type(m).forward.__module__.startswith(LIBRARIES) for m in below):
+                    call.whole_rows = towers.features
+                if anatomy.has_standard_loss and targets_of(batch) is not None:
                     return self._with_loss(module, forward, batch, call)
                 return forward(**batch)
         except Exception as error:
             if not call.met and is_shareable(error):
-                agree(world, error)
+                agree(lockstep, error)
             raise
         finally:
             self._call = None

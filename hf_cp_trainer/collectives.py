@@ -50,6 +50,10 @@ class Group:
     def sum(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else _Linear.apply(x, self._sum, self._sum)
 
+    def repeated(self, x: Tensor) -> Tensor:
+        """Mark a value that all ranks have, so that each gets its whole gradient and not `size` times a part."""
+        return x if self.size == 1 else _Linear.apply(x, lambda y: y.view_as(y), lambda y: self._sum(y) / self.size)
+
     # The rest is not differentiable.
 
     def start_all_to_all(self, x: Tensor) -> Pending:

@@ -48,7 +48,7 @@ class Cut:
         plan = self._plan(forward, call, inputs)
         spare = memory.spare_bytes(session, anatomy, plan.layout.rows * plan.layout.local)
         call.met = True
-        plan.keep_bytes = agree(mesh.world, offer=spare)
+        plan.keep_bytes = agree(mesh.lockstep(anatomy.model), offer=spare)
         if self.positions_skip_padding is None:
             self.positions_skip_padding = self._probe(forward, plan)
         local = self._cut(forward, plan, inputs)
@@ -79,7 +79,7 @@ class Cut:
             raise UnsupportedError(
                 "Context parallelism never forms the attention weights. Turn `output_attentions` off."
             )
-        documents = call.documents
+        documents = documents_of(inputs) if call.met else call.documents  # a second call may be on other rows
         if documents.real.shape != tokens.shape[:2]:
             if documents.packed or call.defer:
                 raise UnsupportedError(

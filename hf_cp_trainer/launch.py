@@ -64,6 +64,11 @@ def check_launch(args: TrainingArguments, model: nn.Module) -> ParallelismConfig
             f"replica(s) needs {parallelism.total_size} processes. `cp_size` must divide the number of processes: set "
             "`num_processes` for `accelerate launch`, or change the sizes."
         )
+    if args.auto_find_batch_size:
+        raise UnsupportedError(
+            "`auto_find_batch_size` retries on one rank while the others wait. Turn it off; `hf-cp-trainer plan` "
+            "estimates what fits."
+        )
     if cp > 1 and args.train_sampling_strategy == "batch_rebalance":
         raise UnsupportedError(
             "`train_sampling_strategy='batch_rebalance'` gives the ranks of a CP group different rows. Use "

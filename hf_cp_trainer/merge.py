@@ -6,15 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from .anatomy import accepts
-from .batch import Batch, documents_of, mask_labels, model_inputs
+from .batch import IGNORE, Batch, documents_of, mask_labels, model_inputs, targets_of
 from .documents import Documents
 
 HOOK = "prepare_model_inputs_for_cp"
 TOKEN_KEYS = ("attention_mask", "position_ids", "labels", "shift_labels")
 
 
-def merge_media(modules: Sequence[nn.Module], batch: Batch, documents: Documents) -> tuple[Batch, Documents]:
-    """Call the first module's hook that exists, and replace the batch's tokens and media with what it returns."""
+def merge_media(
+    modules: Sequence[nn.Module], batch: Batch, documents: Documents, alone: bool
+) -> tuple[Batch, Documents]:
+    """Call the first module's hook that exists, and replace the batch's tokens and media with what it returns.
+
+    `alone` says that there is no other replica.
+    """
     owner = next((module for module in modules if hasattr(type(module), HOOK) or HOOK in vars(module)), None)
     if owner is None or batch.get("input_ids") is None:
         return batch, documents
@@ -25,11 +30,12 @@ def merge_media(modules: Sequence[nn.Module], batch: Batch, documents: Documents
     merged = {key: value for key, value in merged.items() if key != "input_ids" and value is not None}
     shape = merged["inputs_embeds"].shape[:2]
 
-    # The hook has used up the media. Options and per-token keys remain.
+    # The hook has used up the media. Options, per-token keys and what it was not given remain.
     def remains(key: str, value: object) -> bool:
         if isinstance(value, Tensor):
-            return key != "input_ids" and (key in TOKEN_KEYS or value.ndim == 0 or value.shape == shape)
-        return isinstance(value, bool | int | float | str)
+            unused = not accepts(hook, key) or key in TOKEN_KEYS or value.ndim == 0 or value.shape == shape
+            return key != "input_ids" and unused
+        return isinstance(value, bool | int | float | str) or not accepts(hook, key)
 
     kept = {key: value for key, value in batch.items() if remains(key, value)}
     if shape != documents.real.shape:
@@ -49,6 +55,19 @@ def merge_media(modules: Sequence[nn.Module], batch: Batch, documents: Documents
         kept = {key: value for key, value in kept.items() if key not in TOKEN_KEYS}
     elif merged.keys().isdisjoint(TOKEN_KEYS):
         return kept | merged, documents
-    batch = kept | merged
-    documents = documents_of(batch)
-    return model_inputs(mask_labels(batch, documents), documents, batch["inputs_embeds"].device), documents
+    documents = documents_of(kept | merged)
+    merged = mask_labels(kept | merged, documents)
+    before, after = (_count_targets(x) for x in (batch, merged))
+    if before != after and batch.get("num_items_in_batch") is not None:
+        if not (alone and batch["num_items_in_batch"] == before):
+            raise ValueError(
+                f"{name} changed the number of labelled tokens from {before} to {after}, but the optimizer step's "
+                "count is already taken. Label the added tokens -100, and the placeholders too."
+            )
+        merged["num_items_in_batch"] = max(1, after)
+    return model_inputs(merged, documents, merged["inputs_embeds"].device), documents
+
+
+def _count_targets(batch: Batch) -> int:
+    targets = targets_of(batch)
+    return 0 if targets is None else int((targets != IGNORE).sum())

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 from accelerate import Accelerator
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers.utils import logging
 
 from .collectives import Group
@@ -36,6 +38,10 @@ class Mesh:
         if parallelism.tp_enabled:  # a node's ranks go to tensor parallelism first
             peers = Group.of(dist.new_subgroups(parallelism.non_data_parallel_size)[0], device)
         return cls(world, cp, peers, replicas, accelerator, max(1, node_size // parallelism.tp_size))
+
+    def lockstep(self, model: nn.Module) -> Group:
+        """The ranks that must make each call of this model together."""
+        return self.world if any(isinstance(module, FSDPModule) for module in model.modules()) else self.peers
 
     def attention_groups(self, strategy: str, heads: int) -> tuple[Group, Group]:
         """Split the CP group in two: ranks that trade tokens for heads, and ranks that form a ring."""

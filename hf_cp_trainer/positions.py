@@ -1,7 +1,7 @@
 """Position encodings that look at the whole sequence."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from . import upstream
-from .anatomy import named
+from .anatomy import named, parameters
 from .documents import Documents
 from .layout import upload
 from .plan import Active, Plan
+from .replicas import fingerprint
 
 
 def needs_mrope(batch: Mapping[str, Any], documents: Documents) -> bool:
@@ -52,18 +53,36 @@ def mrope_by_document(model: nn.Module, documents: Documents, text_positions: Te
 
 
 @contextmanager
-def mrope_on_host(modules: Iterable[Any]) -> Iterator[None]:
-    """`get_rope_index` loops over the frames, and on a GPU it would wait for the device several times for each."""
+def mrope_on_host(modules: Iterable[Any], batch: Mapping[str, Any], towers: Iterable[nn.Module]) -> Iterator[None]:
+    """`get_rope_index` loops over the frames in Python. Run it on the host, while the device works on the tower."""
+    owner = next((module for module in [*modules][::-1] if hasattr(type(module), "get_rope_index")), None)
+    if owner is None:
+        yield
+        return
+    method, done = owner.get_rope_index, dict[int, Any]()
 
-    def on_host(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        tensors = [x for x in upstream.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        args, kwargs = upstream.tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
-        return upstream.tree_map_only(Tensor, lambda x: x.to(tensors[0].device), method(*args, **kwargs))
+    def to_host(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        known = {key: x for key, x in arguments.items() if key in parameters(method) and x is not None}
+        return upstream.tree_map_only(Tensor, Tensor.cpu, known)
 
-    with ExitStack() as stack:
-        for module in modules:
-            if hasattr(type(module), "get_rope_index"):
-                stack.enter_context(upstream.patched(module, "get_rope_index", partial(on_host, module.get_rope_index)))
+    def compute(arguments: dict[str, Any]) -> Any:
+        if (mark := fingerprint([arguments])) not in done:
+            done[mark] = method(**arguments)
+        return done[mark]
+
+    def get_rope_index(*args: Any, **kwargs: Any) -> Any:
+        arguments = named(method, args, kwargs) or {}
+        device = next(x.device for x in arguments.values() if isinstance(x, Tensor))
+        return upstream.tree_map_only(Tensor, lambda x: x.to(device, copy=True), compute(to_host(arguments)))
+
+    def guess(*_: Any) -> None:
+        with suppress(Exception):  # the model's own call reports a bad batch
+            compute(expected)
+
+    with upstream.patched(owner, "get_rope_index", get_rope_index), ExitStack() as stack:
+        expected = to_host(batch)
+        for tower in towers if batch.get("position_ids") is None else ():
+            stack.enter_context(tower.register_forward_hook(guess))
         yield
 
 

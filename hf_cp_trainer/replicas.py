@@ -1,6 +1,9 @@
 """Making a CP group act as one data-parallel replica: one batch in, one copy of each result out."""
 
 import hashlib
+import pickle
+import random
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -29,12 +32,23 @@ def same_for_group(cp: Group, batches: list[Any]) -> list[Any]:
         return batches
     generators = [torch] if cp.device.type == "cpu" else [torch, torch.get_device_module(cp.device)]
     states = [generator.get_rng_state() for generator in generators]
-    marks = [fingerprint(batches), fingerprint(states)]
+    host_states = random.getstate(), np.random.get_state()
+    marks = [fingerprint(batches), fingerprint([states, pickle.dumps(host_states)])]
     least = cp.least([*marks, *(-mark for mark in marks)])
     if least[1] != -least[3]:
         for generator, state in zip(generators, states, strict=True):
             generator.set_rng_state(cp.broadcast(state).cpu())
-    return batches if least[0] == -least[2] else broadcast_batches(cp, batches)
+        host_states = cp.broadcast_object(host_states)
+        random.setstate(host_states[0])
+        np.random.set_state(host_states[1])
+    if least[0] == -least[2]:
+        return batches
+    return [like(next(iter(batches), None), batch) for batch in broadcast_batches(cp, batches)]
+
+
+def differ(group: Group, value: Any) -> bool:
+    mark = fingerprint([value]) if group.size > 1 else 0
+    return sum(group.least([mark, -mark])) != 0
 
 
 def fingerprint(batches: list[Any]) -> int:
@@ -76,10 +90,17 @@ def broadcast_batches(group: Group, batches: list[Any]) -> list[Any]:
     return upstream.tree_map_only(_Slot, fill, outline)
 
 
-def _plain(batches: list[Any], ordered: bool = False) -> list[Any]:
-    if ordered:
-        return [sorted(b.items(), key=lambda item: item[0]) if isinstance(b, Mapping) else b for b in batches]
-    return [dict(batch) if isinstance(batch, Mapping) else batch for batch in batches]
+def _plain(value: Any, ordered: bool = False) -> Any:
+    """Turn mappings of any class into what torch's tree functions look inside."""
+    if isinstance(value, Mapping):
+        pairs = [(key, _plain(item, ordered)) for key, item in value.items()]
+        return sorted(pairs, key=lambda pair: str(pair[0])) if ordered else dict(pairs)
+    return type(value)(_plain(item, ordered) for item in value) if type(value) in (list, tuple) else value
+
+
+def like(original: Any, batch: Any) -> Any:
+    """Give `batch` the class of `original`, such as `BatchEncoding`."""
+    return type(original)(batch) if isinstance(original, UserDict) else batch
 
 
 class Dispatcher(DataLoaderStateMixin):

@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from . import upstream
@@ -29,6 +29,11 @@ _PREPARED: WeakSet[nn.Module] = WeakSet()
 @contextmanager
 def safe_units(anatomy: Anatomy, world: Group, head_is_called: bool) -> Iterator[None]:
     """Wrap Accelerate's `prepare`. `head_is_called` is false if a custom loss might read the head's weight instead."""
+    if any(isinstance(module, FSDPModule) for module in anatomy.chain):
+        raise UnsupportedError(
+            "An earlier trainer has sharded this model, and it was wrapped afterwards. Add adapters before the first "
+            "`evaluate` or `train`, or load the model again."
+        )
     ends = {anatomy.head if head_is_called else None, None if anatomy.towers() else anatomy.embedding}
     shared = _sharing_weights(anatomy.model)
 
@@ -41,11 +46,23 @@ def safe_units(anatomy: Anatomy, world: Group, head_is_called: bool) -> Iterator
     with upstream.only_fsdp_units(allowed):
         yield
     _PREPARED.add(anatomy.model)
+    if hasattr(anatomy.model, "generate"):  # `Trainer` does this only when it trains
+        register_fsdp_forward_method(anatomy.model, "generate")
     upstream.preserve_checkpoint_rng(anatomy.model)
     for unit in anatomy.model.modules():
         has_optional_parts = unit is anatomy.model or any(isinstance(part, nn.ModuleList) for part in unit.modules())
         if isinstance(unit, FSDPModule) and has_optional_parts:  # towers, or a list of experts
             upstream.before_gradient_reduction(unit, partial(_complete_gradients, world))
+
+
+@contextmanager
+def optimizer_following(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[None]:
+    """Sharding replaces the parameters. Give the new ones to an optimizer that was built before."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    yield
+    sharded = {upstream.plain_name(name): parameter for name, parameter in model.named_parameters()}
+    for group in optimizer.param_groups:
+        group["params"] = [sharded[names[p]] if p in names else p for p in group["params"]]
 
 
 def _sharing_weights(model: nn.Module) -> set[nn.Module]:

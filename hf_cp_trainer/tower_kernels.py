@@ -18,7 +18,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from . import upstream
-from .anatomy import Anatomy, source_of
+from .anatomy import Anatomy, named, parameters, source_of
 from .session import Session
 
 BY_LENGTH = "flash_by_length"  # with "flash" in the name, a tower passes its items' boundaries instead of looping
@@ -50,7 +50,14 @@ def tuned_towers(anatomy: Anatomy, session: Session) -> Iterator[None]:
             for module in filter(_loops_over_items, tower.modules()):
                 stack.enter_context(upstream.patched(module, "config", copy.copy(module.config)))
                 stack.enter_context(upstream.attention_replaced(module.config, BY_LENGTH))
+                if "max_seqlen" in parameters(module.forward):
+                    stack.enter_context(upstream.patched(module, "forward", partial(_without_longest, module.forward)))
         yield
+
+
+def _without_longest(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Each layer would wait for the device to learn the longest item's length, which `_attend_by_length` ignores."""
+    return forward(**(named(forward, args, kwargs) or {}) | {"max_seqlen": 1})
 
 
 def _like_buffers(norm: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -75,7 +82,9 @@ def _attend_by_length(
     """One SDPA call for each run of items of one length. `[1, heads, tokens, dim]` to `[1, tokens, heads, dim]`."""
     if (edges := kwargs.pop("cu_seq_lens_q", None)) is None:
         return sdpa_attention_forward(module, query, key, value, *args, **kwargs)
-    runs = [(len(list(run)), length) for length, run in groupby(edges.diff().tolist())]
+    if "runs" not in vars(edges):  # wait for the device in the first layer only
+        edges.runs = [(len(list(run)), length) for length, run in groupby(edges.diff().tolist())]
+    runs = edges.runs
     parts = [x[0].transpose(0, 1).split([count * length for count, length in runs]) for x in (query, key, value)]
     outputs = [
         sdpa_attention_forward(module, *(x.unflatten(0, run).transpose(1, 2) for x in qkv), *args, **kwargs)[0]

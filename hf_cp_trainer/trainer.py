@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher
-from accelerate.utils import DynamoBackend
+from accelerate.utils import DynamoBackend, parse_flag_from_env
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import IterableDataset
@@ -43,15 +43,21 @@ class ContextParallelTrainer(PortableCheckpoints):
         self._cp_evaluation: bool | None = None  # in evaluation, whether only the loss is wanted
         self._cp_count: Tensor | None = None  # the optimizer step's labelled tokens, per replica
         self._cp_labels: Tensor | None = None  # those of the batch that `compute_loss` is about to get
+        optimizers = kwargs.pop("optimizers", (None, None))  # `Trainer` refuses them under FSDP; FSDP2 can take them
+        if any(optimizers) and (kwargs.get("model_init") or kwargs.get("optimizer_cls_and_kwargs")):
+            kwargs["optimizers"] = optimizers  # for `Trainer` to name the conflict
         with ExitStack() as self._cp_construction:
             super().__init__(*args, **kwargs)
+        if any(optimizers):
+            self.optimizer, self.lr_scheduler = optimizers
         self._cp_boundary(self.model)
 
     # Set-up
 
     def create_accelerator_and_postprocess(self) -> None:
         self._cp_parallelism = launch.check_launch(self.args, self.model)
-        with upstream.fsdp_allowed_on_cpu(), launch.sharded_only_once(self.model):
+        shards = bool(self._cp_parallelism or self.args.fsdp) or parse_flag_from_env("ACCELERATE_USE_FSDP")
+        with upstream.fsdp_allowed_on_cpu(shards), launch.sharded_only_once(self.model):
             super().create_accelerator_and_postprocess()
         accelerator = self.accelerator
         if accelerator.parallelism_config is None and self._cp_parallelism is not None:
@@ -76,8 +82,10 @@ class ContextParallelTrainer(PortableCheckpoints):
                     anatomy, world = self._cp_boundary(self.model).anatomy, self._cp.mesh.world
                     if not accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
                         sharding.start_alike(self.model, world)
-                    stock_loss = _definers(type(self), "compute_loss") == [Trainer]
+                    stock_loss = _definers(type(self), "compute_loss") == [Trainer] and not anatomy.wrappers
                     stack.enter_context(sharding.safe_units(anatomy, world, head_is_called=stock_loss))
+                    if self.optimizer is not None and self.optimizer not in objects:  # evaluation before training
+                        stack.enter_context(sharding.optimizer_following(self.optimizer, self.model))
                 return prepare(*objects, **kwargs)
 
         accelerator.prepare = prepare_safely
@@ -106,7 +114,7 @@ class ContextParallelTrainer(PortableCheckpoints):
         return self._cp_boundaries[model]
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        training_step = self.training_step
+        training_step, get_loader = self.training_step, self.get_train_dataloader
 
         def sharded_step(*args: Any, **kwargs: Any) -> Tensor:  # also for a subclass that replaces the whole method
             if self.get_tp_size() > 1:
@@ -117,6 +125,7 @@ class ContextParallelTrainer(PortableCheckpoints):
         # Liger's fused loss would need the whole row. Ours is chunked too.
         liger = {**(self.args.liger_kernel_config or {}), "fused_linear_cross_entropy": False}
         with patched(self, "training_step", sharded_step), ExitStack() as stack:
+            stack.enter_context(patched(self, "get_train_dataloader", lambda: self._cp_by_replica(get_loader())))
             if self.args.use_liger_kernel:
                 stack.enter_context(patched(self.args, "liger_kernel_config", liger))
             if self.model_init is not None:
@@ -128,7 +137,7 @@ class ContextParallelTrainer(PortableCheckpoints):
     def _prepare_context_parallel_inputs(self, model: nn.Module, inputs: Any) -> tuple[Callable[[], Any], Any]:
         """Return the context in which the model is sharded, and a copy of the batch, at its own length."""
         with together(self._cp.mesh.world):
-            inputs = self._cp_boundary(self.model).labelled(self._prepare_input(dict(inputs)))
+            inputs = replicas.like(inputs, self._cp_boundary(self.model).labelled(self._prepare_input(dict(inputs))))
         self._cp_labels = inputs.get("labels", inputs.get("shift_labels"))
         return self._cp_step, inputs
 
@@ -214,7 +223,7 @@ class ContextParallelTrainer(PortableCheckpoints):
             count = max(1, sum(mesh.replicas.gather_ints(sum(counts)))) / mesh.replicas.size
         total = torch.tensor(int(count) if count == int(count) else count, device=device) if counts else None
         if self._cp_evaluation is None:
-            self._cp_count = total if boundary.anatomy.is_language_model else None
+            self._cp_count = total if boundary.anatomy.has_standard_loss and not boundary.anatomy.wrappers else None
         return total if self.model_accepts_loss_kwargs or self.compute_loss_func is not None else None
 
     def floating_point_ops(self, inputs: Any) -> Any:

@@ -194,10 +194,10 @@ def recover_fsdp(model: nn.Module) -> None:
 
 
 @contextmanager
-def fsdp_allowed_on_cpu() -> Iterator[None]:
+def fsdp_allowed_on_cpu(wanted: bool) -> Iterator[None]:
     """Accelerate turns FSDP off for CPU ranks, though FSDP2 works over gloo. Hide that they are CPU ranks."""
     state = PartialState._shared_state
-    disguise = state.get("distributed_type") == DistributedType.MULTI_CPU
+    disguise = wanted and state.get("distributed_type") == DistributedType.MULTI_CPU
     if disguise:
         state["distributed_type"] = DistributedType.MULTI_GPU
     try:
@@ -277,10 +277,13 @@ def named_as_unsharded(model: nn.Module) -> Any:
     return patched(model, "_get_name", lambda: type(model).__name__.removeprefix("FSDP"))
 
 
+def shifts_labels(model: nn.Module) -> bool:
+    return LOSS_MAPPING.get(getattr(model, "loss_type", None) or "", ForCausalLMLoss) is ForCausalLMLoss
+
+
 def has_standard_loss(model: nn.Module) -> bool:
     """Whether `model.loss_function` is next-token cross-entropy. Reading that property would log a warning."""
-    by_type = LOSS_MAPPING.get(getattr(model, "loss_type", None) or "", ForCausalLMLoss)
-    return vars(model).get("_loss_function", by_type) is ForCausalLMLoss
+    return shifts_labels(model) and vars(model).get("_loss_function", ForCausalLMLoss) is ForCausalLMLoss
 
 
 def loss_function_replaced(model: nn.Module, function: Callable[..., Tensor]) -> Any:

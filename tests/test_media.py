@@ -1,5 +1,7 @@
 """Sharing the towers' work, and batches whose media differ."""
 
+import functools
+
 import pytest
 import torch
 from harness import (
@@ -153,3 +155,13 @@ def test_balance_covers_all_items_and_is_nearly_even():
         edges = balance(costs, ranks)
         assert edges[0] == 0 and edges[-1] == count and edges == sorted(edges)
         assert max(sum(costs[edges[r] : edges[r + 1]]) for r in range(ranks)) <= sum(costs) / ranks + max(costs)
+
+
+@on_ranks(2)
+def test_mrope_positions_are_computed_once_while_the_tower_runs():
+    model, order = FAMILIES["qwen3_vl"].build(), []
+    method = model.model.get_rope_index
+    model.model.get_rope_index = functools.wraps(method)(lambda **kwargs: order.append("rope") or method(**kwargs))
+    model.model.visual.register_forward_pre_hook(lambda *_: order.append("tower"))
+    train_step(model, [FAMILIES["qwen3_vl"].batch(0, 61)])
+    assert order == ["tower", "rope", "tower"], order
