@@ -164,7 +164,8 @@ class Boundary:
 
     def _with_loss(self, module: nn.Module, forward: Callable[..., Any], batch: Batch, call: Call) -> Any:
         """Run a call that has labels. Divide its loss by the step's token count, whatever the model makes of that."""
-        anatomy, head, targets = self.anatomy, self.anatomy.head, targets_of(batch)
+        anatomy, targets = self.anatomy, targets_of(batch)
+        head: Any = anatomy.head
         assert head is not None and targets is not None
         count = None if anatomy.reads_token_count else batch.pop("num_items_in_batch", None)
         if batch.get("shift_labels") is not None:  # models compute no loss without `labels`, and some read only them
@@ -186,7 +187,7 @@ class Boundary:
 
         def project(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if isinstance(hidden, Deferred) and hidden.head is None and hidden.whole is None and not (args or kwargs):
-                return hidden.through(head, getattr(head, "out_features", None) or head.weight.shape[0])  # type: ignore[index]
+                return hidden.through(head, getattr(head, "out_features", None) or head.weight.shape[0])
             return upstream.call_with_hooks(
                 head, hidden.resolve() if isinstance(hidden, Deferred) else hidden, *args, **kwargs
             )

@@ -72,8 +72,8 @@ class Cut:
         for key in CACHE_KEYS:
             if (cache := inputs.pop(key, None)) is not None and cache.get_seq_length():
                 raise UnsupportedError(
-                    f"{name} got a filled cache inside a context-parallel step. Generate outside the step, in a "
-                    "callback for example."
+                    f"{name} got a filled cache inside a context-parallel step. Use `generate()`, or run the model "
+                    "outside the step."
                 )
         if inputs.get("output_attentions") or getattr(self.anatomy.config, "output_attentions", False):
             raise UnsupportedError(

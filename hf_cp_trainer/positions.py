@@ -35,12 +35,14 @@ def mrope_by_document(model: nn.Module, documents: Documents, text_positions: Te
 
     def compute(*args: Any, **kwargs: Any) -> Tensor:
         arguments = named(original, args, kwargs) or {}
-        device, embeds = text_positions.device, arguments["inputs_embeds"]
+        device = text_positions.device
         index, mask = tokens.to(device), torch.arange(int(sizes.max()), device=device) < sizes.to(device)[:, None]
         for name in ("input_ids", "mm_token_type_ids"):
             if (x := arguments.get(name)) is not None:
                 arguments[name] = x.new_zeros(mask.shape).masked_scatter_(mask, x.flatten()[index])
-        arguments |= {"attention_mask": mask.long(), "inputs_embeds": embeds.new_zeros(()).expand(*mask.shape, 1)}
+        arguments["attention_mask"] = mask.long()
+        if (embeds := arguments.get("inputs_embeds")) is not None:  # only its shape is read
+            arguments["inputs_embeds"] = embeds.new_zeros(()).expand(*mask.shape, 1)
         with upstream.patched(model, "rope_deltas", None):
             positions = original(**arguments)
         if positions is None:

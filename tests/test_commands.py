@@ -71,7 +71,7 @@ def test_verify_in_python_leaves_the_model_alone():
     assert model.transformer.h[0].mlp.dropout.p == 0.1
 
 
-@pytest.mark.parametrize(("workload", "measured"), [("dense", 25.0), ("frames", 34.0)])
+@pytest.mark.parametrize(("workload", "measured"), [("dense", 25.4), ("packed", 24.3), ("frames", 34.3)])
 @on_ranks(1)
 def test_plan_is_near_the_measured_peak(workload, measured):
     """The peaks are those of docs/performance.md."""
