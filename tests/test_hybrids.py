@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import transformers
-from harness import check, make_trainer, on_ranks, pack, run, text, with_lora
+from harness import assert_same_step, check, make_trainer, on_ranks, pack, plain_step, run, text, train_step, with_lora
 from zoo import FAMILIES, Family
 
 SMALL = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "use_cache": False, "pad_token_id": 0}
@@ -86,6 +86,24 @@ def test_the_whole_mixer_kernel_is_never_called():
     with pytest.raises(AssertionError, match="bypassed"):
         build(None)(**text(9))
     check(build, [text(61)])
+
+
+@pytest.mark.parametrize(("restarts", "calls"), [(True, 1), (False, 3)])
+@on_ranks(2)
+def test_documents_share_one_scan_only_if_it_really_restarts(restarts, calls):
+    def kernel(query, key, value, g, beta, cu_seqlens=None, **kwargs):
+        seen.append(torch.is_grad_enabled())
+        edges = cu_seqlens.tolist()[1:-1] if restarts and cu_seqlens is not None else []
+        parts = zip(*(x.tensor_split(edges, 1) for x in (query, key, value, g, beta)), strict=True)
+        return torch.cat([plain(*part, **kwargs)[0] for part in parts], 1), None
+
+    file, seen = sys.modules[transformers.Qwen3NextModel.__module__], []
+    plain, (row, documents) = file.torch_chunk_gated_delta_rule, pack([5, 30, 26])
+    model = FAMILIES["qwen3_next"].build()
+    want = plain_step(FAMILIES["qwen3_next"].build("eager"), documents)
+    file.torch_chunk_gated_delta_rule = kernel
+    assert_same_step(train_step(model, [row]), want)
+    assert sum(seen) == calls * model.config.layer_types.count("linear_attention")
 
 
 def saved_bytes(name):

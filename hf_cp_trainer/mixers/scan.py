@@ -43,6 +43,7 @@ SCANS = {
     "torch_chunk_gated_delta_rule": _DELTA_RULE,
     "chunk_kimi_delta_attention": _DELTA_RULE,
 }  # fmt: skip
+_RESTARTS: dict[tuple[Any, str], bool] = {}  # whether a function, on a kind of device, can scan all documents at once
 
 
 def run_scan(scan: Scan, plan: Plan, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -68,11 +69,13 @@ def run_scan(scan: Scan, plan: Plan, original: Callable[..., Any], *args: Any, *
     elif plan.layout.size == 1 and not plan.documents.packed:
         out = call({})
     else:
-        out = _split(scan, plan, {name: given[name] for name in known if given.get(name) is not None}, call)
+        out = _split(scan, plan, original, {name: given[name] for name in known if given.get(name) is not None}, call)
     return (out, None) if scan.returns_state else out
 
 
-def _split(scan: Scan, plan: Plan, tensors: dict[str, Tensor], call: Callable[[Mapping[str, Any]], Tensor]) -> Tensor:
+def _split(
+    scan: Scan, plan: Plan, function: Any, tensors: dict[str, Tensor], call: Callable[[Mapping[str, Any]], Tensor]
+) -> Tensor:
     def tokens_second(x: Tensor) -> Tensor:
         return x.movedim(-1, 1) if scan.tokens_last else x
 
@@ -93,32 +96,48 @@ def _split(scan: Scan, plan: Plan, tensors: dict[str, Tensor], call: Callable[[M
     def run(parts: Mapping[str, Tensor], **more: Tensor) -> Tensor:
         return tokens_second(call({name: as_given(x) for name, x in parts.items()} | parameters | more))
 
-    out: Tensor | None
+    def fused(parts: Mapping[str, Tensor]) -> Tensor:
+        return run(parts, **_boundaries(scan, plan, sizes))
+
+    key = (function, cp.device.type)
+    if plan.documents.packed and key not in _RESTARTS:
+        _RESTARTS[key] = scan.boundaries is not None and _restarts(scan, lines, sizes[0], fused)
     if not plan.documents.packed:
         out = run({name: x[0].unflatten(0, (layout.rows, -1)) for name, x in lines.items()})
-    elif (out := _fused(scan, plan, sizes, lambda **more: run(lines, **more))) is None:
+    elif _RESTARTS[key]:
+        out = fused(lines)
+    else:
         documents = zip(*(x.split(sizes, 1) for x in lines.values()), strict=True)
         out = torch.cat([run(dict(zip(lines, parts, strict=True))) for parts in documents], 1)
     out = cp.all_to_all(out.flatten(0, 1).index_select(0, back).unflatten(0, (cp.size, -1)))
     return as_given(split.collect(out, heads).unflatten(0, (layout.rows, -1)))
 
 
-def _fused(scan: Scan, plan: Plan, sizes: list[int], run: Callable[..., Tensor]) -> Tensor | None:
-    """Scan all documents in one call, if a fused kernel is installed that can."""
-    if scan.boundaries is None or plan.cp.device.type == "cpu":
-        return None
-
-    def boundaries() -> Tensor:
+def _boundaries(scan: Scan, plan: Plan, sizes: list[int]) -> dict[str, Tensor]:
+    def make() -> Tensor:
         ids = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))[None]
         edges = torch.tensor([0, *sizes]).cumsum(0)
         return upload((ids if scan.boundaries == "seq_idx" else edges).int(), plan.cp.device)
 
+    return {scan.boundaries: plan.once(scan.boundaries, make)} if scan.boundaries else {}
+
+
+@torch.no_grad()
+def _restarts(
+    scan: Scan, lines: Mapping[str, Tensor], edge: int, run: Callable[[Mapping[str, Tensor]], Tensor]
+) -> bool:
+    """Whether `run` starts afresh at token `edge`. Fused kernels do; plain PyTorch refuses boundaries or ignores them.
+
+    Every scan is linear in its value, so a value before the edge must leave only zeros after it. The test has the real
+    shapes, because kernels tune themselves on their first call.
+    """
+    inputs = {name: torch.full_like(x, 0.1) for name, x in lines.items()}
+    inputs[scan.value].zero_()[:, edge - 1] = 1
     try:
-        return run(**{scan.boundaries: plan.once(scan.boundaries, boundaries)})
-    except ValueError as error:
-        if "packed sequences" in str(error):  # transformers' PyTorch fallback says that it cannot
-            return None
-        raise
+        out = run(inputs)
+    except (TypeError, ValueError):
+        return False
+    return bool(out[:, edge - 1].any() & ~out[:, edge:].any())
 
 
 def _line_up(plan: Plan) -> tuple[Tensor, Tensor, list[int]]:
