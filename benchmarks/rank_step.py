@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -59,6 +60,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--offload", action="store_true", help="keep the layers' inputs in host memory")
     parser.add_argument("--strategy", default="auto")
     parser.add_argument("--no-keep", action="store_true", help="recompute attention")
+    parser.add_argument("--gpu-memory", type=float, help="leave only this many GiB of a larger GPU free")
     parser.add_argument("--shrink", type=int, default=1, help="divide the model's widths, to try this on a CPU")
     return parser.parse_args(words)
 
@@ -79,6 +81,8 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
         parallelism_config=ParallelismConfig(cp_size=cli.cp), remove_unused_columns=False,
         train_sampling_strategy="sequential",
     )  # fmt: skip
+    excess = torch.cuda.mem_get_info()[0] - int(cli.gpu_memory * 2**30) if on_gpu and cli.gpu_memory else 0
+    ballast = torch.empty(max(0, excess), dtype=torch.uint8, device=arguments.device)
     config = make_config(cli.workload, cli.layers, cli.shrink)
     auto = transformers.AutoModelForImageTextToText if config.sub_configs else transformers.AutoModelForCausalLM
     with arguments.device:
@@ -91,10 +95,8 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
     flops += 6 * int((labels != -100).sum()) * text.vocab_size * text.hidden_size
     flops += 12 * pairs * cli.layers * text.num_attention_heads * text.head_dim
 
-    watch, options = (
-        Stopwatch(),
-        ContextParallelConfig(strategy=cli.strategy, keep_attention=False if cli.no_keep else None),
-    )
+    watch = Stopwatch()
+    options = ContextParallelConfig(strategy=cli.strategy, keep_attention=False if cli.no_keep else None)
     (transformers.Trainer if cli.stock else ContextParallelTrainer)(
         model=model,
         args=arguments,
@@ -107,11 +109,12 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
     return {
         "step_s": round(seconds, 3),
         "steps_s": [round(step, 2) for step in watch.steps],
-        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1) if on_gpu else None,
+        "peak_gib": round((torch.cuda.max_memory_allocated() - len(ballast)) / 2**30, 1) if on_gpu else None,
         "wire_s": round(LoneRank.bytes_received / WIRE_BYTES_PER_SECOND, 2),
         "tflops": None if cli.workload == "window" else round(flops / cli.cp / seconds / 1e12),
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",
         "torch": torch.__version__,
+        "transformer_engine": find_spec("transformer_engine") is not None,  # it also changes the packed kernel
     }
 
 

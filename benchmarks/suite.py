@@ -1,0 +1,71 @@
+"""Run groups of rank_step.py's measurements one after another, and append each result to a JSON Lines file.
+
+    python benchmarks/suite.py steps lengths
+
+Flags that this script does not know go to every run.
+"""
+
+import argparse
+import faulthandler
+import json
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the runs fork from this process, so it must not start CUDA
+
+import rank_step
+import torch
+
+RESULTS = Path("outputs/benchmarks.jsonl")
+TRAINERS = ("--stock", "--stock --liger", "--liger")
+PACKED = "--liger --workload packed"
+GROUPS = {
+    "steps": [*TRAINERS, "", "--liger --no-keep", "--compile", PACKED, "--liger --workload varying"],
+    "strategies": ["--stock --liger", "--liger --strategy ring", "--liger --strategy transformer_engine"],
+    "media": ["", "--workload frames", "--workload video"],
+    "growth": [f"--layers 6 --workload {kind} --length {n}" for kind in ("packed", "window") for n in (16384, 163840)],
+    "lengths": [f"{flags} --length {2**n} --steps 2" for n in range(15, 19) for flags in (*TRAINERS, PACKED)],
+    "extremes": [PACKED, f"{PACKED} --length 1048576 --steps 2", f"{PACKED} --length 2097152 --steps 2 --offload"],
+}
+
+
+def record(group: str, words: list[str], output: Path, timeout: float) -> None:
+    faulthandler.dump_traceback_later(timeout, exit=True)
+    cli = rank_step.parse(words)
+    try:
+        result = rank_step.measure(cli)
+    except torch.OutOfMemoryError:
+        result = {"out_of_memory": True}
+    print(" ".join(words) or "defaults", json.dumps(result), flush=True)
+    with output.open("a") as file:
+        print(json.dumps({"group": group} | vars(cli) | result), file=file)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("groups", nargs="+", choices=GROUPS)
+    parser.add_argument("--output", type=Path, default=RESULTS)
+    parser.add_argument("--timeout", type=float, default=300, help="seconds until a run shows its stack and stops")
+    cli, shared = parser.parse_known_args()
+    rank_step.parse(shared)
+    cli.output.parent.mkdir(parents=True, exist_ok=True)
+    runs, failed = {flags: group for group in cli.groups for flags in GROUPS[group]}, []
+    for flags, group in runs.items():
+        run = multiprocessing.get_context("fork").Process(
+            target=record, args=(group, [*flags.split(), *shared], cli.output, cli.timeout)
+        )
+        run.start()
+        run.join()
+        if run.exitcode:
+            failed.append(flags or "defaults")
+    if failed:
+        print("These runs failed:", *failed, sep="\n  ", file=sys.stderr)
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
