@@ -144,7 +144,7 @@ class Boundary:
                     batch, call.documents = merge_media(below, batch, call.documents, mesh.replicas.size == 1)
                 stack.enter_context(positions.mrope_on_host(below, batch, anatomy.towers().values()))
                 rope = [model for model in below if hasattr(type(model), "compute_3d_position_ids")]
-                if rope and positions.needs_mrope(batch, call.documents):
+                if rope and positions.needs_mrope(rope[-1], batch, call.documents):
                     stack.enter_context(
                         positions.mrope_by_document(rope[-1], call.documents, batch.pop("position_ids"))
                     )

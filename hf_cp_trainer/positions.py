@@ -15,11 +15,14 @@ from .layout import upload
 from .plan import Active, Plan
 from .replicas import fingerprint
 
+TEXT_KEYS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "mm_token_type_ids"}
 
-def needs_mrope(batch: Mapping[str, Any], documents: Documents) -> bool:
+
+def needs_mrope(model: Any, batch: Mapping[str, Any], documents: Documents) -> bool:
     """Whether the batch is flattened, has media, and has positions that only count each document's tokens."""
     positions = batch.get("position_ids")
-    has_media = any(key.endswith("grid_thw") and value is not None for key, value in batch.items())
+    media_keys = parameters(model.compute_3d_position_ids).keys() - TEXT_KEYS
+    has_media = any(isinstance(batch.get(key), Tensor) for key in media_keys)
     flattened = documents.packed or (len(documents.real) == 1 and bool(documents.real.all()))
     if positions is None or positions.ndim != 2 or batch.get("input_ids") is None or not (has_media and flattened):
         return False

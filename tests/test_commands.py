@@ -36,6 +36,15 @@ def test_verify_shrinks_a_full_size_config_and_shows_it_media():
 
 
 @on_ranks(1)
+def test_packed_mrope_whatever_the_medias_keys_are_called():
+    config = transformers.MiniCPMV4_7Config(
+        image_token_id=300, image_start_id=301, image_end_id=302, slice_start_id=303
+    )
+    status, report = command(config, "verify model --json --packed")
+    assert (status, report["media"]) == (0, ["image"]), report
+
+
+@on_ranks(1)
 def test_verify_with_weights_and_replicas():
     FAMILIES["mistral"].build().save_pretrained("model")
     status, text = command(FAMILIES["mistral"].build().config, "verify model --weights --dp 2")

@@ -65,6 +65,29 @@ def test_a_mask_with_gaps_is_refused():
         Mask(dilated, (), None, False).spans(read_documents({}, (1, 40)), CPU)
 
 
+def test_any_blocks_and_padding_give_the_models_mask_or_are_refused():
+    refused = 0
+    for rng in draws():
+        blocks, real = torch.full((1, 600), -1), torch.ones(1, 600, dtype=torch.bool)
+        for start in rng.sample(range(0, 600, 5), 2):  # too short for a sample of the queries to meet
+            blocks[0, start : start + rng.randint(1, 4)] = rng.randint(0, 1)
+        real[0, rng.randint(500, 600) :] = real[0, : rng.choice([0, 40])] = False
+        blocks[~real] = rng.randint(-1, 0)
+        function = masking_utils.or_masks(masking_utils.causal_mask_function, masking_utils.blockwise_overlay(blocks))
+        key = torch.arange(600)
+        want = function(0, 0, key[:, None], key[None])[:, real[0]]
+        has_gaps = bool((want[:, 1:] & ~want[:, :-1]).any())
+        mask, documents = Mask(function, (), None, False), read_documents({"attention_mask": real}, (1, 600))
+        if has_gaps:
+            refused += 1
+            with pytest.raises(ValueError, match="unbroken range"):
+                mask.spans(documents, CPU)
+        else:
+            low, high = mask.spans(documents, CPU)
+            assert ((key >= low.T) & (key < high.T))[:, real[0]].equal(want)
+    assert 10 < refused < 50
+
+
 def test_heads_keep_their_keys_and_collect_is_the_adjoint():
     for rng in draws():
         groups, run, slots = rng.randint(1, 5), rng.randint(1, 4), rng.randint(1, 8)

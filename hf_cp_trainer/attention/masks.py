@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers.masking_utils import causal_mask_function
 
 from ..documents import Documents, left_padding
@@ -12,7 +13,7 @@ from ..errors import UnsupportedError
 from ..plan import Active
 
 MaskFunction = Callable[[Any, Any, Any, Any], Any]  # (row, head, query, key) -> whether the query sees the key
-CHECKED_QUERIES = 24
+CHECKED_QUERIES, CHECKED_BLOCKS = 24, 512
 
 
 class Mask:
@@ -31,21 +32,43 @@ class Mask:
         if self.function is causal_mask_function:
             return documents.first, torch.arange(1, length + 1).expand(rows, -1)
         column = torch.arange(length, device=device).expand(rows, -1)
-        first, end = documents.first.to(device), documents.end.to(device)
+        first, end, real = (x.to(device) for x in (documents.first, documents.end, documents.real))
         sees = self._in_columns(documents, device)
-        low = _search(lambda key: sees(column, key), first, column)
-        high = _search(lambda key: ~sees(column, key.clamp(max=length - 1)), column + 1, end)
+
+        # Padding is never a key, whatever the function says of it. In the search, the next real token stands in.
+        following = F.pad(column.where(real, length).flip(1).cummin(1).values.flip(1), (0, 1), value=length)
+        low = _search(lambda key: sees(column, following.gather(1, key).minimum(column)), first, column)
+
+        def hidden(key: Tensor) -> Tensor:
+            key = following.gather(1, key)
+            return (key >= end) | ~sees(column, key.clamp(max=length - 1))
+
+        high = _search(hidden, column + 1, end)
         exact = sees(column, column).all()
-        for place in torch.linspace(0, length - 1, min(length, CHECKED_QUERIES)).long().tolist():
-            query = slice(place, place + 1)
-            wanted = sees(column[:, query], column) & (column >= first[:, query]) & (column < end[:, query])
-            exact &= (wanted == ((column >= low[:, query]) & (column < high[:, query]))).all()
+        for query, key in self._checked_pairs(length, device):
+            query, key = query.expand(rows, -1), key.expand(rows, -1)
+            inside = [(key >= x.gather(1, query)) & (key < y.gather(1, query)) for x, y in ((first, end), (low, high))]
+            exact &= (((sees(query, key) & inside[0]) == inside[1]) | ~real.gather(1, key)).all()
         if not exact:
             raise UnsupportedError(
                 f"The attention mask ({self.name()}) does not give each token one unbroken range of keys, so context "
                 "parallelism cannot express it. Train this model with `transformers.Trainer`."
             )
         return low.cpu(), high.cpu()
+
+    def _checked_pairs(self, length: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield queries and keys: a few queries with all keys, and the first tokens of all blocks with each other."""
+        column = torch.arange(length, device=device)
+        for place in torch.linspace(0, length - 1, min(length, CHECKED_QUERIES)).long().tolist():
+            yield column[place : place + 1], column
+        begins = column == 0
+        for x in _captured(self.function):
+            if isinstance(x, Tensor) and x.shape[1:] == (length,):
+                begins[1:] |= (x[:, 1:] != x[:, :-1]).any(0).to(device)
+        firsts = column[begins]
+        for start in range(0, len(firsts), CHECKED_BLOCKS // 2):
+            near = firsts[start : start + CHECKED_BLOCKS]
+            yield near.repeat_interleave(len(near)), near.repeat(len(near))
 
     def _in_columns(self, documents: Documents, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
         """Return the mask function over `[rows, n]` columns of the whole rows."""

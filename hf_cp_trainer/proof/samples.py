@@ -51,9 +51,12 @@ def make_sample(model: Any) -> Sample:
     return _assemble(model, found)
 
 
+def _field(config: Any, *names: str) -> Any:
+    return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
+
+
 def _token(config: Any, kind: str, part: str = "") -> int | None:
-    names = (f"{kind}_{part}token_id", f"{kind}_{part}token_index")
-    return next((token for name in names if (token := getattr(config, name, None)) is not None), None)
+    return _field(config, f"{kind}_{part}token_id", f"{kind}_{part}token_index", f"{kind}_{part}id")
 
 
 def _count_features(model: Any, kind: str, inputs: Inputs) -> int:
@@ -98,9 +101,8 @@ def _assemble(model: Any, media: dict[str, tuple[Inputs, int]]) -> Sample:
 
 def _sizes(config: Any) -> tuple[int, int, int]:
     """The tower's patch side, frames in a patch, and image side."""
-    patch, frames, side = (
-        getattr(config.vision_config, name, None) for name in ("patch_size", "temporal_patch_size", "image_size")
-    )
+    names = (("model_patch_size", "patch_size"), ("temporal_patch_size", "patch_temporal"), ("image_size",))
+    patch, frames, side = (_field(config.vision_config, *choices) for choices in names)
     patch, side = (x[0] if isinstance(x, list | tuple) else x for x in (patch or 16, side or 224))
     return patch, frames or 1, side
 
@@ -114,7 +116,18 @@ def _patches(config: Any, pixels: str, grid: str) -> Iterator[Inputs]:
 def _images(config: Any) -> Iterator[Inputs]:
     patch, _, side = _sizes(config)
     yield from _patches(config, "pixel_values", "image_grid_thw")
-    yield {"pixel_values": torch.randn(2 * 24, 3 * patch**2), "image_grid_hw": torch.tensor([[4, 6]] * 2)}
+    flat, grid = {"pixel_values": torch.randn(2 * 24, 3 * patch**2)}, torch.tensor([[1, 4, 6]] * 2)
+    yield flat | {"image_grid_hw": grid[:, 1:]}
+    yield flat | {"image_grid_thw": grid, "image_merge_sizes": torch.tensor([2, 2])}
+    yield {"pixel_values": torch.randn(1, 3, patch, 2 * 96 * patch), "target_sizes": torch.tensor([[8, 12]] * 2)}
+    crops = {  # one crop for each image, of which 20 patches are pooled into 5 tokens
+        "pixel_values": torch.randn(2, (side // patch) ** 2, 3 * patch**2),
+        "image_token_pooling": torch.arange(20).view(5, 4).repeat(2, 1),
+        "image_grids": torch.tensor([[1, 1, 2, 2]] * 2),
+        "image_num_crops": torch.tensor([1, 1]),
+    }
+    yield crops
+    yield crops | {"image_position_ids": torch.cartesian_prod(*[torch.arange(side // patch)] * 2).expand(2, -1, -1)}
     places = torch.cartesian_prod(torch.arange(6), torch.arange(6)).expand(2, -1, -1)
     yield {"pixel_values": torch.rand(2, 36, 3 * patch**2), "image_position_ids": places}
     yield {
@@ -125,6 +138,7 @@ def _images(config: Any) -> Iterator[Inputs]:
     for size in (min(side, 12 * patch), side):
         pixels, sizes = torch.randn(2, 3, size, size), torch.tensor([[size, size]] * 2)
         yield {"pixel_values": pixels[:, None], "pixel_attention_mask": torch.ones(2, 1, size, size, dtype=torch.bool)}
+        yield {"pixel_values": pixels[:, None], "pixel_attention_mask": torch.ones(2, 1, dtype=torch.bool)}
         yield {"pixel_values": pixels, "image_sizes": sizes}
         yield {"pixel_values": pixels}
     if pinpoints := getattr(config, "image_grid_pinpoints", None):
@@ -138,8 +152,7 @@ def _videos(config: Any) -> Iterator[Inputs]:
 
 
 def _sounds(config: Any) -> Iterator[Inputs]:
-    names = ("num_mel_bins", "input_feat_size", "feature_size")
-    bins = next((n for name in names if (n := getattr(config.audio_config, name, None))), 128)
+    bins = _field(config.audio_config, "num_mel_bins", "input_feat_size", "feature_size") or 128
     features, mask = torch.randn(2, 64, bins), torch.ones(2, 64, dtype=torch.bool)
     yield {"input_features": features, "input_features_mask": mask}
     yield {"input_features": features.mT.contiguous(), "feature_attention_mask": mask.int()}

@@ -97,11 +97,11 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int]) -
     def shrunk(key: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [shrunk(key, item) for item in value]
-        if type(value) is int and "feature_layer" in key:
+        if type(value) is int and re.search("feature_layer|insert_layer", key):
             return max(-2, min(value, 1))
         if type(value) is not int or value <= 0:
             return value
-        if re.search(r"(token_(id|ids|index)|_index)$", key) and "layer" not in key:
+        if re.search(r"(token_ids|_id|_index)$", key) and "layer" not in key:
             return value if value < 3 else specials.setdefault(value, FIRST_SPECIAL + len(specials))
         if "vocab" in key and "offset" not in key:
             return min(value, VOCABULARY)
