@@ -66,6 +66,11 @@ class Anatomy:
         return self.chain[-1]
 
     @property
+    def keys(self) -> Mapping[str, Any]:
+        """The arguments that the Hugging Face model names."""
+        return parameters(self.outer.forward)
+
+    @property
     def head(self) -> nn.Module | None:
         return _head(self.outer)
 

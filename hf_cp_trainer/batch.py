@@ -1,6 +1,6 @@
 """Checking a batch, and turning its keys into those that any model understands."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -36,6 +36,14 @@ def documents_of(batch: Mapping[str, Any]) -> Documents:
     if tokens is None:
         raise ValueError("The batch has neither `input_ids` nor `inputs_embeds`. Give exactly one of them.")
     return read_documents(batch, (tokens.shape[0], tokens.shape[1]))
+
+
+def set_aside(batch: Mapping[str, Any], accepted: Container[str]) -> tuple[Batch, Batch]:
+    """Part a batch from the `padding_mask` of its sound, which some audio models name among their `accepted` keys."""
+    mask, tokens = batch.get("padding_mask"), tokens_of(batch)
+    if "padding_mask" in accepted and mask is not None and tokens is not None and mask.shape != tokens.shape[:2]:
+        return {key: value for key, value in batch.items() if key != "padding_mask"}, {"padding_mask": mask}
+    return dict(batch), {}
 
 
 def shift(labels: Tensor, fill: int = IGNORE) -> Tensor:

@@ -19,7 +19,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from . import attention, guard, mixers, positions, upstream
 from .anatomy import Anatomy, named
-from .batch import IGNORE, Batch, documents_of, mask_labels, model_inputs, shift, targets_of
+from .batch import IGNORE, Batch, documents_of, mask_labels, model_inputs, set_aside, shift, targets_of
 from .chunks import chunked_mlps
 from .cut import Call, Cut
 from .deferred import Deferred
@@ -83,12 +83,13 @@ class Boundary:
         """Return a copy of the batch in which the labels alone say what is scored."""
         if not _has_tokens(batch):
             return dict(batch)
+        batch, aside = set_aside(batch, self.anatomy.keys)
         documents = documents_of(batch)
         if self.anatomy.is_language_model and getattr(batch.get("labels"), "ndim", 2) == 2:
-            return mask_labels(batch, documents, score_padding=not self.anatomy.family.inline_loss)
-        if batch.get("loss_mask") is None or batch.get("labels") is None:
-            return dict(batch)
-        return mask_labels(batch, replace(documents, starts=torch.zeros_like(documents.starts)))
+            batch = mask_labels(batch, documents, score_padding=not self.anatomy.family.inline_loss)
+        elif batch.get("loss_mask") is not None and batch.get("labels") is not None:
+            batch = mask_labels(batch, replace(documents, starts=torch.zeros_like(documents.starts)))
+        return batch | aside
 
     def _entry(self, module: nn.Module) -> Callable[..., Any]:
         forward, is_decoder = module.forward, module is self.anatomy.decoder
@@ -127,9 +128,9 @@ class Boundary:
                     "The ranks of a CP group called the model with different `input_ids`. Change the batch in the "
                     "collator, or draw only from the global generators of torch, NumPy or `random`."
                 )
-            batch = self.labelled(batch)
+            batch, aside = set_aside(self.labelled(batch), anatomy.keys)
             call = Call(documents_of(batch))
-            batch = model_inputs(batch, call.documents, lockstep.device)
+            batch = model_inputs(batch, call.documents, lockstep.device) | aside
             if module in anatomy.wrappers:
                 batch, _ = merge_media([module], batch, call.documents, mesh.replicas.size == 1)
         if module in anatomy.wrappers:  # each call that it makes is read on its own
@@ -143,11 +144,8 @@ class Boundary:
                 with self.session.autocast():
                     batch, call.documents = merge_media(below, batch, call.documents, mesh.replicas.size == 1)
                 stack.enter_context(positions.mrope_on_host(below, batch, anatomy.towers().values()))
-                rope = [model for model in below if hasattr(type(model), "compute_3d_position_ids")]
-                if rope and positions.needs_mrope(rope[-1], batch, call.documents):
-                    stack.enter_context(
-                        positions.mrope_by_document(rope[-1], call.documents, batch.pop("position_ids"))
-                    )
+                if rope := positions.mrope_owner(below, batch, call.documents):
+                    stack.enter_context(positions.mrope_by_document(rope, call.documents, batch.pop("position_ids")))
                     batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
                 # A user's `forward` might read the features again.
                 if embeds is None and all(type(m).forward.__module__.startswith(LIBRARIES) for m in below):

@@ -1,6 +1,6 @@
 """Position encodings that look at the whole sequence."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from . import upstream
 from .anatomy import named, parameters
 from .documents import Documents
+from .errors import UnsupportedError
 from .layout import upload
 from .plan import Active, Plan
 from .replicas import fingerprint
@@ -18,15 +19,26 @@ from .replicas import fingerprint
 TEXT_KEYS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "mm_token_type_ids"}
 
 
-def needs_mrope(model: Any, batch: Mapping[str, Any], documents: Documents) -> bool:
-    """Whether the batch is flattened, has media, and has positions that only count each document's tokens."""
+def mrope_owner(modules: Sequence[nn.Module], batch: Mapping[str, Any], documents: Documents) -> nn.Module | None:
+    """Return the module that must compute mRoPE for a flattened batch with media, whose positions only count tokens."""
     positions = batch.get("position_ids")
-    media_keys = parameters(model.compute_3d_position_ids).keys() - TEXT_KEYS
-    has_media = any(isinstance(batch.get(key), Tensor) for key in media_keys)
     flattened = documents.packed or (len(documents.real) == 1 and bool(documents.real.all()))
-    if positions is None or positions.ndim != 2 or batch.get("input_ids") is None or not (has_media and flattened):
-        return False
-    return documents.packed or bool((positions.cpu() == documents.offsets).all())
+    if positions is None or positions.ndim != 2 or batch.get("input_ids") is None or not flattened:
+        return None
+
+    def given_media(method: str) -> nn.Module | None:
+        owner = next((module for module in modules[::-1] if hasattr(type(module), method)), None)
+        keys = parameters(getattr(type(owner), method)).keys() - TEXT_KEYS if owner else ()
+        return owner if any(isinstance(batch.get(key), Tensor) for key in keys) else None
+
+    if owner := given_media("compute_3d_position_ids"):
+        return owner if documents.packed or bool((positions.cpu() == documents.offsets).all()) else None
+    if documents.packed and (owner := given_media("get_rope_index")):
+        raise UnsupportedError(
+            f"{type(owner).__name__} has no `compute_3d_position_ids`, so its mRoPE positions cannot be computed for "
+            "each packed document. Give 3-row `position_ids`, or do not pack."
+        )
+    return None
 
 
 @contextmanager

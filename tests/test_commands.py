@@ -17,6 +17,8 @@ import hf_cp_trainer
 from hf_cp_trainer import cli
 from hf_cp_trainer.attention.route import Route
 from hf_cp_trainer.collectives import Group
+from hf_cp_trainer.proof.samples import make_sample
+from hf_cp_trainer.proof.shrink import small_model
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "benchmarks"))
 
@@ -42,6 +44,18 @@ def test_packed_mrope_whatever_the_medias_keys_are_called():
     )
     status, report = command(config, "verify model --json --packed")
     assert (status, report["media"]) == (0, ["image"]), report
+
+
+@on_ranks(1)
+def test_an_audio_models_own_padding_mask_reaches_it():
+    status, report = command(transformers.OmniASRConfig(), "verify model --json")
+    assert (status, report["media"]) == (0, ["audio"]), report
+
+
+@pytest.mark.parametrize(("name", "media"), [("llava", ["image"]), ("qwen2_audio", ["audio"])])
+@on_ranks(1)
+def test_verify_shows_media_to_a_config_that_is_small_already(name, media):
+    assert make_sample(small_model(FAMILIES[name].build().config)).media == media
 
 
 @on_ranks(1)

@@ -178,3 +178,12 @@ def test_collator_packs_rows_with_and_without_media():
         | {"pixel_values": batch["pixel_values"][32:], "image_grid_thw": batch["image_grid_thw"][2:]},
     ]
     check("qwen3_5", [PackingCollator()(examples)], examples)
+
+
+@on_ranks(2)
+def test_packed_media_are_refused_if_mrope_cannot_be_computed_by_document():
+    model, batch = FAMILIES["qwen3_vl"].build(), FAMILIES["qwen3_vl"].batch(0, 61)
+    del type(model.model).compute_3d_position_ids
+    row = {key: x.view(1, -1) if x.shape == batch["input_ids"].shape else x for key, x in batch.items()}
+    with pytest.raises(ValueError, match="Give 3-row `position_ids`"):
+        train_step(model, [row | {"position_ids": torch.arange(61).repeat(1, 2)}])

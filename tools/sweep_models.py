@@ -130,7 +130,8 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         table("Media", {name: ", ".join(result["media"]) for name, result in exact.items() if result["media"]}),
         "## Exact, checked with text",
         ", ".join(f"`{name}`" for name in text_only if name not in takes_images),
-        "These also take media, in a layout that `verify` cannot make from a config:",
+        "These also take media, in a layout that `verify` cannot make from a config. Those that bring media into "
+        "their decoder, as `mllama` does by cross-attention, are refused when a batch has any.",
         ", ".join(f"`{name}`" for name in text_only if name in takes_images),
         *(["## Exact, but not with packed rows", table("Reason", unpacked)] if unpacked else []),
         "## Refused",

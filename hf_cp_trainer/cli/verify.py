@@ -30,5 +30,7 @@ def run(config: Any, args: argparse.Namespace) -> int:
     else:
         size = "the real weights" if args.weights else "a small random model"
         print(f"{args.model} ({config.model_type}): {size}, cp={args.cp}, dp={args.dp}, {', '.join(['text', *media])}")
+        if not media and {"vision_config", "audio_config"} & config.sub_configs.keys():
+            print("The layout of its media is not known. To check those too, give `verify` a batch in Python.")
         print(report)
     return EXIT_STATUS[report.verdict]

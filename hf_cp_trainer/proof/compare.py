@@ -14,7 +14,8 @@ from accelerate import ParallelismConfig
 from torch import Tensor, nn
 
 from .. import upstream
-from ..batch import IGNORE, Batch, documents_of, mask_labels, model_inputs, shift, targets_of
+from ..anatomy import parameters
+from ..batch import IGNORE, Batch, documents_of, mask_labels, model_inputs, set_aside, shift, targets_of
 from ..config import ContextParallelConfig
 from ..errors import UnsupportedError
 from ..trainer import ContextParallelTrainer
@@ -86,7 +87,7 @@ def verify(
         raise RuntimeError("`verify` forks. Call it in a plain `python` process, before anything has used a GPU.")
     if targets_of(batch) is None:
         raise ValueError("The batch has no `labels`, so there is no loss to compare.")
-    plain_step = partial(_plain_step, model, reference or _apart(batch))
+    plain_step = partial(_plain_step, model, reference or _apart(model, batch))
     try:
         (want,) = run_ranks(1, plain_step, timeout)
     except RankError as error:
@@ -102,10 +103,15 @@ def verify(
     return report
 
 
-def _apart(batch: Mapping[str, Any]) -> list[Batch]:
+def _outer(model: nn.Module) -> Any:
+    return next((module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)), model)
+
+
+def _apart(model: nn.Module, batch: Mapping[str, Any]) -> list[Batch]:
     """Rewrite the batch for the plain model, with each packed document on its own."""
+    batch, aside = set_aside(batch, parameters(_outer(model).forward))
     documents = documents_of(batch)
-    plain = model_inputs(mask_labels(batch, documents), documents, torch.device("cpu"))
+    plain = model_inputs(mask_labels(batch, documents), documents, torch.device("cpu")) | aside
     if (targets := plain.pop("shift_labels", None)) is not None:
         plain["labels"] = shift(targets.flip(1)).flip(1)
     if not documents.packed:
@@ -151,8 +157,7 @@ def _plain_step(model: nn.Module, batches: Sequence[Mapping[str, Any]], nudge: b
     _make_repeatable(model)
     for parameter in model.parameters() if nudge else ():  # by about its last bit
         parameter.data = parameter.data * (1 + 1e-7 * torch.randn_like(parameter))
-    outer = next(module for module in model.modules() if isinstance(module, transformers.PreTrainedModel))
-    with upstream.attention_replaced(outer.config.get_text_config(), "eager"):
+    with upstream.attention_replaced(_outer(model).config.get_text_config(), "eager"):
         counts = [int((batch["labels"][:, 1:] != IGNORE).sum()) for batch in batches]
         scored = [(batch, count / sum(counts)) for batch, count in zip(batches, counts, strict=True) if count]
         loss = torch.stack([model(**batch)["loss"] * share for batch, share in scored]).sum()

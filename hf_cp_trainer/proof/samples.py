@@ -1,5 +1,6 @@
 """A random batch for a model, made from its config alone, with media where one of the usual layouts fits."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -60,7 +61,12 @@ def _token(config: Any, kind: str, part: str = "") -> int | None:
 
 
 def _count_features(model: Any, kind: str, inputs: Inputs) -> int:
-    method = getattr(model.base_model, f"get_{kind}_features", None) or getattr(model, f"get_{kind}_features")
+    method = _field(model.base_model, f"get_{kind}_features") or _field(model, f"get_{kind}_features")
+    if method is None:  # the error about too few placeholders has the count
+        try:
+            model(**_assemble(model, {kind: (inputs, 2)}).batch)
+        except ValueError as error:
+            return int(re.findall(r"features: (\d+)", str(error))[0])
     names = parameters(method)
     first, *others = inputs
     output = method(inputs[first], **{key: inputs[key] for key in others if key in names}, return_dict=True)
@@ -152,7 +158,13 @@ def _videos(config: Any) -> Iterator[Inputs]:
 
 
 def _sounds(config: Any) -> Iterator[Inputs]:
-    bins = _field(config.audio_config, "num_mel_bins", "input_feat_size", "feature_size") or 128
-    features, mask = torch.randn(2, 64, bins), torch.ones(2, 64, dtype=torch.bool)
-    yield {"input_features": features, "input_features_mask": mask}
-    yield {"input_features": features.mT.contiguous(), "feature_attention_mask": mask.int()}
+    for shape in ((2, 6400), (2, 1, 6400)):
+        yield {"input_values": torch.randn(shape), "padding_mask": torch.ones(2, 6400, dtype=torch.bool)}
+    tower = _field(config, "audio_config", "encoder_config")
+    bins = _field(tower, "num_mel_bins", "input_feat_size", "feature_size", "input_dim") or 128
+    for frames in (64, 100, 2 * (_field(tower, "max_source_positions") or 1500)):  # Whisper's takes only its own length
+        features, mask = torch.randn(2, frames, bins), torch.ones(2, frames, dtype=torch.bool)
+        for x in (features, features.mT.contiguous()):
+            yield {"input_features": x, "input_features_mask": mask}
+            yield {"input_features": x, "feature_attention_mask": mask.int()}
+            yield {"input_features": x}

@@ -25,13 +25,15 @@ Fields = dict[str, Any]
 
 
 def auto_class(config: Any) -> Any:
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        if type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
-            return transformers.AutoModelForMultimodalLM
-        raise ValueError(f"`{config.model_type}` is not a language model. For other models, call `verify` in Python.")
-    return transformers.AutoModelForCausalLM
+    for mapping, auto in (
+        (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.AutoModelForImageTextToText),
+        (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
+        (transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING, transformers.AutoModelForMultimodalLM),
+        (transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.AutoModelForSeq2SeqLM),  # some audio models
+    ):
+        if type(config) in mapping:
+            return auto
+    raise ValueError(f"`{config.model_type}` is not a language model. For other models, call `verify` in Python.")
 
 
 def skeleton(config: Any) -> Any:
@@ -47,11 +49,14 @@ def small_model(config: Any) -> Any:
     widths = {old: new for section in sections[::-1] for old, new in _new_width(section).items()}
     text = config.get_text_config()
     widths |= _new_width(text.to_dict())
-    specials: dict[int, int] = {}
+    vocabulary = getattr(text, "vocab_size", None) or 0
+    specials = {token: token for token in range(vocabulary)} if vocabulary <= VOCABULARY else {}
     for section in sections:
         _narrow(section, widths, specials)
     for section, text_width in product(sections, _new_width(text.to_dict()).values()):
-        section |= {key: text_width for key in ("out_hidden_size", "text_hidden_size") if section.get(key)}
+        section |= {
+            key: text_width for key in ("out_hidden_size", "text_hidden_size", "output_dim") if section.get(key)
+        }
     for section in sections:
         if section.get("model_type") != text.model_type:
             _shorten(section, 2)
