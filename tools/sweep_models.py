@@ -120,7 +120,8 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         return table("Reason", {name: first_sentence(result["reason"]) for name, result in named(verdict).items()})
 
     counts, exact = Counter(result["verdict"] for result in results.values()), named("exact")
-    takes_images = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    listed = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    takes_images = {name for name in listed if transformers.CONFIG_MAPPING[name].sub_configs}
     text_only = [name for name, result in exact.items() if not result["media"]]
     unpacked = {name: first_sentence(result["packed"]) for name, result in exact.items() if result["packed"]}
     totals = {"unchecked": counts["not checkable"]} | {key: counts[key] for key in ("exact", "refused", "wrong")}
