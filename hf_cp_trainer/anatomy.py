@@ -13,6 +13,8 @@ from . import upstream
 from .errors import UnsupportedError
 from .families import Family, family_of
 
+LIBRARIES = ("torch", "transformers", "accelerate", "peft", "timm", "liger_kernel", "bitsandbytes", "torchao")
+
 
 @dataclass(frozen=True)
 class Anatomy:
@@ -82,6 +84,11 @@ class Anatomy:
             return None
 
     @property
+    def custom(self) -> list[nn.Module]:
+        """The modules of the chain whose `forward` is the user's."""
+        return [module for module in self.chain if not is_library_code(type(module).forward)]
+
+    @property
     def wrappers(self) -> list[nn.Module]:
         """The user's own modules around the model. What they do with labels and outputs is unknown."""
         above = self.chain[: self.chain.index(self.outer)]
@@ -108,6 +115,10 @@ class Anatomy:
         holders = self.chain if self.family.embed else self.chain[:-1]
         children = {name: child for module in holders for name, child in module.named_children() if child not in text}
         return {name: child for name, child in children.items() if next(child.parameters(), None) is not None}
+
+
+def is_library_code(function: Callable[..., Any]) -> bool:
+    return upstream.origin(function).split(".")[0] in LIBRARIES
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from .documents import PACKING_KEYS, Documents, read_documents
 
 IGNORE = -100
-OWN_KEYS = ("loss_mask", "padding_mask", *PACKING_KEYS)  # read here, and never shown to the model
+OWN_KEYS = ("loss_mask", "padding_mask", *PACKING_KEYS)  # read here, and not shown to transformers' models
 # What our own padding holds. Every other key repeats its row's last token, which is always a valid value.
 FILLS = {"labels": IGNORE, "shift_labels": IGNORE, "attention_mask": 0, "loss_mask": 0, "padding_mask": True}
 
@@ -46,6 +46,15 @@ def set_aside(batch: Mapping[str, Any], accepted: Container[str]) -> tuple[Batch
     return dict(batch), {}
 
 
+def check_range(name: str, ids: Tensor, size: int | None) -> None:
+    """On a GPU, the kernel that met such a value would end the process."""
+    if size and len(wrong := ids[(ids < 0) | (ids >= size)]):
+        raise ValueError(
+            f"`{name}` holds {wrong[0].item()}, which is outside the model's vocabulary of {size}. Use the model's own "
+            "tokenizer or call `resize_token_embeddings`, and give -100 as the label of a token that is not scored."
+        )
+
+
 def shift(labels: Tensor, fill: int = IGNORE) -> Tensor:
     """Align each label with the token that predicts it."""
     return F.pad(labels[:, 1:], (0, 1), value=fill)
@@ -65,6 +74,8 @@ def mask_labels(batch: Mapping[str, Any], documents: Documents, score_padding: b
     """
     out = dict(batch)
     hidden = documents.starts
+    if documents.packed:  # nor is the first document scored from left padding
+        hidden = hidden | ((documents.offsets == 0) & ~documents.real[:, :1])
     if not score_padding or any(batch.get(key) is not None for key in OWN_KEYS if key != "loss_mask"):
         hidden = hidden | ~documents.real
     for name in ("labels", "shift_labels", "loss_mask"):

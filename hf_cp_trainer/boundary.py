@@ -4,6 +4,7 @@ Every module from the trainer's model down to the decoder can be the entry of a 
 model or only its backbone. The outermost one reads the batch and sets the call up.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,26 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedModel
-from transformers.loss.loss_utils import ForCausalLMLoss
-from transformers.modeling_outputs import CausalLMOutput
 
 from . import attention, guard, mixers, positions, upstream
-from .anatomy import Anatomy, named
-from .batch import IGNORE, Batch, documents_of, mask_labels, model_inputs, set_aside, shift, targets_of
+from .anatomy import Anatomy, named, source_of
+from .batch import OWN_KEYS, Batch, documents_of, mask_labels, model_inputs, set_aside, targets_of, tokens_of
 from .chunks import chunked_mlps
-from .cut import Call, Cut
-from .deferred import Deferred
-from .errors import agree, is_shareable, together
-from .loss import sharded_loss
+from .cut import CACHE_KEYS, CACHE_REFUSAL, Call, Cut
+from .errors import UnsupportedError, agree, is_shareable, together
 from .media import Towers
 from .merge import merge_media
 from .replicas import differ
+from .scoring import COUNT, run_with_loss
 from .session import Session
 from .sharding import check_same_media
 from .tower_kernels import tuned_towers
-
-LIBRARIES = ("transformers.", "peft.")
 
 
 class Boundary:
@@ -42,10 +37,12 @@ class Boundary:
         self._cut = Cut(self.anatomy, session)
         self._call: Call | None = None
         self._patches = ExitStack()
+        self._cache_asked = False  # by an earlier call of this step
 
     @contextmanager
     def open(self) -> Iterator[None]:
         """Shard the model's calls, forward and backward, and undo everything on the way out."""
+        self._cache_asked = False
         with self._patches:
             self._patch()
             try:
@@ -67,9 +64,17 @@ class Boundary:
             enter(upstream.patched(module, "forward", self._entry(module)))
             if hasattr(type(module), "generate"):
                 enter(upstream.patched(module, "generate", partial(self._generate, module)))
-        if (table := anatomy.embedding) is not None:  # a custom loss may embed tokens before it calls the model
-            embed = partial(upstream.call_with_hooks, table)
-            enter(upstream.calls_replaced(table, lambda *a, **k: self._in_root(table, partial(embed, *a, **k))))
+        enter(anatomy.model.register_forward_pre_hook(_count_as_number, prepend=True, with_kwargs=True))
+        for part in (
+            anatomy.embedding,
+            *anatomy.towers().values(),
+        ):  # a custom loss may embed before it calls the model
+            if part is not None:
+                enter(upstream.calls_replaced(part, partial(self._call_part, part)))
+
+    def _call_part(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        run = partial(upstream.call_with_hooks, part, *args, **kwargs)
+        return run() if self._call or upstream.in_backward() else self._in_root(part, run)
 
     def _generate(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         """Every rank generates on its own, with the ordinary model."""
@@ -79,13 +84,20 @@ class Boundary:
         finally:
             self._patch()
 
+    def shifts(self, batch: Mapping[str, Any]) -> bool:
+        """Whether the batch's labels are next-token targets. The user's `forward` may take others."""
+        labels, tokens = batch.get("labels"), tokens_of(batch)
+        if self.anatomy.custom and isinstance(labels, Tensor) and tokens is not None:
+            return self.anatomy.is_language_model and labels.shape == tokens.shape[:2]
+        return self.anatomy.is_language_model and getattr(labels, "ndim", 2) == 2
+
     def labelled(self, batch: Mapping[str, Any]) -> Batch:
         """Return a copy of the batch in which the labels alone say what is scored."""
         if not _has_tokens(batch):
             return dict(batch)
         batch, aside = set_aside(batch, self.anatomy.keys)
         documents = documents_of(batch)
-        if self.anatomy.is_language_model and getattr(batch.get("labels"), "ndim", 2) == 2:
+        if self.shifts(batch):
             batch = mask_labels(batch, documents, score_padding=not self.anatomy.family.inline_loss)
         elif batch.get("loss_mask") is not None and batch.get("labels") is not None:
             batch = mask_labels(batch, replace(documents, starts=torch.zeros_like(documents.starts)))
@@ -128,8 +140,11 @@ class Boundary:
                     "The ranks of a CP group called the model with different `input_ids`. Change the batch in the "
                     "collator, or draw only from the global generators of torch, NumPy or `random`."
                 )
+            self._refuse_cache(batch)
             batch, aside = set_aside(self.labelled(batch), anatomy.keys)
             call = Call(documents_of(batch))
+            sources = " ".join(source_of(type(m).forward) for m in below[:-1] if m in anatomy.custom)
+            aside |= {key: batch[key] for key in OWN_KEYS if key in batch and re.search(rf"\b{key}\b", sources)}
             batch = model_inputs(batch, call.documents, lockstep.device) | aside
             if module in anatomy.wrappers:
                 batch, _ = merge_media([module], batch, call.documents, mesh.replicas.size == 1)
@@ -147,11 +162,11 @@ class Boundary:
                 if rope := positions.mrope_owner(below, batch, call.documents):
                     stack.enter_context(positions.mrope_by_document(rope, call.documents, batch.pop("position_ids")))
                     batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
-                # A user's `forward` might read the features again.
-                if embeds is None and all(type(m).forward.__module__.startswith(LIBRARIES) for m in below):
+                if embeds is None and set(below).isdisjoint(anatomy.custom):  # which might read the features again
                     call.whole_rows = towers.features
-                if anatomy.has_standard_loss and targets_of(batch) is not None:
-                    return self._with_loss(module, forward, batch, call)
+                if anatomy.has_standard_loss and self.shifts(batch) and targets_of(batch) is not None:
+                    call.defer = self.session.loss_only and module is anatomy.model
+                    return run_with_loss(anatomy, self.session, forward, batch, call)
                 return forward(**batch)
         except Exception as error:
             if not call.met and is_shareable(error):
@@ -160,66 +175,18 @@ class Boundary:
         finally:
             self._call = None
 
-    def _with_loss(self, module: nn.Module, forward: Callable[..., Any], batch: Batch, call: Call) -> Any:
-        """Run a call that has labels. Divide its loss by the step's token count, whatever the model makes of that."""
-        anatomy, targets = self.anatomy, targets_of(batch)
-        head: Any = anatomy.head
-        assert head is not None and targets is not None
-        count = None if anatomy.reads_token_count else batch.pop("num_items_in_batch", None)
-        if batch.get("shift_labels") is not None:  # models compute no loss without `labels`, and some read only them
-            batch |= {"labels": shift(targets.flip(1)).flip(1), "shift_labels": targets.contiguous()}
-        call.defer = self.session.loss_only and module is anatomy.model and hasattr(head, "weight")
-        call.scores_padding = bool(((targets.cpu() != IGNORE) & ~call.documents.real).any())
-        used = []
-
-        def loss_function(logits: Tensor, labels: Tensor, vocab_size: int, *args: Any, **kwargs: Any) -> Tensor:
-            used.append(True)
-            given = named(ForCausalLMLoss, (logits, labels, vocab_size, *args), kwargs) or {}
-            if count is not None:
-                given["num_items_in_batch"] = count
-            if not isinstance(logits, Deferred) or logits.head is None or logits.whole is not None:
-                return ForCausalLMLoss(**given)
-            ignore, wanted = given.get("ignore_index", IGNORE), given.get("shift_labels")
-            wanted = shift(labels, ignore) if wanted is None else wanted
-            return sharded_loss(logits, wanted, given.get("num_items_in_batch"), ignore)
-
-        def project(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if isinstance(hidden, Deferred) and hidden.head is None and hidden.whole is None and not (args or kwargs):
-                return hidden.through(head, getattr(head, "out_features", None) or head.weight.shape[0])
-            return upstream.call_with_hooks(
-                head, hidden.resolve() if isinstance(hidden, Deferred) else hidden, *args, **kwargs
-            )
-
-        with ExitStack() as stack:
-            for model in anatomy.chain:
-                if isinstance(model, PreTrainedModel) and upstream.has_standard_loss(model):
-                    stack.enter_context(upstream.loss_function_replaced(model, loss_function))
-            if not call.defer:
-                return _rescaled(forward(**batch), targets, None if used else count)
-            stack.enter_context(upstream.calls_replaced(head, project))
-            if anatomy.family.inline_loss:
-                logits = forward(**batch | {"labels": None}).logits
-                return CausalLMOutput(
-                    loss=loss_function(logits, batch["labels"], logits.shape[-1], shift_labels=targets)
-                )
-            output = _rescaled(forward(**batch), targets, None if used else count)
-        # Nothing deferred may leave the call: FSDP2 would have resharded the head by the time that it is read.
-        if isinstance(output, Mapping):
-            return CausalLMOutput(loss=output["loss"]) if "loss" in output else dict.fromkeys(output)
-        return (output[0],)
+    def _refuse_cache(self, batch: Batch) -> None:
+        """No call of a step fills a cache, so one that continued from it would miss the earlier tokens."""
+        if any(key in batch and (self._cache_asked or batch[key] is not None) for key in CACHE_KEYS):
+            raise UnsupportedError(CACHE_REFUSAL)
+        self._cache_asked |= bool(batch.get("use_cache"))
 
 
 def _has_tokens(batch: Mapping[str, Any]) -> bool:
     return batch.get("input_ids") is not None or batch.get("inputs_embeds") is not None
 
 
-def _rescaled(output: Any, targets: Tensor, count: Tensor | float | None) -> Any:
-    """Turn a loss that the model computed itself, a mean over this batch, into this batch's part of the step's mean."""
-    if count is None or (isinstance(output, Mapping) and output.get("loss") is None):
-        return output
-    loss, here = output["loss" if isinstance(output, Mapping) else 0], (targets != IGNORE).sum()
-    loss = loss.where(here > 0, 0) * (here / count)
-    if not isinstance(output, Mapping):
-        return (loss, *output[1:])
-    output["loss"] = loss  # type: ignore[index]
-    return output
+def _count_as_number(_: nn.Module, args: tuple, kwargs: Batch) -> tuple[tuple, Batch]:
+    """The replicas' mean count may be a fraction, and FSDP2 would round such a tensor to bf16."""
+    count = kwargs.get(COUNT)
+    return args, kwargs | ({COUNT: count.item()} if isinstance(count, Tensor) and count.is_floating_point() else {})

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import StateDictType
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import Trainer
@@ -28,8 +28,8 @@ class PortableCheckpoints(Trainer):
             super().save_model(output_dir, _internal_call)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        if self.is_fsdp_enabled and self._cp_is_other_kind(resume_from_checkpoint):  # while the model is still whole
-            with patched(self, "is_fsdp_enabled", False):
+        if self.is_fsdp_enabled and self._cp_is_other_kind(resume_from_checkpoint):
+            with patched(self, "is_fsdp_enabled", False), self.model.register_load_state_dict_pre_hook(_place_weights):
                 super()._load_from_checkpoint(resume_from_checkpoint)
         return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
@@ -75,8 +75,15 @@ class PortableCheckpoints(Trainer):
         return checkpoint is not None and any(Path(checkpoint).glob(f"{FSDP_WEIGHTS}*")) != self.is_fsdp_enabled
 
 
+def _place_weights(model: nn.Module, weights: dict[str, Any], *_: Any) -> None:
+    """For a model that an evaluation has sharded already."""
+    for name, own in model.state_dict().items():
+        if name in weights and isinstance(own, DTensor):
+            weights[name] = _placed(weights[name], own)
+
+
 def _placed(value: Any, parameter: Tensor) -> Any:
-    """Shard a whole tensor of optimizer state as its parameter is, without communication."""
+    """Shard a whole tensor as its parameter is, without communication."""
     if type(value) is not Tensor:
         return value
     if isinstance(parameter, DTensor) and value.shape == parameter.shape:

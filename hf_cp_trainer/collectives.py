@@ -91,7 +91,7 @@ class Group:
         """Return the first rank's `x` on this group's device. `x` may be overwritten."""
         x = x.to(self.device).contiguous()
         if self.size > 1 and x.numel():
-            dist.broadcast(x.view(-1).view(torch.uint8), group=self.handle, group_src=0)
+            dist.broadcast(as_bytes(x), group=self.handle, group_src=0)
         return x
 
     def broadcast_object(self, value: Any) -> Any:
@@ -138,6 +138,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         return ctx.adjoint(grads[0]), None, None
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    """A view of a contiguous tensor, which may have any stride if it has one element."""
+    return x.as_strided([x.numel()], [1]).view(torch.uint8)
 
 
 def pad_rows(x: Tensor, rows: int, value: float = 0.0) -> Tensor:

@@ -1,6 +1,6 @@
 """The decoder's edge: whole rows go in, this rank's tokens run through the layers, and whole rows come out."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +12,7 @@ from torch import Tensor
 from . import attention, guard, memory, upstream
 from .anatomy import Anatomy, accepts, parameters
 from .attention.masks import Mask
-from .batch import FILLS, Batch, documents_of, tokens_of
+from .batch import FILLS, OWN_KEYS, Batch, check_range, documents_of, tokens_of
 from .collectives import Group
 from .deferred import Deferred
 from .documents import Documents
@@ -22,6 +22,10 @@ from .plan import Plan, activate
 from .session import Session
 
 CACHE_KEYS = ("cache", "past_key_values", "cache_params")
+CACHE_REFUSAL = (
+    "The model got a cache inside a context-parallel step, where none is filled. Give it the whole row, use "
+    "`generate()`, or run it outside the step."
+)
 
 
 @dataclass
@@ -46,10 +50,11 @@ class Cut:
         if anatomy.family.embed:
             inputs = dict(anatomy.family.embed(anatomy.decoder, inputs))
         plan = self._plan(forward, call, inputs)
+        inputs = {key: value for key, value in inputs.items() if key not in OWN_KEYS}  # the plan holds what they say
         spare = memory.spare_bytes(session, anatomy, plan.layout.rows * plan.layout.local)
         call.met = True
         plan.keep_bytes = agree(mesh.lockstep(anatomy.model), offer=spare)
-        if self.positions_skip_padding is None:
+        if first := self.positions_skip_padding is None:
             self.positions_skip_padding = self._probe(forward, plan)
         local = self._cut(forward, plan, inputs)
         plan.passed_keys = frozenset(local)
@@ -60,21 +65,28 @@ class Cut:
             activate(plan),
             upstream.checkpoints_bound(anatomy.decoder.modules(), plan.bind),
             session.own_randomness(anatomy.decoder.training),
+            guard.changing_hooks(anatomy.decoder if first and mesh.cp.size > 1 else None) as hooks,
         ):
             for mask in upstream.tree_leaves(local.get("attention_mask")):
                 if isinstance(mask, Mask):
                     attention.prepare_route(mask, plan)
-            return self._restore(forward(**local), plan, call)
+            output = self._restore(forward(**local), plan, call)
+        if first and not mesh.lockstep(anatomy.model).least([not hooks])[0]:
+            self.positions_skip_padding = None  # so that a refusal is repeated
+            self.positions_skip_padding = self._probe(forward, plan, hooks)
+        return output
 
     def _plan(self, forward: Callable[..., Any], call: Call, inputs: Batch) -> Plan:
         name, tokens, session = type(self.anatomy.decoder).__name__, tokens_of(inputs), self.session
         assert tokens is not None
-        for key in CACHE_KEYS:
-            if (cache := inputs.pop(key, None)) is not None and cache.get_seq_length():
-                raise UnsupportedError(
-                    f"{name} got a filled cache inside a context-parallel step. Use `generate()`, or run the model "
-                    "outside the step."
-                )
+        for key in CACHE_KEYS:  # some models make an empty one for their decoder
+            if (cache := inputs.pop(key, None)) is not None and (cache.get_seq_length() or call.met):
+                raise UnsupportedError(CACHE_REFUSAL)
+        decoder, table = self.anatomy.decoder, self.anatomy.embedding
+        if tokens.ndim == 2 and decoder not in self.anatomy.custom:
+            check_range("input_ids", tokens, getattr(table, "num_embeddings", None))
+        if vars(decoder).get("layerdrop") and decoder.training and session.mesh.cp.size > 1:
+            raise UnsupportedError(f"With `layerdrop`, the ranks would skip different layers of {name}. Set it to 0.")
         if inputs.get("output_attentions") or getattr(self.anatomy.config, "output_attentions", False):
             raise UnsupportedError(
                 "Context parallelism never forms the attention weights. Turn `output_attentions` off."
@@ -119,13 +131,13 @@ class Cut:
             gather_keys=cp.size > 1 and parallelism.cp_handler.cp_comm_strategy == "allgather",
         )
 
-    def _probe(self, forward: Callable[..., Any], plan: Plan) -> bool:
+    def _probe(self, forward: Callable[..., Any], plan: Plan, hooks: Container[Callable] = ()) -> bool:
         alone, real = Group(plan.cp.device), torch.ones(guard.ROWS, guard.TOKENS, dtype=torch.bool)
         layout = Layout(guard.ROWS, guard.TOKENS)
         small = Plan(layout, Documents(real, ~real), alone, alone, alone, plan.config, query_scale=plan.query_scale)
         small.probing = True
         with activate(small), upstream.rng_forked(plan.cp.device):
-            return guard.probe(self.anatomy, forward, plan.cp.device)
+            return guard.probe(self.anatomy, forward, plan.cp.device, hooks)
 
     def _cut(self, forward: Callable[..., Any], plan: Plan, inputs: Batch) -> Batch:
         layout, documents, device = plan.layout, plan.documents, plan.cp.device

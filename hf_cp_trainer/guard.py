@@ -4,15 +4,16 @@ Exactness rests on one fact: apart from attention, convolutions and scans, which
 token alone and learns its place only from `position_ids`. `probe` tests that on the model itself.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import upstream
-from .anatomy import Anatomy, accepts, parameters
+from .anatomy import Anatomy, accepts, is_library_code, parameters
 from .errors import UnsupportedError, is_shareable
 
 EXACT_LAYER_KINDS = frozenset({
@@ -43,11 +44,13 @@ def check_model(anatomy: Anatomy) -> None:
             )
 
 
-def probe(anatomy: Anatomy, forward: Callable[..., Any], device: torch.device) -> bool:
+def probe(anatomy: Anatomy, forward: Callable[..., Any], device: torch.device, hooks: Container[Callable]) -> bool:
     """Run the decoder on a few tokens, under a plan that makes the exchanged layers token-local.
 
     A NaN in one token must reach no other, even through weights that are still zero. Shuffling the tokens along with
     their positions must only shuffle the output. Return whether the model's own default positions skip padding.
+
+    Of the user's hooks only `hooks` run, since the others would count or log the probe's tokens.
     """
     decoder, name = anatomy.decoder, type(anatomy.decoder).__name__
     index = torch.arange(TOKENS, device=device)
@@ -76,9 +79,12 @@ def probe(anatomy: Anatomy, forward: Callable[..., Any], device: torch.device) -
                 hit = x.isnan().movedim(x.shape.index(TOKENS, 1), 0).reshape(TOKENS, -1).any(1)
                 spreaders.extend([label] * bool(hit.sum() > 1))
 
+    def runs(hook: Callable) -> bool:
+        return is_library_code(hook) or hook in hooks
+
     with ExitStack() as stack, torch.no_grad(), torch.compiler.set_stance("force_eager"):
         for path, module in decoder.named_modules():
-            stack.enter_context(upstream.hooks_filtered(module, upstream.forward_hooks(module), _is_library_code))
+            stack.enter_context(upstream.hooks_filtered(module, upstream.forward_hooks(module), runs))
             stack.enter_context(upstream.patched(module, "training", False))
             label = f"{type(module).__name__} (`{path}`)"
             stack.enter_context(module.register_forward_pre_hook(lambda *_, label=label: running.append(label)))
@@ -88,6 +94,12 @@ def probe(anatomy: Anatomy, forward: Callable[..., Any], device: torch.device) -
             by_index = run(ids[:, SHUFFLE], mask[:, SHUFFLE], position_ids=index[SHUFFLE].repeat(ROWS, 1))
             with _first_table(anatomy).register_forward_hook(poison):
                 by_count = run(ids[:, SHUFFLE], mask[:, SHUFFLE], position_ids=positions[:, SHUFFLE])
+                poisoned = [by_count]
+                if custom := [module for module in decoder.modules() if not is_library_code(type(module).forward)]:
+                    for module in custom:  # which may mix tokens only in training
+                        stack.enter_context(upstream.patched(module, "training", True))
+                        stack.enter_context(upstream.buffers_copied(module))
+                    poisoned.append(run(ids, mask, position_ids=positions))
         except UnsupportedError:
             raise
         except Exception as error:
@@ -102,7 +114,7 @@ def probe(anatomy: Anatomy, forward: Callable[..., Any], device: torch.device) -
         raise UnsupportedError(
             f"{name} gives NaN or infinite values for plain text. Check that its weights are loaded."
         )
-    if by_count.isnan().any(-1).sum() > 1:
+    if any(x.isnan().any(-1).sum() > 1 for x in poisoned):
         raise UnsupportedError(
             f"{name} mixes tokens{' before or in ' + spreaders[0] if spreaders else ''} in a way that context "
             "parallelism does not exchange. It supports attention, short convolutions, Mamba and delta-rule layers. "
@@ -123,6 +135,27 @@ def _first_table(anatomy: Anatomy) -> nn.Module:
     return anatomy.embedding or next(module for module in anatomy.decoder.modules() if isinstance(module, nn.Embedding))
 
 
-def _is_library_code(python_module: str) -> bool:
-    """Hooks that make a module work stay. The user's, which would count or log the probe's tokens, do not."""
-    return python_module.split(".")[0] in ("torch", "transformers", "accelerate", "peft")
+@contextmanager
+def changing_hooks(decoder: nn.Module | None) -> Iterator[list[Callable]]:
+    """Collect the user's hooks inside the decoder that change what they are shown. They are a part of the model."""
+    found: list[Callable] = []
+
+    def watched(hook: Callable, *args: Any) -> Any:
+        tensors = [x for x in upstream.tree_leaves(args) if isinstance(x, Tensor) and not x.is_inference()]
+        before, result = list(map(upstream.version, tensors)), hook(*args)
+        if result is not None or before != list(map(upstream.version, tensors)):
+            found.append(hook)
+        return result
+
+    every = (
+        [hooks for module in decoder.modules() for hooks in upstream.forward_hooks(module).values()] if decoder else []
+    )
+    own = [(hooks, key, hook) for hooks in every for key, hook in hooks.items() if not is_library_code(hook)]
+    for hooks, key, hook in own:
+        hooks[key] = partial(watched, hook)
+    try:
+        yield found
+    finally:
+        for hooks, key, hook in own:
+            if key in hooks:
+                hooks[key] = hook

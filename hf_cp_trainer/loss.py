@@ -45,7 +45,7 @@ def sharded_loss(logits: Deferred, targets: Tensor, count: Tensor | float | None
 
 
 def _hooks(head: nn.Module, fsdp: bool, every: Any) -> Any:
-    return upstream.hooks_filtered(head, every, lambda code: upstream.is_fsdp_code(code) == fsdp)
+    return upstream.hooks_filtered(head, every, lambda hook: upstream.is_fsdp_code(hook) == fsdp)
 
 
 def _score(steps: Sequence[Step], ignore: int, logits: Tensor, targets: Tensor, grad: Tensor | None) -> Tensor:

@@ -1,10 +1,13 @@
 """The hook through which a custom model merges its media before the cut."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from . import upstream
 from .anatomy import accepts
 from .batch import IGNORE, Batch, documents_of, mask_labels, model_inputs, targets_of
 from .documents import Documents
@@ -24,17 +27,18 @@ def merge_media(
     if owner is None or batch.get("input_ids") is None:
         return batch, documents
     hook, name = getattr(owner, HOOK), f"`{type(owner).__name__}.{HOOK}`"
-    merged = hook(**{key: value for key, value in batch.items() if value is not None and accepts(hook, key)})
+    with _Reads() as reads:
+        merged = hook(**{key: value for key, value in batch.items() if value is not None and accepts(hook, key)})
     if not isinstance(merged, Mapping) or not isinstance(merged.get("inputs_embeds"), Tensor):
         raise ValueError(f"{name} must return a dict with `inputs_embeds`.")
     merged = {key: value for key, value in merged.items() if key != "input_ids" and value is not None}
     shape = merged["inputs_embeds"].shape[:2]
 
-    # The hook has used up the media. Options, per-token keys and what it was not given remain.
+    # The hook has used up the media. Options, per-token keys and what it did not read remain.
     def remains(key: str, value: object) -> bool:
         if isinstance(value, Tensor):
             unused = not accepts(hook, key) or key in TOKEN_KEYS or value.ndim == 0 or value.shape == shape
-            return key != "input_ids" and unused
+            return key != "input_ids" and (unused or (id(value) not in reads.seen and accepts(owner.forward, key)))
         return isinstance(value, bool | int | float | str) or not accepts(hook, key)
 
     kept = {key: value for key, value in batch.items() if remains(key, value)}
@@ -66,6 +70,18 @@ def merge_media(
             )
         merged["num_items_in_batch"] = max(1, after)
     return model_inputs(merged, documents, merged["inputs_embeds"].device), documents
+
+
+class _Reads(TorchFunctionMode):
+    """Notes the tensors that any of torch's functions is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        self.seen.update(map(id, upstream.tree_leaves((args, kwargs))))
+        return func(*args, **kwargs or {})
 
 
 def _count_targets(batch: Batch) -> int:

@@ -6,6 +6,7 @@ import random
 from collections import UserDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from . import upstream
-from .collectives import Group, pad_rows
+from .collectives import Group, as_bytes, pad_rows
 from .mesh import Mesh
 
 TOWER_STATES = ("image_hidden_states", "video_hidden_states", "audio_hidden_states")
@@ -56,7 +57,7 @@ def fingerprint(batches: list[Any]) -> int:
     digest = hashlib.blake2b(digest_size=7)
     for leaf in upstream.tree_leaves(_plain(batches, ordered=True)):
         if isinstance(leaf, Tensor):
-            data = leaf.detach().contiguous().view(-1).view(torch.uint8)
+            data = as_bytes(leaf.detach().contiguous())
             data = data if data.storage_offset() % 8 == 0 else data.clone()
             whole = len(data) // (8 * FOLD) * 8 * FOLD
             blocks = (data[:whole], pad_rows(data[whole:], 8 * FOLD))
@@ -108,7 +109,7 @@ class Dispatcher(DataLoaderStateMixin):
 
     def __init__(self, loader: Any, mesh: Mesh, skip: int = 0) -> None:
         self.loader, self.mesh, self.skip = loader, mesh, skip
-        self.gradient_state = GradientState()
+        self.gradient_state, self.last_round = GradientState(), 0
         self.dataset, self.batch_size, self.set_epoch = loader.dataset, loader.batch_size, loader.set_epoch
 
     def __len__(self) -> int:
@@ -129,19 +130,26 @@ class Dispatcher(DataLoaderStateMixin):
         try:
             batches = deal()
             while batches:
-                mine, rows = (
-                    batches[replicas.rank % len(batches)],
-                    sum(find_batch_size(batch) or 0 for batch in batches),
-                )
-                if not (batches := deal()):
-                    self.end_of_dataloader, self.remainder = True, rows if replicas.size > 1 else 0
-                yield mine
+                dealt, batches = batches, deal()
+                if not batches:
+                    sizes = [find_batch_size(batch) or 0 for batch in dealt]
+                    rows = (
+                        sum(max(size, self.loader.base_dataloader.batch_size or 0) for size in sizes[:-1]) + sizes[-1]
+                    )
+                    self.end_of_dataloader, self.last_round = True, len(dealt)
+                    self.remainder = rows if replicas.size > 1 else 0
+                yield dealt[replicas.rank % len(dealt)]
         finally:
             self.end()
 
 
 class WholeBatches(BatchSamplerShard):
     """For evaluation: one process's batches, unchanged. A replica that has none left repeats one, to be dropped."""
+
+    @property
+    def last_round(self) -> int:
+        """The number of replicas whose last batch is their own."""
+        return (len(self.batch_sampler) - 1) % self.num_processes + 1
 
     def __iter__(self) -> Iterator[list[int]]:
         batches = iter(self.batch_sampler)
@@ -183,23 +191,26 @@ def gather_by_replica(accelerator: Accelerator, replicas: Group) -> None:
     """Make the accelerator's `gather`, `gather_for_metrics` and `reduce` count each CP group once."""
     state, for_metrics = accelerator.gradient_state, accelerator.gather_for_metrics
 
-    def gather_one(x: Tensor) -> Tensor:
+    def gather_one(x: Tensor, kept: int | None = None) -> Tensor:
         if replicas.size == 1:
             return x
         x = torch.atleast_1d(x.detach())
         counts = replicas.gather_ints(len(x)) if state.end_of_dataloader else [len(x)] * replicas.size
-        return torch.cat(replicas.all_gather_rows(x, counts))
+        return torch.cat(replicas.all_gather_rows(x, counts)[:kept])
 
     def gather_for_metrics(input_data: Any, use_gather_object: bool = False) -> Any:
+        loader = state.active_dataloader if state.end_of_dataloader else None
+        kept = getattr(getattr(loader, "batch_sampler", loader), "last_round", None)  # a packed batch is only one row
         if not use_gather_object:
             try:
                 recursively_apply(lambda x: x, input_data, error_on_other_type=True)
             except TypeError:
                 use_gather_object = True
             else:
-                return for_metrics(input_data)
+                with upstream.patched(accelerator, "gather", partial(recursively_apply, gather_one, kept=kept)):
+                    return for_metrics(input_data)
         if replicas.size > 1:
-            input_data = [item for items in replicas.gather_objects(input_data) for item in items]
+            input_data = [item for items in replicas.gather_objects(input_data)[:kept] for item in items]
         return input_data[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else input_data
 
     def reduce(tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:

@@ -19,6 +19,7 @@ class Session:
     config: ContextParallelConfig
     exits: ExitStack | None = None  # closes with the step; `None` outside one
     loss_only: bool = False  # the caller reads nothing of the model's output but the loss
+    count_is_added: bool = False  # the model gets a token count that `Trainer` would not have given it
     reserved_bytes: int = 0  # device memory that the optimizer step will need, and does not hold yet
     _seed: tuple[int, ...] = ()
     _draws: int = 0

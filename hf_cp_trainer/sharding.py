@@ -7,7 +7,7 @@ the ranks agree on which of the root's parameters have gradients.
 
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -20,8 +20,10 @@ from torch.distributed.tensor import DTensor
 
 from . import upstream
 from .anatomy import Anatomy
+from .chunks import trainable
 from .collectives import Group
 from .errors import UnsupportedError
+from .merge import HOOK
 
 _PREPARED: WeakSet[nn.Module] = WeakSet()
 
@@ -35,6 +37,8 @@ def safe_units(anatomy: Anatomy, world: Group, head_is_called: bool) -> Iterator
             "`evaluate` or `train`, or load the model again."
         )
     ends = {anatomy.head if head_is_called else None, None if anatomy.towers() else anatomy.embedding}
+    if anatomy.custom or any(hasattr(module, HOOK) for module in anatomy.chain):  # might read their weights
+        ends = set()
     shared = _sharing_weights(anatomy.model)
 
     def allowed(module: nn.Module) -> bool:
@@ -45,6 +49,12 @@ def safe_units(anatomy: Anatomy, world: Group, head_is_called: bool) -> Iterator
 
     with upstream.only_fsdp_units(allowed):
         yield
+    for name, parameter in anatomy.model.named_parameters():
+        if parameter.requires_grad and not isinstance(parameter, DTensor):
+            raise UnsupportedError(
+                f"FSDP2 did not shard `{name}`, so each rank would have only a part of its gradient. Freeze it, or "
+                "take it out of `ignored_modules`."
+            )
     _PREPARED.add(anatomy.model)
     if hasattr(anatomy.model, "generate"):  # `Trainer` does this only when it trains
         register_fsdp_forward_method(anatomy.model, "generate")
@@ -88,14 +98,23 @@ def check_same_media(anatomy: Anatomy, world: Group, batch: Mapping[str, Any]) -
 
 
 def start_alike(model: nn.Module, world: Group) -> None:
-    """Give every rank the first one's trainable weights. Adapters are drawn before the trainer sets the seed."""
-    parameters = [p for p in model.parameters() if p.requires_grad and not isinstance(p, DTensor)]
+    """Give every rank the first one's trainable weights and buffers. They are drawn before the seed is set."""
+    buffers = [x for x in model.buffers() if x.is_floating_point() and x.is_contiguous()]
+    parameters = [p for p in (*trainable(model), *buffers) if not isinstance(p, DTensor)]
     if world.least([not any(parameter.is_meta for parameter in parameters)])[0]:
         for parameter in parameters:
             parameter.data.copy_(world.broadcast(parameter.data))
 
 
-def _complete_gradients(world: Group, parameters: list[nn.Parameter]) -> None:
+def average_gradients(model: nn.Module, cp: Group) -> None:
+    """Do FSDP2's work for a model that is not sharded yet, as when `training_step` is called before `train`."""
+    if cp.size > 1 and not any(isinstance(module, FSDPModule) for module in model.modules()):
+        _complete_gradients(cp, parameters := trainable(model))
+        for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
+            grad.copy_(cp.sum(grad) / cp.size)
+
+
+def _complete_gradients(world: Group, parameters: Sequence[Tensor]) -> None:
     """Give a zero gradient to each parameter that has one only on other ranks. One with none anywhere keeps none."""
     unused = world.least([parameter.grad is None for parameter in parameters]) if parameters else []
     for parameter, nowhere in zip(parameters, unused, strict=True):

@@ -23,7 +23,7 @@ from .config import ContextParallelConfig
 from .errors import UnsupportedError, together
 from .memory import optimizer_bytes
 from .merge import HOOK
-from .mesh import Mesh
+from .mesh import Mesh, logger
 from .session import Session
 from .upstream import patched
 
@@ -50,6 +50,9 @@ class ContextParallelTrainer(PortableCheckpoints):
             super().__init__(*args, **kwargs)
         if any(optimizers):
             self.optimizer, self.lr_scheduler = optimizers
+        self.model: Any
+        if self.model is not (plain := _uncompiled(self.model)):
+            self.model = self.model_wrapped = self.callback_handler.model = plain
         self._cp_boundary(self.model)
 
     # Set-up
@@ -82,13 +85,16 @@ class ContextParallelTrainer(PortableCheckpoints):
                     anatomy, world = self._cp_boundary(self.model).anatomy, self._cp.mesh.world
                     if not accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
                         sharding.start_alike(self.model, world)
-                    stock_loss = _definers(type(self), "compute_loss") == [Trainer] and not anatomy.wrappers
+                    stock_loss = _definers(type(self), "compute_loss") == [Trainer]
                     stack.enter_context(sharding.safe_units(anatomy, world, head_is_called=stock_loss))
                     if self.optimizer is not None and self.optimizer not in objects:  # evaluation before training
                         stack.enter_context(sharding.optimizer_following(self.optimizer, self.model))
                 return prepare(*objects, **kwargs)
 
         accelerator.prepare = prepare_safely
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        return _uncompiled(super().call_model_init(trial))
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         with patched(self.args, "parallelism_config", None):  # `Trainer` would overwrite its sizes
@@ -158,6 +164,8 @@ class ContextParallelTrainer(PortableCheckpoints):
                 if isinstance(model, nn.Module):
                     stack.enter_context(self._cp_boundary(model).open())
             yield
+        if self._cp_evaluation is None:
+            sharding.average_gradients(self.model, session.mesh.cp)
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -178,12 +186,11 @@ class ContextParallelTrainer(PortableCheckpoints):
                 num_items_in_batch = self._cp_count / self.current_gradient_accumulation_steps
                 stack.enter_context(patched(self, "model_accepts_loss_kwargs", True))
                 stack.enter_context(patched(self, "current_gradient_accumulation_steps", 1))
+                stack.enter_context(patched(self._cp, "count_is_added", True))
             if following is Trainer:
                 stack.enter_context(upstream.named_as_unsharded(self.model))
                 inputs = {key: value for key, value in inputs.items() if key != "skip_logits"}  # Liger's
                 stack.enter_context(patched(self._cp, "loss_only", standard and (unread or not return_outputs)))
-                if standard and isinstance(num_items_in_batch, Tensor) and num_items_in_batch.is_floating_point():
-                    num_items_in_batch = num_items_in_batch.item()  # FSDP2 would round a tensor to bf16
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
     def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
@@ -215,8 +222,7 @@ class ContextParallelTrainer(PortableCheckpoints):
         mesh, boundary, counts = self._cp.mesh, self._cp_boundary(self.model), []
         with together(mesh.world):
             for batch in (boundary.labelled(batch) for batch in batch_samples if isinstance(batch, Mapping)):
-                shifts = boundary.anatomy.is_language_model and getattr(batch.get("labels"), "ndim", 2) == 2
-                if isinstance(targets := targets_of(batch) if shifts else batch.get("labels"), Tensor):
+                if isinstance(targets := targets_of(batch) if boundary.shifts(batch) else batch.get("labels"), Tensor):
                     counts.append(int((targets != IGNORE).sum()))
         count: float = sum(counts)
         if self._cp_evaluation is None:
@@ -247,8 +253,8 @@ class ContextParallelTrainer(PortableCheckpoints):
             loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)  # type: ignore[misc]
         sampler: Any = getattr(loader, "batch_sampler", None)
         if mesh.peers.size > 1 and not is_training and type(sampler) is BatchSamplerShard:
-            if sampler.even_batches and not (sampler.split_batches or sampler.drop_last):
-                sampler.__class__ = replicas.WholeBatches
+            if not (sampler.split_batches or sampler.drop_last):
+                sampler.__class__, sampler.even_batches = replicas.WholeBatches, True
         return self._cp_by_replica(loader)
 
     def _cp_by_replica(self, loader: Any) -> Any:
@@ -287,6 +293,14 @@ class ContextParallelTrainer(PortableCheckpoints):
             if isinstance(module, FSDPModule):  # without a backward, the root and the head stay gathered
                 module.reshard()
         return output
+
+
+def _uncompiled(model: nn.Module) -> nn.Module:
+    if model is not (plain := upstream.uncompiled(model)):
+        logger.warning_once(  # type: ignore[attr-defined]
+            "A model that was compiled whole runs uncompiled. Set `torch_compile=True` to compile its layers."
+        )
+    return plain
 
 
 def _equal(a: Any, b: Any) -> bool:

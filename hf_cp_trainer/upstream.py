@@ -99,18 +99,32 @@ def forward_hooks(module: nn.Module) -> dict[str, dict[int, Callable]]:
 
 
 @contextmanager
-def hooks_filtered(module: nn.Module, every: dict[str, dict], keep: Callable[[str], bool]) -> Iterator[None]:
-    """Of `every` hook that `forward_hooks` found, run only those whose defining Python module passes `keep`."""
+def hooks_filtered(module: nn.Module, every: dict[str, dict], keep: Callable[[Callable], bool]) -> Iterator[None]:
+    """Of `every` hook that `forward_hooks` found, run only those that pass `keep`."""
     with ExitStack() as stack:
         for name, hooks in every.items():
-            kept = type(hooks)(pair for pair in hooks.items() if keep(getattr(pair[1], "__module__", None) or ""))
+            kept = type(hooks)(pair for pair in hooks.items() if keep(pair[1]))
             stack.enter_context(patched(module, name, kept))
             stack.callback(hooks.update, kept)  # transformers adds its output hooks in the first call that needs them
         yield
 
 
-def is_fsdp_code(python_module: str) -> bool:
-    return python_module.startswith("torch.distributed.fsdp")
+def origin(function: Callable) -> str:
+    """The name of the Python module that defines a function."""
+    return origin(function.func) if isinstance(function, partial) else getattr(function, "__module__", None) or ""
+
+
+def is_fsdp_code(function: Callable) -> bool:
+    return origin(function).startswith("torch.distributed.fsdp")
+
+
+def buffers_copied(module: nn.Module) -> Any:
+    """A context after which the module's own buffers are as they were."""
+    return patched(module, "_buffers", tree_map_only(Tensor, Tensor.clone, dict(module._buffers)))
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
 
 
 @contextmanager

@@ -48,6 +48,7 @@ def variants():
             {"input_ids": left["input_ids"], "labels": left["labels"], "padding_mask": left["attention_mask"] == 0},
             left,
         ),
+        "one number with a stride": (plain | {"row": torch.arange(4)[::2][:1]}, plain),
         "labels on padding": (plain | {"labels": ids}, plain | {"labels": ids}),
     }
 
@@ -230,6 +231,8 @@ BAD = {
     "one value for each token": {"labels": torch.zeros(1, 8, dtype=torch.long)},
     "contradict each other": {"position_ids": torch.arange(9)[None] % 3, "cu_seq_lens_q": torch.tensor([0, 4, 9])},
     "contradict the batch": {"cu_seq_lens_q": torch.tensor([0, 4, 12])},
+    "`input_ids` holds 999": {"input_ids": torch.full((1, 9), 999)},
+    "`labels` holds -1": {"labels": torch.full((1, 9), -1)},
 }
 
 

@@ -10,7 +10,7 @@ from zoo import FAMILIES
 from hf_cp_trainer import ContextParallelTrainer
 
 
-def train(folder, steps, lora=False, state_dict="FULL", resume=False, name="llava", dp=1, **args):
+def train(folder, steps, lora=False, state_dict="FULL", resume=False, name="llava", dp=1, evaluate=False, **args):
     """Three steps are an epoch. The rows have no images, so the tower never gets optimizer state."""
     model = with_lora(FAMILIES[name].build()) if lora else FAMILIES[name].build()
     if world_size() > 1:
@@ -27,6 +27,8 @@ def train(folder, steps, lora=False, state_dict="FULL", resume=False, name="llav
         **args,
     )
     trainer = ContextParallelTrainer(model, args, pad_rows, rows_of(6))
+    if evaluate:
+        trainer.evaluate(rows_of(2))
     trainer.train(resume_from_checkpoint=resume or None)
     trainer.save_model(str(folder / "final"))
     return weights(model)
@@ -97,3 +99,8 @@ def best_model(job, folder, lora):
 @pytest.mark.parametrize("lora", [False, True])
 def test_evaluate_and_save_on_one_step_and_load_the_best(tmp_path, lora):
     both_ways(best_model, folder=tmp_path, lora=lora)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_resume_from_one_process_after_an_evaluation(tmp_path, lora):
+    assert_resumes(tmp_path, 1, 2, lora=lora, name="llama", evaluate=True)

@@ -82,6 +82,14 @@ def test_verify_names_a_refusal_and_a_missing_model():
     status, text = command(transformers.BloomConfig(), "verify model")
     assert status == 3 and "REFUSED: BloomAttention" in text
     assert cli.main(["verify", "./no/such/folder"]) == 2
+    pathlib.Path("model/config.json").write_text('{"model_type": "llama", "hidden_size": "wide"}')
+    assert cli.main(["verify", "model"]) == 2
+
+
+@pytest.mark.parametrize("labels", [[[1, 2]], torch.tensor([1]), torch.tensor([[1, -100]])])
+def test_verify_needs_next_token_labels(labels):
+    with pytest.raises(ValueError, match="label"):
+        hf_cp_trainer.verify(torch.nn.Identity(), {"input_ids": torch.tensor([[1, 2]]), "labels": labels})
 
 
 @on_ranks(1)

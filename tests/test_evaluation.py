@@ -81,3 +81,16 @@ def test_a_step_without_labelled_tokens_leaves_the_weights_finite(name):
     batch["labels"][:] = -100
     make_trainer(model, [batch], args={"optim": "adamw_torch"}).train()
     assert all(torch.isfinite(x).all() for x in weights(model).values())
+
+
+def predict_in_batches(job, packed):
+    from hf_cp_trainer import PackingCollator
+
+    args = job.arguments(per_device_eval_batch_size=2, accelerator_config={"even_batches": packed})
+    trainer = job.kind()(FAMILIES["llama"].build(), args, PackingCollator() if packed else pad_rows)
+    return trainer.predict(rows_of(5)).label_ids[:, 1:20]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_packed_or_uneven_batches_are_predicted_once(packed):
+    assert len(both_ways(predict_in_batches, dp=2, packed=packed)) == (3 if packed else 5)

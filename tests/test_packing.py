@@ -187,3 +187,11 @@ def test_packed_media_are_refused_if_mrope_cannot_be_computed_by_document():
     row = {key: x.view(1, -1) if x.shape == batch["input_ids"].shape else x for key, x in batch.items()}
     with pytest.raises(ValueError, match="Give 3-row `position_ids`"):
         train_step(model, [row | {"position_ids": torch.arange(61).repeat(1, 2)}])
+
+
+@on_ranks(2)
+def test_no_document_is_scored_from_left_padding():
+    row, documents = pack([7, 20])
+    row["attention_mask"] = torch.ones_like(row["input_ids"])
+    padded = {key: torch.nn.functional.pad(x, (4, 0), value=-100 * (key == "labels")) for key, x in row.items()}
+    check("llama", [padded], documents)

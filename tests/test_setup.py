@@ -108,3 +108,14 @@ def test_generation_in_a_callback_and_an_unrelated_model_are_untouched():
     args = {"learning_rate": 0.0, "max_steps": 2}
     make_trainer(model, [text(30)], kind=WithTeacher, callbacks=[Generate()], args=args).train()
     torch.testing.assert_close(seen, [*want, *want])
+
+
+@on_ranks(2)
+def test_layerdrop_and_unsharded_trainable_weights_are_refused():
+    config = transformers.OPTConfig(vocab_size=256, hidden_size=24, ffn_dim=8, num_hidden_layers=2, layerdrop=0.1)
+    with pytest.raises(ValueError, match="layerdrop"):
+        train_step(transformers.OPTForCausalLM(config), [text(20)])
+    trainer = make_trainer(model := LLAMA.build(), [text(20)])
+    trainer.accelerator.state.fsdp_plugin.ignored_modules = [model.model.norm]
+    with pytest.raises(ValueError, match="ignored_modules"):
+        trainer.train()

@@ -64,6 +64,9 @@ def test_module_internals():
         assert module(x) == 5 and upstream.call_with_hooks(module, x) == 2
     with upstream.hooks_filtered(module, upstream.forward_hooks(module), lambda _: False):
         assert module(x) == 1
+    with upstream.buffers_copied(norm := torch.nn.BatchNorm1d(1)):
+        norm(torch.ones(2, 1))
+    assert norm.running_mean == 0 and upstream.uncompiled(torch.compile(norm)) is norm
     wrapped = checkpoint_wrapper(torch.nn.Linear(1, 1))
     assert "checkpoint_fn" in vars(wrapped)
     assert upstream.plain_name(next(torch.compile(torch.nn.Sequential(wrapped)).named_parameters())[0]) == "0.weight"
@@ -100,9 +103,7 @@ def test_accelerate_internals():
 def test_fsdp_internals():
     model, seen = FAMILIES["llama"].build(), []
     make_trainer(model, [text(9)]).train()
-    assert any(
-        upstream.is_fsdp_code(hook.__module__) for hook in upstream.forward_hooks(model)["_forward_hooks"].values()
-    )
+    assert any(map(upstream.is_fsdp_code, upstream.forward_hooks(model)["_forward_hooks"].values()))
     upstream.before_gradient_reduction(
         model, lambda parameters: seen.append(all(p.grad is not None for p in parameters))
     )

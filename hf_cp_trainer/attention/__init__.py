@@ -61,6 +61,11 @@ def attention(
             f"{name} is cross-attention, or builds its mask without transformers' mask functions, so context "
             "parallelism cannot tell which tokens it joins. Train this model with `transformers.Trainer`."
         )
+    if Active.plan is None and attention_mask.route is None:
+        raise UnsupportedError(
+            f"{name} belongs to another model that shares the trained model's config object, which names other "
+            "attention during a step. Build that model from `copy.deepcopy(config)`."
+        )
     plan = Active.plan or attention_mask.route.plan
     tensors = {key for key, argument in kwargs.items() if isinstance(argument, Tensor)}
     if unknown := sorted(tensors - HARMLESS_TENSORS - plan.passed_keys):

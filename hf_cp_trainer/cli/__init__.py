@@ -4,9 +4,11 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import transformers
 
+from ..proof.ranks import summarize
 from . import plan, verify
 
 
@@ -14,6 +16,16 @@ def positive(word: str) -> int:
     if not word.replace("_", "").replace(",", "").isdigit() or not int(word.replace(",", "")):
         raise argparse.ArgumentTypeError(f"{word!r} is not a positive integer")
     return int(word.replace(",", ""))
+
+
+def _read_config(model: str) -> transformers.PreTrainedConfig:
+    path = Path(model)
+    if not path.exists() and (model.startswith(("/", ".", "~")) or model.count("/") > 1):
+        raise ValueError(f"There is no folder {model}. Give a folder with a config.json, or a hub name.")
+    try:
+        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:  # a field of the wrong type raises one of the hub's own classes
+        raise ValueError(f"Cannot read the config of {model}. {summarize(error)}") from error
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -31,7 +43,7 @@ def main(words: Sequence[str] | None = None) -> int:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     try:
-        return args.run(transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False), args)
+        return args.run(_read_config(args.model), args)
     except (OSError, ValueError) as error:
         print(f"hf-cp-trainer: {error}", file=sys.stderr)
         return 2

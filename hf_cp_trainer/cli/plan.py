@@ -111,6 +111,8 @@ def run(config: Any, args: argparse.Namespace) -> int:
         raise ValueError("Give `--media` between 0 and 1, and a positive `--gpu-memory`.")
     if args.gpus > args.gpus_per_node and args.gpus % args.gpus_per_node:
         raise ValueError(f"{args.gpus} GPUs do not fill nodes of {args.gpus_per_node}. Set `--gpus-per-node`.")
+    if config.is_encoder_decoder:
+        raise ValueError(f"{config.model_type} is an encoder-decoder model. Train it with `transformers.Trainer`.")
     anatomy = Anatomy.of(skeleton(config))
     guard.check_model(anatomy)
     splits = [
@@ -142,4 +144,5 @@ def run(config: Any, args: argparse.Namespace) -> int:
         f"Best: cp={best.cp}, dp={best.dp}, {MODES[mode]}, about {best.gib[mode]:.1f} GiB. Wrote {file}. Launch with:"
     )
     print(f"  accelerate launch --config_file {file} train.py --bf16 --activation_checkpointing{offload}")
+    print(f"This says nothing of whether the model is supported. For that: hf-cp-trainer verify {args.model}")
     return 0

@@ -30,7 +30,8 @@ class Report:
     """What `verify` found. It is true only when the verdict is `"exact"`.
 
     Args:
-        verdict: `"exact"`; `"wrong"`; `"refused"`, if the trainer raised; or `"not checkable"`, if one process did.
+        verdict: `"exact"`; `"wrong"`; `"refused"`, if the trainer raised; or `"not checkable"`, if one process did,
+            or if a rank died or ran out of time.
         reason: The error, for the last two.
         loss: The loss on the ranks.
         reference_loss: The loss on one process.
@@ -85,8 +86,12 @@ def verify(
         raise ValueError(f"`cp` is {cp} and `dp` is {dp}. Give positive sizes.")
     if torch.cuda.is_initialized() or dist.is_initialized():
         raise RuntimeError("`verify` forks. Call it in a plain `python` process, before anything has used a GPU.")
-    if targets_of(batch) is None:
-        raise ValueError("The batch has no `labels`, so there is no loss to compare.")
+    if not isinstance(cp_config, ContextParallelConfig | None):
+        raise TypeError(f"`cp_config` is a {type(cp_config).__name__}. Give a `ContextParallelConfig`.")
+    if not any(isinstance(x := batch.get(key), Tensor) and x.ndim == 2 for key in ("labels", "shift_labels")):
+        raise ValueError("`verify` compares a next-token loss. Give the batch `labels`, a tensor of [rows, tokens].")
+    if (targets := targets_of(batch)) is None or (targets == IGNORE).all():
+        raise ValueError("No token of the batch is labelled, so there is no loss to compare. Give another batch.")
     plain_step = partial(_plain_step, model, reference or _apart(model, batch))
     try:
         (want,) = run_ranks(1, plain_step, timeout)
@@ -95,7 +100,7 @@ def verify(
     try:
         report = run_ranks(cp * dp, partial(_compare, model, dict(batch), cp, dp, cp_config, want), timeout)[0]
     except RankError as error:
-        return Report("refused", error.summary)
+        return Report("refused" if error.details else "not checkable", error.summary)
     if report.verdict == "wrong":
         noise = max(_errors(run_ranks(1, partial(plain_step, nudge=True), timeout)[0][1], want[1]).values())
         if noise > GRADIENT_TOLERANCE / 3 and max(report.errors.values()) < 3 * noise:

@@ -24,7 +24,7 @@ class RankError(RuntimeError):
 
     def __init__(self, summary: str, details: str = "") -> None:
         super().__init__(f"{summary}\n{details}")
-        self.summary = summary
+        self.summary, self.details = summary, details
 
 
 def summarize(error: BaseException) -> str:
