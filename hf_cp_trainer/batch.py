@@ -46,7 +46,7 @@ def set_aside(batch: Mapping[str, Any], accepted: Container[str]) -> tuple[Batch
     return dict(batch), {}
 
 
-def check_range(name: str, ids: Tensor, size: int | None) -> None:
+def check_range(name: str, ids: Tensor, size: int) -> None:
     """On a GPU, the kernel that met such a value would end the process."""
     if size and len(wrong := ids[(ids < 0) | (ids >= size)]):
         raise ValueError(

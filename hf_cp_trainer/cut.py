@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import attention, guard, memory, upstream
-from .anatomy import Anatomy, accepts, parameters
+from .anatomy import Anatomy, accepts, parameters, vocabulary
 from .attention.masks import Mask
 from .batch import FILLS, OWN_KEYS, Batch, check_range, documents_of, tokens_of
 from .collectives import Group
@@ -82,9 +82,9 @@ class Cut:
         for key in CACHE_KEYS:  # some models make an empty one for their decoder
             if (cache := inputs.pop(key, None)) is not None and (cache.get_seq_length() or call.met):
                 raise UnsupportedError(CACHE_REFUSAL)
-        decoder, table = self.anatomy.decoder, self.anatomy.embedding
+        decoder = self.anatomy.decoder
         if tokens.ndim == 2 and decoder not in self.anatomy.custom:
-            check_range("input_ids", tokens, getattr(table, "num_embeddings", None))
+            check_range("input_ids", tokens, vocabulary(self.anatomy.embedding))
         if vars(decoder).get("layerdrop") and decoder.training and session.mesh.cp.size > 1:
             raise UnsupportedError(f"With `layerdrop`, the ranks would skip different layers of {name}. Set it to 0.")
         if inputs.get("output_attentions") or getattr(self.anatomy.config, "output_attentions", False):

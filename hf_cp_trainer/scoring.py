@@ -10,7 +10,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
 from . import upstream
-from .anatomy import Anatomy, named
+from .anatomy import Anatomy, named, vocabulary
 from .batch import IGNORE, Batch, check_range, shift, targets_of
 from .cut import Call
 from .deferred import Deferred
@@ -34,7 +34,7 @@ def run_with_loss(anatomy: Anatomy, session: Session, forward: Callable[..., Any
     elif not custom:
         count = None
     if not custom and "ignore_index" not in batch:
-        check_range("labels", targets[targets != IGNORE], getattr(head, "out_features", None))
+        check_range("labels", targets[targets != IGNORE], vocabulary(head))
     if batch.get("shift_labels") is not None:  # models compute no loss without `labels`, and some read only them
         batch |= {"labels": shift(targets.flip(1)).flip(1), "shift_labels": targets.contiguous()}
     call.defer = call.defer and hasattr(head, "weight")
@@ -72,7 +72,7 @@ def run_with_loss(anatomy: Anatomy, session: Session, forward: Callable[..., Any
 
     def project(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if isinstance(hidden, Deferred) and hidden.head is None and hidden.whole is None and not (args or kwargs):
-            return hidden.through(head, getattr(head, "out_features", None) or head.weight.shape[0])
+            return hidden.through(head, vocabulary(head))
         return upstream.call_with_hooks(
             head, hidden.resolve() if isinstance(hidden, Deferred) else hidden, *args, **kwargs
         )
