@@ -119,7 +119,7 @@ class Anatomy:
 
 def vocabulary(table: Any) -> int:
     """The size of a head or an embedding, or 0 if unknown. Replacing its weight leaves its attributes behind."""
-    shape = getattr(getattr(table, "weight", None), "shape", ())
+    shape: Any = getattr(getattr(table, "weight", None), "shape", ())
     rows = shape[0] if len(shape) == 2 and shape[1] > 1 else 0  # a quantized weight is one column
     return max(rows, getattr(table, "out_features", None) or getattr(table, "num_embeddings", 0))
 
