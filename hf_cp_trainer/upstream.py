@@ -231,11 +231,13 @@ def disarm_stock_context_parallel(accelerator: Accelerator) -> None:
 def sharded_buffers(accelerator: Accelerator, buffers: list[Tensor], dims: list[int]) -> Iterator[None]:
     """Enter `maybe_context_parallel`, which cuts `buffers` in place, without its process-wide SDPA replacement."""
     sdpa = F.scaled_dot_product_attention
-    with (
-        accelerator.maybe_context_parallel(buffers=buffers, buffer_seq_dims=dims, no_restore_buffers=set(buffers)),
-        patched(F, "scaled_dot_product_attention", sdpa),
-    ):
-        yield
+    context = accelerator.maybe_context_parallel(buffers=buffers, buffer_seq_dims=dims, no_restore_buffers=set(buffers))
+    context.__enter__()
+    try:
+        with patched(F, "scaled_dot_product_attention", sdpa):
+            yield
+    finally:
+        context.__exit__(None, None, None)  # torch 2.11 restores nothing if it is shown an exception
 
 
 def add_mesh(accelerator: Accelerator, parallelism: Any) -> None:
