@@ -40,7 +40,7 @@ def run_with_loss(anatomy: Anatomy, session: Session, forward: Callable[..., Any
     call.defer = call.defer and hasattr(head, "weight")
     call.scores_padding = bool(((targets.cpu() != IGNORE) & ~call.documents.real).any())
     own_labels = _mark(batch["labels"])
-    results: list[tuple[Tensor, tuple[int, int] | None]] = []  # each loss, and its mark if it is this batch's mean
+    results: list[tuple[Tensor, object]] = []  # each loss, and its mark if it is this batch's mean
 
     def loss_function(logits: Tensor, labels: Tensor, vocab_size: int, *args: Any, **kwargs: Any) -> Tensor:
         given = named(ForCausalLMLoss, (logits, labels, vocab_size, *args), kwargs) or {}
@@ -96,9 +96,9 @@ def run_with_loss(anatomy: Anatomy, session: Session, forward: Callable[..., Any
     return (output[0],)
 
 
-def _mark(x: Tensor) -> tuple[int, int]:
-    """Equal only for the same tensor, unchanged."""
-    return id(x), upstream.version(x)
+def _mark(x: Tensor) -> object:
+    """Equal only for the same tensor, unchanged. Changes are not counted in inference mode, so there none is equal."""
+    return object() if x.is_inference() else (id(x), upstream.version(x))
 
 
 def _overrides_loss(anatomy: Anatomy) -> bool:

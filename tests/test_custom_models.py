@@ -86,8 +86,8 @@ def test_a_forward_with_its_own_loss_is_scaled_as_by_trainer(kind):
 
 
 class PassesThrough(transformers.LlamaForCausalLM):
-    def forward(self, input_ids, labels=None):
-        return super().forward(input_ids, labels=labels)
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        return super().forward(input_ids, attention_mask, labels=labels)
 
 
 class KeepsWeights(transformers.LlamaForCausalLM):
@@ -214,3 +214,15 @@ def test_training_step_before_train():
     trainer.current_gradient_accumulation_steps = 1
     loss = trainer.training_step(model, batch)
     assert_same_step((loss.item(), gradients(model)), plain_step(LLAMA.build(), [batch]))
+
+
+def evaluate_in_inference_mode(job, kind):
+    model = built(globals()[kind]) if kind else LLAMA.build()
+    trainer = job.kind()(model, job.arguments(), pad_rows)
+    with torch.inference_mode():
+        return trainer.evaluate(rows_of(4))["eval_loss"]
+
+
+@pytest.mark.parametrize("kind", [None, "PassesThrough", "MasksLabels"])
+def test_evaluation_in_inference_mode(kind):
+    both_ways(evaluate_in_inference_mode, kind=kind)
