@@ -86,7 +86,7 @@ class Anatomy:
     @property
     def custom(self) -> list[nn.Module]:
         """The modules of the chain whose `forward` is the user's."""
-        return [module for module in self.chain if not is_library_code(type(module).forward)]
+        return [module for module in self.chain if is_custom(module)]
 
     @property
     def wrappers(self) -> list[nn.Module]:
@@ -126,6 +126,11 @@ def vocabulary(table: Any) -> int:
 
 def is_library_code(function: Callable[..., Any]) -> bool:
     return upstream.origin(function).split(".")[0] in LIBRARIES
+
+
+def is_custom(module: nn.Module) -> bool:
+    """Whether the module's `forward` is the user's."""
+    return not is_library_code(type(module).forward)
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

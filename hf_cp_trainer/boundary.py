@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from . import attention, guard, mixers, positions, upstream
-from .anatomy import Anatomy, named, source_of
+from .anatomy import Anatomy, is_custom, named, source_of
 from .batch import OWN_KEYS, Batch, documents_of, mask_labels, model_inputs, set_aside, targets_of, tokens_of
 from .chunks import chunked_mlps
 from .cut import CACHE_KEYS, CACHE_REFUSAL, Call, Cut
@@ -65,10 +65,8 @@ class Boundary:
             if hasattr(type(module), "generate"):
                 enter(upstream.patched(module, "generate", partial(self._generate, module)))
         enter(anatomy.model.register_forward_pre_hook(_count_as_number, prepend=True, with_kwargs=True))
-        for part in (
-            anatomy.embedding,
-            *anatomy.towers().values(),
-        ):  # a custom loss may embed before it calls the model
+        # A custom loss may embed before it calls the model.
+        for part in (anatomy.embedding, *anatomy.towers().values()):
             if part is not None:
                 enter(upstream.calls_replaced(part, partial(self._call_part, part)))
 
@@ -143,7 +141,7 @@ class Boundary:
             self._refuse_cache(batch)
             batch, aside = set_aside(self.labelled(batch), anatomy.keys)
             call = Call(documents_of(batch))
-            sources = " ".join(source_of(type(m).forward) for m in below[:-1] if m in anatomy.custom)
+            sources = " ".join(source_of(type(m).forward) for m in below[:-1] if is_custom(m))
             aside |= {key: batch[key] for key in OWN_KEYS if key in batch and re.search(rf"\b{key}\b", sources)}
             batch = model_inputs(batch, call.documents, lockstep.device) | aside
             if module in anatomy.wrappers:
@@ -162,7 +160,7 @@ class Boundary:
                 if rope := positions.mrope_owner(below, batch, call.documents):
                     stack.enter_context(positions.mrope_by_document(rope, call.documents, batch.pop("position_ids")))
                     batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
-                if embeds is None and set(below).isdisjoint(anatomy.custom):  # which might read the features again
+                if embeds is None and not any(map(is_custom, below)):  # which might read the features again
                     call.whole_rows = towers.features
                 if anatomy.has_standard_loss and self.shifts(batch) and targets_of(batch) is not None:
                     call.defer = self.session.loss_only and module is anatomy.model

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import attention, guard, memory, upstream
-from .anatomy import Anatomy, accepts, parameters, vocabulary
+from .anatomy import Anatomy, accepts, is_custom, parameters, vocabulary
 from .attention.masks import Mask
 from .batch import FILLS, OWN_KEYS, Batch, check_range, documents_of, tokens_of
 from .collectives import Group
@@ -65,7 +65,7 @@ class Cut:
             activate(plan),
             upstream.checkpoints_bound(anatomy.decoder.modules(), plan.bind),
             session.own_randomness(anatomy.decoder.training),
-            guard.changing_hooks(anatomy.decoder if first and mesh.cp.size > 1 else None) as hooks,
+            guard.changing_hooks(anatomy.decoder.modules() if first and mesh.cp.size > 1 else ()) as hooks,
         ):
             for mask in upstream.tree_leaves(local.get("attention_mask")):
                 if isinstance(mask, Mask):
@@ -83,7 +83,7 @@ class Cut:
             if (cache := inputs.pop(key, None)) is not None and (cache.get_seq_length() or call.met):
                 raise UnsupportedError(CACHE_REFUSAL)
         decoder = self.anatomy.decoder
-        if tokens.ndim == 2 and decoder not in self.anatomy.custom:
+        if tokens.ndim == 2 and not is_custom(decoder):
             check_range("input_ids", tokens, vocabulary(self.anatomy.embedding))
         if vars(decoder).get("layerdrop") and decoder.training and session.mesh.cp.size > 1:
             raise UnsupportedError(f"With `layerdrop`, the ranks would skip different layers of {name}. Set it to 0.")

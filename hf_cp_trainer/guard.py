@@ -4,7 +4,7 @@ Exactness rests on one fact: apart from attention, convolutions and scans, which
 token alone and learns its place only from `position_ids`. `probe` tests that on the model itself.
 """
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from . import upstream
-from .anatomy import Anatomy, accepts, is_library_code, parameters
+from .anatomy import Anatomy, accepts, is_custom, is_library_code, parameters
 from .errors import UnsupportedError, is_shareable
 
 EXACT_LAYER_KINDS = frozenset({
@@ -95,7 +95,7 @@ def probe(anatomy: Anatomy, forward: Callable[..., Any], device: torch.device, h
             with _first_table(anatomy).register_forward_hook(poison):
                 by_count = run(ids[:, SHUFFLE], mask[:, SHUFFLE], position_ids=positions[:, SHUFFLE])
                 poisoned = [by_count]
-                if custom := [module for module in decoder.modules() if not is_library_code(type(module).forward)]:
+                if custom := list(filter(is_custom, decoder.modules())):
                     for module in custom:  # which may mix tokens only in training
                         stack.enter_context(upstream.patched(module, "training", True))
                         stack.enter_context(upstream.buffers_copied(module))
@@ -136,8 +136,8 @@ def _first_table(anatomy: Anatomy) -> nn.Module:
 
 
 @contextmanager
-def changing_hooks(decoder: nn.Module | None) -> Iterator[list[Callable]]:
-    """Collect the user's hooks inside the decoder that change what they are shown. They are a part of the model."""
+def changing_hooks(modules: Iterable[nn.Module]) -> Iterator[list[Callable]]:
+    """Collect the user's hooks on `modules` that change what they are shown. They are a part of the model."""
     found: list[Callable] = []
 
     def watched(hook: Callable, *args: Any) -> Any:
@@ -147,9 +147,7 @@ def changing_hooks(decoder: nn.Module | None) -> Iterator[list[Callable]]:
             found.append(hook)
         return result
 
-    every = (
-        [hooks for module in decoder.modules() for hooks in upstream.forward_hooks(module).values()] if decoder else []
-    )
+    every = [hooks for module in modules for hooks in upstream.forward_hooks(module).values()]
     own = [(hooks, key, hook) for hooks in every for key, hook in hooks.items() if not is_library_code(hook)]
     for hooks, key, hook in own:
         hooks[key] = partial(watched, hook)

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from . import upstream
-from .anatomy import Anatomy, is_library_code, named, parameters
+from .anatomy import Anatomy, is_custom, is_library_code, named, parameters
 from .errors import together
 from .families import Items
 from .mesh import logger
@@ -69,8 +69,8 @@ class Towers:
             reason = "BatchNorm makes its items depend on each other"
         elif split is None:
             reason = "no `register_family` says how its input splits"
-        elif upstream.origin(split).startswith(f"{__package__}.") and not all(
-            map(is_library_code, [method, *(type(module).forward for t in towers for module in t.modules())])
+        elif upstream.origin(split).startswith(f"{__package__}.") and (
+            not is_library_code(method) or any(is_custom(module) for tower in towers for module in tower.modules())
         ):
             reason = "a part of it is your own code, and no `register_family` of yours says that its items stay apart"
         else:

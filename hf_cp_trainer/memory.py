@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from . import upstream
 from .anatomy import Anatomy
+from .chunks import trainable
 from .config import ContextParallelConfig
 from .session import Session
 
@@ -41,10 +42,10 @@ def count_parameters(module: nn.Module | None) -> int:
 
 def optimizer_bytes(model: nn.Module, optimizer: Any, holds_whole_gradients: bool) -> int:
     """Estimate what gradients and Adam's two moments will add to what is allocated now."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    local = sum(getattr(parameter, "to_local", parameter.detach)().nbytes for parameter in trainable)
+    learning = trainable(model)
+    local = sum(getattr(parameter, "to_local", parameter.detach)().nbytes for parameter in learning)
     moments = 0 if getattr(optimizer, "state", None) else 2
-    return (1 + moments) * local + holds_whole_gradients * sum(2 * parameter.numel() for parameter in trainable)
+    return (1 + moments) * local + holds_whole_gradients * sum(2 * parameter.numel() for parameter in learning)
 
 
 def release(tensors: Iterable[Tensor]) -> None:

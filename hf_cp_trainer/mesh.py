@@ -14,6 +14,10 @@ from .collectives import Group
 logger = logging.get_logger("transformers.hf_cp_trainer")
 
 
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(module, FSDPModule) for module in model.modules())
+
+
 @dataclass(frozen=True)
 class Mesh:
     world: Group
@@ -41,7 +45,7 @@ class Mesh:
 
     def lockstep(self, model: nn.Module) -> Group:
         """The ranks that must make each call of this model together."""
-        return self.world if any(isinstance(module, FSDPModule) for module in model.modules()) else self.peers
+        return self.world if is_sharded(model) else self.peers
 
     def attention_groups(self, strategy: str, heads: int) -> tuple[Group, Group]:
         """Split the CP group in two: ranks that trade tokens for heads, and ranks that form a ring."""

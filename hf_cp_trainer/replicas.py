@@ -133,9 +133,8 @@ class Dispatcher(DataLoaderStateMixin):
                 dealt, batches = batches, deal()
                 if not batches:
                     sizes = [find_batch_size(batch) or 0 for batch in dealt]
-                    rows = (
-                        sum(max(size, self.loader.base_dataloader.batch_size or 0) for size in sizes[:-1]) + sizes[-1]
-                    )
+                    full = self.loader.base_dataloader.batch_size or 0
+                    rows = sum(max(size, full) for size in sizes[:-1]) + sizes[-1]
                     self.end_of_dataloader, self.last_round = True, len(dealt)
                     self.remainder = rows if replicas.size > 1 else 0
                 yield dealt[replicas.rank % len(dealt)]

@@ -28,17 +28,18 @@ def run_with_loss(anatomy: Anatomy, session: Session, forward: Callable[..., Any
     targets, custom = targets_of(batch), bool(anatomy.custom)
     head: Any = anatomy.head
     assert head is not None and targets is not None
-    count, here = batch.get(COUNT), (targets != IGNORE).sum()
-    if session.count_is_added if custom else not anatomy.reads_token_count:
-        batch.pop(COUNT, None)
-    elif not custom:
-        count = None
+    if custom:  # it gets a count only if `Trainer` would give it one
+        count = batch.pop(COUNT, None) if session.count_is_added else batch.get(COUNT)
+    else:
+        count = None if anatomy.reads_token_count else batch.pop(COUNT, None)
+    here, host = (targets != IGNORE).sum(), targets.cpu()
+    scored = host != IGNORE
     if not custom and "ignore_index" not in batch:
-        check_range("labels", targets[targets != IGNORE], vocabulary(head))
+        check_range("labels", host[scored], vocabulary(head))
     if batch.get("shift_labels") is not None:  # models compute no loss without `labels`, and some read only them
         batch |= {"labels": shift(targets.flip(1)).flip(1), "shift_labels": targets.contiguous()}
     call.defer = call.defer and hasattr(head, "weight")
-    call.scores_padding = bool(((targets.cpu() != IGNORE) & ~call.documents.real).any())
+    call.scores_padding = bool((scored & ~call.documents.real).any())
     own_labels = _mark(batch["labels"])
     results: list[tuple[Tensor, object]] = []  # each loss, and its mark if it is this batch's mean
 
@@ -62,7 +63,8 @@ def run_with_loss(anatomy: Anatomy, session: Session, forward: Callable[..., Any
         loss = output.get("loss") if isinstance(output, Mapping) else output[0]
         if count is None or not isinstance(loss, Tensor):
             return output
-        if not (any(mark == _mark(loss) for _, mark in results) if custom else not results):
+        is_batch_mean = any(mark == _mark(loss) for _, mark in results) if custom else not results
+        if not is_batch_mean:
             return output
         loss = loss.where(here > 0, 0) * (here / count)  # from this batch's mean to its part of the step's
         if not isinstance(output, Mapping):

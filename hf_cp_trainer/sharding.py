@@ -24,6 +24,7 @@ from .chunks import trainable
 from .collectives import Group
 from .errors import UnsupportedError
 from .merge import HOOK
+from .mesh import is_sharded
 
 _PREPARED: WeakSet[nn.Module] = WeakSet()
 
@@ -108,7 +109,7 @@ def start_alike(model: nn.Module, world: Group) -> None:
 
 def average_gradients(model: nn.Module, cp: Group) -> None:
     """Do FSDP2's work for a model that is not sharded yet, as when `training_step` is called before `train`."""
-    if cp.size > 1 and not any(isinstance(module, FSDPModule) for module in model.modules()):
+    if cp.size > 1 and not is_sharded(model):
         _complete_gradients(cp, parameters := trainable(model))
         for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
             grad.copy_(cp.sum(grad) / cp.size)
