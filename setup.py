@@ -13,7 +13,14 @@ setup(
     packages=find_packages(include=["hf_cp_trainer*"]),
     package_data={"hf_cp_trainer": ["py.typed"]},
     python_requires=">=3.11",
-    install_requires=["torch>=2.11,<2.15", "transformers>=5.27.1,<5.28", "accelerate>=1.16,<1.17", "psutil", "pyyaml"],
+    install_requires=[
+        "torch>=2.11,<2.15",
+        "transformers>=5.27.1,<5.28",
+        "accelerate>=1.16,<1.17",
+        "packaging",
+        "psutil",
+        "pyyaml",
+    ],
     entry_points={"console_scripts": ["hf-cp-trainer=hf_cp_trainer.cli:main"]},
     extras_require={
         "peft": ["peft>=0.22,<0.23"],

@@ -51,6 +51,11 @@ class LoneRank(dist.ProcessGroup):
         own = receive[self.rank()] / max(1, len(out)) if receive else 1 / self.size()
         return self._finish([out], out.nbytes * (1 - own), shared=False)
 
+    def alltoall(self, outs: list[Tensor], xs: list[Tensor], *_: Any) -> dist.Work:
+        for out, x in zip(outs, xs, strict=True):
+            out.data.copy_(x)
+        return self._finish(outs, sum(out.nbytes for out in outs))
+
     def allgather(self, outs: list[list[Tensor]], xs: list[Tensor], *_: Any) -> dist.Work:
         for out in outs[0]:
             out.data.copy_(xs[0])

@@ -13,7 +13,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from lone_rank import LoneRank
 from workloads import WORKLOADS, document_lengths, make_batch, make_config
 
 from hf_cp_trainer import ContextParallelConfig, ContextParallelTrainer
+from hf_cp_trainer.attention import flash4, ragged
 
 WIRE_BYTES_PER_SECOND = 350e9
 
@@ -114,7 +114,8 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
         "tflops": None if cli.workload == "window" else round(flops / cli.cp / seconds / 1e12),
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",
         "torch": torch.__version__,
-        "transformer_engine": find_spec("transformer_engine") is not None,  # it also changes the packed kernel
+        "flash_attention_4": bool(on_gpu and flash4.interface()),  # either package changes the kernels
+        "transformer_engine": bool(on_gpu and ragged.fused_attention()),
     }
 
 

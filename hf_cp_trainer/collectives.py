@@ -31,6 +31,13 @@ class Group:
     def of(cls, handle: Any, device: torch.device) -> "Group":
         return cls(device, handle, dist.get_rank(handle), dist.get_world_size(handle))
 
+    @property
+    def can_sort(self) -> bool:
+        """Whether the backend has what `start_sorting` needs: an all-to-all of separate tensors."""
+        if self.device.type == "cpu":
+            return torch.__version__ >= "2.14"
+        return self.device.type == "cuda" and dist.get_backend(self.handle) != "gloo"
+
     def all_gather(self, x: Tensor) -> Tensor:
         """`[...]` to `[ranks, ...]`."""
         return x[None] if self.size == 1 else _Linear.apply(x, self._gather, self.reduce_scatter)
@@ -58,6 +65,16 @@ class Group:
 
     def start_all_to_all(self, x: Tensor) -> Pending:
         return self._start(x, None, None)
+
+    def start_sorting(self, x: Tensor, back: bool = False) -> Pending:
+        """The same for a row's head-tail chunks, which arrive in the row's order with no copy. `back` undoes it."""
+        x = x.contiguous()
+        out, size = torch.empty_like(x), self.size
+        dealt, ordered = (list(y.view(2 * size, -1)) for y in ((out, x) if back else (x, out)))
+        halves = (dealt[::2], ordered[:size]), (dealt[1::2], ordered[: size - 1 : -1])
+        return _pending(
+            out, [dist.all_to_all(*(half if back else half[::-1]), group=self.handle, async_op=True) for half in halves]
+        )
 
     def start_shift(self, x: Tensor) -> Pending:
         """Send `x` to the next rank, and receive the previous rank's."""
@@ -105,16 +122,7 @@ class Group:
             return lambda: x
         x = x.contiguous()
         out = x.new_empty(len(x) if receive is None else sum(receive), *x.shape[1:])
-        transfer: list[tuple[Any, Tensor]] = [
-            (dist.all_to_all_single(out, x, receive, send, group=self.handle, async_op=True), out)
-        ]
-
-        def wait() -> Tensor:
-            work, received = transfer.pop()  # let go of both buffers as early as possible
-            work.wait()
-            return received
-
-        return wait
+        return _pending(out, [dist.all_to_all_single(out, x, receive, send, group=self.handle, async_op=True)])
 
     def _gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size, *x.shape)
@@ -125,6 +133,17 @@ class Group:
         x = x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(x, group=self.handle)
         return x
+
+
+def _pending(out: Tensor, works: list[Any]) -> Pending:
+    arriving = [out]
+
+    def wait() -> Tensor:
+        while works:  # let go of both buffers as early as possible
+            works.pop().wait()
+        return arriving.pop()
+
+    return wait
 
 
 class _Linear(torch.autograd.Function):

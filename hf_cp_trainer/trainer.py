@@ -114,7 +114,8 @@ class ContextParallelTrainer(PortableCheckpoints):
         return super()._prepare_for_training(*args, **kwargs)
 
     def _cp_boundary(self, model: nn.Module) -> Boundary:
-        model = self.accelerator.unwrap_model(model, keep_torch_compile=False)
+        if model not in self._cp_boundaries:  # unwrapping walks the whole model
+            model = self.accelerator.unwrap_model(model, keep_torch_compile=False)
         if model not in self._cp_boundaries:
             self._cp_boundaries[model] = Boundary(model, self._cp)
         return self._cp_boundaries[model]

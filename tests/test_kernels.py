@@ -1,4 +1,7 @@
-"""Every way of cutting a mask into kernels gives dense attention's output and gradients. Uses a GPU if there is one."""
+"""Every way of cutting a mask into kernels gives dense attention's output and gradients.
+
+It uses a GPU if there is one. Run it there with and without FlashAttention 4, which takes the place of other kernels.
+"""
 
 from types import SimpleNamespace
 
@@ -52,7 +55,7 @@ def draw(length, dims, rng):
 
 
 @pytest.mark.parametrize("long_kernels", [False, True] if ON_GPU else [False])
-@pytest.mark.parametrize("dims", [(64, 64), (24, 12)])
+@pytest.mark.parametrize("dims", [(64, 64), (24, 12), *([(128, 128), (256, 256)] if ON_GPU else [])])
 @pytest.mark.parametrize(
     ("kind", "softcap"),
     [("causal", None), ("packed", None), ("window", None), ("blocks", None), ("rectangles", None), ("window", 2.0)],

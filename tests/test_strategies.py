@@ -49,6 +49,17 @@ def test_transformer_engine_must_be_installed_and_on_a_gpu():
         make_trainer(FAMILIES["llama"].build(), [text(9)], options={"strategy": "transformer_engine"})
 
 
+@pytest.mark.skipif(not Group(torch.device("cpu")).can_sort, reason="needs a later Gloo")
+@on_ranks(3)
+def test_one_rows_chunks_arrive_in_order_and_go_back():
+    cp = Group.of(torch.distributed.group.WORLD, torch.device("cpu"))
+    rows = torch.arange(3 * 24.0).view(3, 24)  # one for each rank to receive
+    local = Layout(1, 24, 3, cp.rank).cut(rows)
+    arrived = cp.start_sorting(local)()
+    assert arrived.flatten().equal(rows[cp.rank])
+    assert cp.start_sorting(arrived, back=True)().equal(local)
+
+
 @on_ranks(3)
 def test_tokens_move_to_transformer_engines_layout_and_back():
     cp, sizes = Group.of(torch.distributed.group.WORLD, torch.device("cpu")), [1, 2, 7, 33]

@@ -70,8 +70,8 @@ class Exchange:
         def start(parts: list[Tensor]) -> Arriving:
             if self.group.size == 1:
                 return lambda: [self.route.line_up(x[0]).contiguous() for x in parts]
-            wait, shapes = self.group.start_all_to_all(_pack(parts)), [x.shape[-2:] for x in parts]
-            return lambda: _unpack(self.route.line_up(wait().flatten(0, 1)), shapes)
+            wait, shapes = self.route.start_to_block(_pack(parts)), [x.shape[-2:] for x in parts]
+            return lambda: _unpack(wait(), shapes)
 
         return [start([x[:, stage] for x in spread]) for stage in range(self.stages)]
 
@@ -79,8 +79,7 @@ class Exchange:
         """What arrives is `[ranks, this rank's tokens, heads of the stage, dim]`."""
         if self.group.size == 1:
             return lambda: [self.route.put_back(x)[None] for x in tensors]
-        wait = self.group.start_all_to_all(self.route.put_back(_pack(tensors)).unflatten(0, (self.group.size, -1)))
-        shapes = [x.shape[-2:] for x in tensors]
+        wait, shapes = self.route.start_to_ranks(_pack(tensors)), [x.shape[-2:] for x in tensors]
         return lambda: _unpack(wait(), shapes)
 
     def _finish_to_tokens(self, leaving: list[Arriving], heads: list[int]) -> list[Tensor]:

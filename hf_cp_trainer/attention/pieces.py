@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..layout import upload
-from . import ragged
+from . import flash4, ragged
 from .kernels import Cpu, Cudnn, Flash, Flex, Kernel, Ranges, Scores
 
 # In query-key pairs times heads: below these, a kernel saves less than its set-up costs.
@@ -34,6 +34,11 @@ class Problem:
     def has_cudnn(self) -> bool:
         fits = self.dims == (192, 128) or all(dim <= 128 and dim % 8 == 0 for dim in self.dims)
         return fits and self._generation >= 9 and not self.scores.dropout and torch.backends.cuda.cudnn_sdp_enabled()
+
+    @property
+    def has_flash4(self) -> bool:
+        plain = not (self.scores.dropout or torch.are_deterministic_algorithms_enabled())
+        return plain and self._generation == 9 and self.dims in flash4.DIMS and flash4.interface() is not None
 
     @property
     def _generation(self) -> int:
@@ -90,6 +95,9 @@ def _squares(edges: list[int], problem: Problem) -> Iterator[Piece]:
             return Cpu
         return Cudnn if problem.heads * (span[1] - span[0]) ** 2 >= CUDNN_SQUARE and problem.has_cudnn else None
 
+    if problem.has_flash4:
+        yield _flash(edges, problem)
+        return
     if len(edges) > 2 and problem.has_cudnn and problem.dims[0] == problem.dims[1] and ragged.fused_attention():
         span, longest = slice(0, edges[-1]), max(stop - start for start, stop in pairwise(edges))
         on_device = upload(torch.tensor(edges, dtype=torch.int32), problem.device)
@@ -105,7 +113,8 @@ def _squares(edges: list[int], problem: Problem) -> Iterator[Piece]:
 
 def _flash(edges: list[int], problem: Problem, window: int | None = None) -> Piece:
     span, local = slice(edges[0], edges[-1]), torch.tensor(edges, dtype=torch.int32) - edges[0]
-    return Piece(span, span, Flash(problem.scores, upload(local, problem.device), int(local.diff().max()), window))
+    kernel = flash4.Flash4 if problem.has_flash4 else Flash
+    return Piece(span, span, kernel(problem.scores, upload(local, problem.device), int(local.diff().max()), window))
 
 
 def _rectangles(edges: list[int], low: Tensor, high: Tensor, problem: Problem) -> Iterator[Piece]:
@@ -114,6 +123,8 @@ def _rectangles(edges: list[int], low: Tensor, high: Tensor, problem: Problem) -
         kernel: Kernel = Flash(problem.scores)
         if problem.device.type == "cpu":
             kernel = Cpu(problem.scores, False)
+        elif problem.has_flash4:
+            kernel = flash4.Flash4(problem.scores)
         elif problem.heads * (stop - start) * (keys.stop - keys.start) >= CUDNN_RECTANGLE and problem.has_cudnn:
             kernel = Cudnn(problem.scores, False)
         yield Piece(slice(start, stop), keys, kernel)

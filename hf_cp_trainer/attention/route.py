@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..collectives import Pending, pad_rows
 from ..layout import upload
 from ..plan import Plan
 from .masks import Mask
@@ -31,7 +32,11 @@ class Route:
             early = held % layout.padded < layout.padded // 2
             return [held] if len(blocks) == 1 else [held[early], held[~early]]
 
+        self._sorts = layout.rows == 1 and plan.trade.size > 1 and plan.trade.can_sort  # it takes two exchanges a row
         mine = blocks[plan.ring.rank]
+        if self._sorts:
+            early, late = mine.view(plan.trade.size, 2, -1).unbind(1)
+            mine = torch.cat([early, late.flip(0)]).flatten()
         self._keys = [sections(block, real) for block in blocks]
         self._queries = self._keys[plan.ring.rank] + sections(mine, asking)
         self.key_counts = [sum(map(len, keys)) for keys in self._keys]
@@ -39,19 +44,30 @@ class Route:
         order = torch.empty(len(real), dtype=torch.long).scatter_(0, mine, torch.arange(len(mine)))[
             torch.cat(self._queries)
         ]
-        back = torch.full_like(mine, len(order)).scatter_(0, order, torch.arange(len(order)))
-        self._count, self._in_place = len(order), order.equal(torch.arange(len(mine)))
-        self._order, self._back = upload(order, device), upload(back, device)
+        self._count, self._block, self._in_place = len(order), len(mine), order.equal(torch.arange(len(order)))
+        if not self._in_place:
+            back = torch.full_like(mine, len(order)).scatter_(0, order, torch.arange(len(order)))
+            self._order, self._back = upload(order, device), upload(back, device)
+
+    def start_to_block(self, x: Tensor) -> Pending:
+        """`[ranks, this rank's tokens, width]` leaves, and `[queries, width]` arrives."""
+        wait = self.plan.trade.start_sorting(x) if self._sorts else self.plan.trade.start_all_to_all(x)
+        return lambda: self.line_up(wait().flatten(0, 1))
+
+    def start_to_ranks(self, x: Tensor) -> Pending:
+        """The reverse."""
+        x = self.put_back(x).unflatten(0, (self.plan.trade.size, -1))
+        return self.plan.trade.start_sorting(x, back=True) if self._sorts else self.plan.trade.start_all_to_all(x)
 
     def line_up(self, x: Tensor) -> Tensor:
         """`[the block's tokens as received, ...]` to `[queries, ...]`."""
-        return x if self._in_place else x.index_select(0, self._order)
+        return x[: self._count] if self._in_place else x.index_select(0, self._order)
 
     def put_back(self, x: Tensor) -> Tensor:
         """The reverse. Tokens that were left out get zeros."""
         if self._in_place:
-            return x
-        if self._count < len(self._back):
+            return pad_rows(x, self._block)
+        if self._count < self._block:
             x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
         return x.index_select(0, self._back)
 

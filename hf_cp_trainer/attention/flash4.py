@@ -1,0 +1,54 @@
+"""FlashAttention 4, if it is installed. On Hopper it is faster than torch's kernels for every mask that it takes."""
+
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+from torch import Tensor
+
+from ..mesh import logger
+from .kernels import Flash, Forward, Gradients
+
+VERSIONS = SpecifierSet(">=4.0.0b43,<4.1", prereleases=True)
+DIMS = ((64, 64), (128, 128), (256, 256))  # of keys and of values
+
+
+@cache
+def interface() -> Any:
+    """Return its kernels, or `None`. Its public functions cannot take the log-sum-exp of a larger softmax."""
+    try:
+        if version("flash-attn-4") in VERSIONS:
+            from flash_attn.cute import interface
+
+            return interface
+    except PackageNotFoundError:
+        pass
+    except Exception as error:  # it fails in many ways with another release of CUTLASS
+        logger.warning(f"FlashAttention 4 is installed, but importing it raised {error!r}. Using torch's kernels.")
+    return None
+
+
+class Flash4(Flash):
+    """It has no dropout."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Forward:
+        out, lse, *_ = interface()._flash_attn_fwd(*self._detached(q, k, v), return_lse=True, **self._options())
+        return out.flatten(0, -3), lse.flatten(0, -2), None
+
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Forward) -> Gradients:
+        lse = (result[1][None] if self.edges is None else result[1]).contiguous()
+        grads = interface()._flash_attn_bwd(*self._detached(q, k, v, result[0], dout), lse, **self._options())
+        return tuple(grad.flatten(0, -3) for grad in grads[:3])
+
+    def _detached(self, *tensors: Tensor) -> list[Tensor]:
+        return self._batch(*(x.detach() for x in tensors))
+
+    def _options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"softmax_scale": self.scores.scale, "causal": self.edges is not None}
+        if self.edges is not None:
+            options |= {f"cu_seqlens_{side}": self.edges for side in "qk"}
+            options |= {f"max_seqlen_{side}": self.longest for side in "qk"}
+        if self.window is not None:
+            options |= {"window_size_left": self.window - 1, "window_size_right": 0}
+        return options
