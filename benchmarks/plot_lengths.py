@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, nargs="?", default=Path("outputs/benchmarks.jsonl"))
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs" / "lengths.png")
     cli = parser.parse_args()
-    runs = [run for run in map(json.loads, cli.results.read_text().splitlines()) if run["group"] == "lengths"]
+    runs = [run for run in map(json.loads, cli.results.read_text().splitlines()) if "lengths" in run.get("groups", ())]
     if not (runs := [run for run in runs if not run.get("out_of_memory")]):
         parser.error(f"{cli.results} holds no lengths. Run `benchmarks/suite.py lengths` first.")
 

@@ -21,17 +21,19 @@ import torch
 RESULTS = Path("outputs/benchmarks.jsonl")
 TRAINERS = ("--stock", "--stock --liger", "--liger")
 PACKED = "--liger --workload packed"
+LENGTHS = ("", " --length 65536", " --length 32768", " --length 16384")
 GROUPS = {
-    "steps": [*TRAINERS, "", "--liger --no-keep", "--compile", PACKED, "--liger --workload varying"],
-    "strategies": ["--stock --liger", "--liger --strategy ring", "--liger --strategy transformer_engine"],
+    "steps": [*TRAINERS, "", "--liger --no-keep", PACKED, "--liger --workload varying"],
+    "strategies": ["--liger --strategy ring", "--liger --strategy transformer_engine"],
+    "kernels": ["--liger", PACKED],  # run it again with FlashAttention 4 or Transformer Engine installed
     "media": ["", "--workload frames", "--workload video"],
     "growth": [f"--layers 6 --workload {kind} --length {n}" for kind in ("packed", "window") for n in (16384, 163840)],
-    "lengths": [f"{flags} --length {2**n} --steps 2" for n in range(15, 19) for flags in (*TRAINERS, PACKED)],
+    "lengths": [f"{flags}{length}" for length in LENGTHS for flags in (*TRAINERS, PACKED)],
     "extremes": [PACKED, f"{PACKED} --length 1048576 --steps 2", f"{PACKED} --length 2097152 --steps 2 --offload"],
 }
 
 
-def record(group: str, words: list[str], output: Path, timeout: float) -> None:
+def record(groups: list[str], words: list[str], output: Path, timeout: float) -> None:
     faulthandler.dump_traceback_later(timeout, exit=True)
     cli = rank_step.parse(words)
     try:
@@ -40,7 +42,7 @@ def record(group: str, words: list[str], output: Path, timeout: float) -> None:
         result = {"out_of_memory": True}
     print(" ".join(words) or "defaults", json.dumps(result), flush=True)
     with output.open("a") as file:
-        print(json.dumps({"group": group} | vars(cli) | result), file=file)
+        print(json.dumps({"groups": groups} | vars(cli) | result), file=file)
 
 
 def main() -> int:
@@ -53,10 +55,11 @@ def main() -> int:
     cli, shared = parser.parse_known_args()
     rank_step.parse(shared)
     cli.output.parent.mkdir(parents=True, exist_ok=True)
-    runs, failed = {flags: group for group in cli.groups for flags in GROUPS[group]}, []
-    for flags, group in runs.items():
+    failed = []
+    for flags in dict.fromkeys(flags for group in cli.groups for flags in GROUPS[group]):
+        groups = [group for group in cli.groups if flags in GROUPS[group]]
         run = multiprocessing.get_context("fork").Process(
-            target=record, args=(group, [*flags.split(), *shared], cli.output, cli.timeout)
+            target=record, args=(groups, [*flags.split(), *shared], cli.output, cli.timeout)
         )
         run.start()
         run.join()

@@ -166,24 +166,23 @@ class Cut:
             local["deepstack_visual_embeds"] = [x.index_select(0, rows) for x in features]
         if layout.size > 1:
             # Accelerate cuts private copies of the integer tensors. It does so in place and outside autograd, so the
-            # others are cut here, with the same index.
+            # others are cut here, with the same index. It gets whole chunks: torch 2.11 lists the index in Python.
             buffers = {
-                key: layout.pad(local[key], dims[key], fills.get(key))
+                key: layout.pad(local[key], dims[key], fills.get(key)).unflatten(dims[key], (layout.chunks, -1))
                 for key in dims
                 if not local[key].is_floating_point()
             }
-            index = torch.arange(layout.padded, device=device)[None].clone()
+            index = torch.arange(layout.chunks, device=device)[None].clone()
             assert self.session.exits is not None
             self.session.exits.enter_context(
                 upstream.sharded_buffers(
                     self.session.mesh.accelerator, [*buffers.values(), index], [*(dims[k] for k in buffers), 1]
                 )
             )
-            if not index[0].cpu().equal(layout.columns[layout.rank]):
+            if index[0].tolist() != [layout.rank, layout.chunks - 1 - layout.rank]:
                 raise UnsupportedError("Torch's context-parallel load balancing is turned off. Leave it on.")
-            local |= {
-                key: layout.cut(local[key], dims[key], fills.get(key)) for key in dims if key not in buffers
-            } | buffers
+            local |= {key: layout.cut(local[key], dims[key], fills.get(key)) for key in dims if key not in buffers}
+            local |= {key: x.flatten(dims[key], dims[key] + 1) for key, x in buffers.items()}
 
         embeds = local.get("inputs_embeds")
         if embeds is not None and not embeds.requires_grad and torch.is_grad_enabled() and self._towers_learn():
