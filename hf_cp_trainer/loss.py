@@ -17,7 +17,7 @@ from .deferred import Deferred, Step
 SOFTMAX_ELEMENTS = 2**25  # the logits that are in fp32 at once
 
 
-def sharded_loss(logits: Deferred, targets: Tensor, count: Tensor | float | None, ignore: int) -> Tensor:
+def sharded_loss(logits: Deferred, targets: Tensor, count: Tensor | float | None, ignore: int, liger: bool) -> Tensor:
     """Return the summed loss of the whole rows, divided by `count` or else by their number of targets."""
     plan, head, hidden = logits.plan, logits.head, logits.local
     assert head is not None
@@ -33,7 +33,7 @@ def sharded_loss(logits: Deferred, targets: Tensor, count: Tensor | float | None
 
     def run(x: Tensor) -> Tensor:
         with upstream.patched(head, "forward", project), _hooks(head, fsdp=False, every=hooks):
-            score = partial(_score, logits.steps, ignore)
+            score = partial(_score_chunk, logits.steps, ignore, liger)
             size = plan.config.loss_chunk_tokens
             return _ChunkedLoss.apply(head, score, targets, size, torch.is_grad_enabled(), x, *trainable(head))
 
@@ -48,8 +48,18 @@ def _hooks(head: nn.Module, fsdp: bool, every: Any) -> Any:
     return upstream.hooks_filtered(head, every, lambda hook: upstream.is_fsdp_code(hook) == fsdp)
 
 
-def _score(steps: Sequence[Step], ignore: int, logits: Tensor, targets: Tensor, grad: Tensor | None) -> Tensor:
+def _score_chunk(
+    steps: Sequence[Step], ignore: int, liger: bool, logits: Tensor, targets: Tensor, grad: Tensor | None
+) -> Tensor:
     """Return the summed cross-entropy, and write its gradient into `grad`."""
+    if liger and grad is not None and grad.is_contiguous() and not steps:
+        return upstream.liger_cross_entropy(grad.copy_(logits.detach()), targets, ignore)  # the head may need `logits`
+    parts = spans(len(logits), max(1, SOFTMAX_ELEMENTS // logits.shape[-1]))
+    losses = [_score(steps, ignore, logits[at], targets[at], None if grad is None else grad[at]) for at in parts]
+    return torch.stack(losses).sum()
+
+
+def _score(steps: Sequence[Step], ignore: int, logits: Tensor, targets: Tensor, grad: Tensor | None) -> Tensor:
     start = logits = logits.detach().requires_grad_(grad is not None)
     with torch.enable_grad():
         for step in steps:
@@ -82,8 +92,7 @@ class _ChunkedLoss(torch.autograd.Function):
             with torch.set_grad_enabled(learn):
                 logits = upstream.call_with_hooks(head, chunk)
             grad = torch.empty_like(logits)
-            for rows in spans(chunk.shape[1], max(1, SOFTMAX_ELEMENTS // logits.shape[-1])):
-                total += score(logits[0, rows], targets[span][rows], grad[0, rows] if learn else None)
+            total += score(logits[0], targets[span], grad[0] if learn else None)
             edge = get_gradient_edge(logits) if gradients else None
             del logits  # before the head's gradient is made
             if gradients and edge:

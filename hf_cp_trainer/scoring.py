@@ -54,7 +54,7 @@ def run_with_loss(anatomy: Anatomy, session: Session, forward: Callable[..., Any
             ignore, wanted = given.get("ignore_index", IGNORE), given.get("shift_labels")
             wanted = shift(labels, ignore) if wanted is None else wanted
             with session.own_randomness(head.training):
-                loss = sharded_loss(logits, wanted, given.get(COUNT), ignore)
+                loss = sharded_loss(logits, wanted, given.get(COUNT), ignore, session.liger)
         results.append((loss, _mark(loss) if is_mean else None))
         return loss
 

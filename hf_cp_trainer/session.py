@@ -17,6 +17,7 @@ from .mesh import Mesh
 class Session:
     mesh: Mesh
     config: ContextParallelConfig
+    liger: bool = False  # the standard loss may use Liger's kernel
     exits: ExitStack | None = None  # closes with the step; `None` outside one
     loss_only: bool = False  # the caller reads nothing of the model's output but the loss
     count_is_added: bool = False  # the model gets a token count that `Trainer` would not have given it

@@ -65,7 +65,7 @@ class ContextParallelTrainer(PortableCheckpoints):
         accelerator = self.accelerator
         if accelerator.parallelism_config is None and self._cp_parallelism is not None:
             upstream.add_mesh(accelerator, self._cp_parallelism)
-        self._cp = Session(Mesh.of(accelerator), self.cp_config)
+        self._cp = Session(Mesh.of(accelerator), self.cp_config, _wants_liger_loss(self.args))
         if self.cp_config.strategy == "transformer_engine":
             transformer_engine.check_installed(accelerator.device)
         if self.get_tp_size() > 1:  # or FSDP2 would keep gradients where `unsum_replicated_gradients` cannot see them
@@ -302,6 +302,11 @@ def _uncompiled(model: nn.Module) -> nn.Module:
             "A model that was compiled whole runs uncompiled. Set `torch_compile=True` to compile its layers."
         )
     return plain
+
+
+def _wants_liger_loss(args: Any) -> bool:
+    asked = args.use_liger_kernel and (args.liger_kernel_config or {}).get("fused_linear_cross_entropy", True)
+    return asked and args.device.type == "cuda" and upstream.is_installed("liger-kernel", ">=0.8.7,<0.9")
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -6,6 +6,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib.metadata import PackageNotFoundError
+from importlib.metadata import version as _release
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ import torch.distributed.fsdp
 import transformers.trainer
 from accelerate import Accelerator, PartialState
 from accelerate.utils import DistributedType
+from packaging.specifiers import SpecifierSet
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.distributed.checkpoint import _nested_dict
@@ -304,3 +307,24 @@ def has_standard_loss(model: nn.Module) -> bool:
 
 def loss_function_replaced(model: nn.Module, function: Callable[..., Tensor]) -> Any:
     return patched(model, "_loss_function", function)
+
+
+# Optional packages
+
+
+def is_installed(package: str, releases: str) -> bool:
+    """Whether it is there in one of the releases whose inner functions we know."""
+    try:
+        return SpecifierSet(releases).contains(_release(package), prereleases=True)
+    except PackageNotFoundError:
+        return False
+
+
+def liger_cross_entropy(logits: Tensor, targets: Tensor, ignore: int) -> Tensor:
+    """Return the summed loss in fp32, and overwrite the logits with its gradient."""
+    from liger_kernel.ops.cross_entropy import cross_entropy_forward
+
+    return cross_entropy_forward(
+        logits.detach().requires_grad_(), targets, weight=None, ignore_index=ignore, lse_square_scale=0.0,
+        label_smoothing=0.0, reduction="sum", softcap=None, return_z_loss=False, loss_dtype=torch.float32,
+    )[0]  # fmt: skip

@@ -1,16 +1,14 @@
 """FlashAttention 4, if it is installed. On Hopper it is faster than torch's kernels for every mask that it takes."""
 
 from functools import cache
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from packaging.specifiers import SpecifierSet
 from torch import Tensor
 
+from .. import upstream
 from ..mesh import logger
 from .kernels import Flash, Forward, Gradients
 
-VERSIONS = SpecifierSet(">=4.0.0b43,<4.1", prereleases=True)
 DIMS = ((64, 64), (128, 128), (256, 256))  # of keys and of values
 
 
@@ -18,12 +16,10 @@ DIMS = ((64, 64), (128, 128), (256, 256))  # of keys and of values
 def interface() -> Any:
     """Return its kernels, or `None`. Its public functions cannot take the log-sum-exp of a larger softmax."""
     try:
-        if version("flash-attn-4") in VERSIONS:
+        if upstream.is_installed("flash-attn-4", ">=4.0.0b43,<4.1"):
             from flash_attn.cute import interface
 
             return interface
-    except PackageNotFoundError:
-        pass
     except Exception as error:  # it fails in many ways with another release of CUTLASS
         logger.warning(f"FlashAttention 4 is installed, but importing it raised {error!r}. Using torch's kernels.")
     return None

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import upstream
 from .kernels import Forward, Gradients, Scores
 
 
@@ -15,11 +15,11 @@ from .kernels import Forward, Gradients, Scores
 def fused_attention() -> Any:
     """Return Transformer Engine's kernels, or `None`. Unlike its module, they give and take the log-sum-exp."""
     try:
-        if version("transformer_engine").startswith("2.21."):  # their arguments change between releases
+        if upstream.is_installed("transformer_engine", "==2.21.*"):
             from transformer_engine.pytorch.cpp_extensions import fused_attn
 
             return fused_attn
-    except (ImportError, OSError, RuntimeError):  # missing, or built for another torch or CUDA
+    except (ImportError, OSError, RuntimeError):  # built for another torch or CUDA
         pass
     return None
 
