@@ -1,4 +1,4 @@
-"""How the towers compute during a step: their precision, their attention, and the merge of their features.
+"""How the towers compute during a step: their precision, their kernels, and the merge of their features.
 
 Nothing here depends on sharding. It keeps one rank's part of a long video from being slow, large or wrong.
 """
@@ -47,12 +47,26 @@ def tuned_towers(anatomy: Anatomy, session: Session) -> Iterator[None]:
             if norms and isinstance(tower, PreTrainedModel) and upstream.attention_of(tower.config) == "sdpa":
                 # Through BatchNorm, padding reaches the loss, and fused SDPA gets fully masked rows' gradients wrong.
                 stack.enter_context(upstream.attention_replaced(tower.config, "eager"))
+            for conv in tower.modules():
+                if type(conv) is nn.Conv3d and "forward" not in vars(conv):
+                    stack.enter_context(upstream.patched(conv, "forward", partial(_embed_patches, conv)))
             for module in filter(_loops_over_items, tower.modules()):
                 stack.enter_context(upstream.patched(module, "config", copy.copy(module.config)))
                 stack.enter_context(upstream.attention_replaced(module.config, BY_LENGTH))
                 if "max_seqlen" in parameters(module.forward):
                     stack.enter_context(upstream.patched(module, "forward", partial(_without_longest, module.forward)))
         yield
+
+
+def _embed_patches(conv: Any, input: Tensor) -> Tensor:
+    """A kernel that covers its whole input is a matrix product, for which cuDNN has no fast convolution."""
+    if input.shape[1:] != conv.weight.shape[1:] or (conv.groups, conv.padding, conv.dilation) != (
+        1,
+        (0,) * 3,
+        (1,) * 3,
+    ):
+        return nn.Conv3d.forward(conv, input)
+    return nn.functional.linear(input.flatten(1), conv.weight.flatten(1), conv.bias).unflatten(1, (-1, 1, 1, 1))
 
 
 def _without_longest(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +99,8 @@ def _attend_by_length(
     if "runs" not in vars(edges):  # wait for the device in the first layer only
         edges.runs = [(len(list(run)), length) for length, run in groupby(edges.diff().tolist())]
     runs = edges.runs
-    parts = [x[0].transpose(0, 1).split([count * length for count, length in runs]) for x in (query, key, value)]
+    tokens = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]  # the backward of an index or a split copies
+    parts = [x.split([count * length for count, length in runs]) if len(runs) > 1 else [x] for x in tokens]
     outputs = [
         sdpa_attention_forward(module, *(x.unflatten(0, run).transpose(1, 2) for x in qkv), *args, **kwargs)[0]
         for run, *qkv in zip(runs, *parts, strict=True)

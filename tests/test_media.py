@@ -19,6 +19,7 @@ from harness import (
 )
 from zoo import END, FAMILIES, IMAGE, START, VIDEO
 
+from hf_cp_trainer import tower_kernels
 from hf_cp_trainer.media import balance
 
 
@@ -165,3 +166,11 @@ def test_mrope_positions_are_computed_once_while_the_tower_runs():
     model.model.visual.register_forward_pre_hook(lambda *_: order.append("tower"))
     train_step(model, [FAMILIES["qwen3_vl"].batch(0, 61)])
     assert order == ["tower", "rope", "tower"], order
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"padding": 1}, {"padding": "same"}, {"groups": 2}])
+@pytest.mark.parametrize("shape", [(5, 4, 2, 3, 3), (0, 4, 2, 3, 3), (5, 4, 2, 6, 3), (4, 2, 3, 3)])
+def test_patches_are_embedded_as_the_convolution_would(options, shape):
+    torch.manual_seed(0)
+    conv, x = torch.nn.Conv3d(4, 6, (2, 3, 3), **options), torch.randn(shape)
+    torch.testing.assert_close(tower_kernels._embed_patches(conv, x), conv(x))
