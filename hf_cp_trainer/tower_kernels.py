@@ -60,11 +60,8 @@ def tuned_towers(anatomy: Anatomy, session: Session) -> Iterator[None]:
 
 def _embed_patches(conv: Any, input: Tensor) -> Tensor:
     """A kernel that covers its whole input is a matrix product, for which cuDNN has no fast convolution."""
-    if input.shape[1:] != conv.weight.shape[1:] or (conv.groups, conv.padding, conv.dilation) != (
-        1,
-        (0,) * 3,
-        (1,) * 3,
-    ):
+    plain = (conv.groups, conv.padding, conv.dilation) == (1, (0, 0, 0), (1, 1, 1))
+    if not plain or input.shape[1:] != conv.weight.shape[1:]:
         return nn.Conv3d.forward(conv, input)
     return nn.functional.linear(input.flatten(1), conv.weight.flatten(1), conv.bias).unflatten(1, (-1, 1, 1, 1))
 

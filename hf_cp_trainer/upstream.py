@@ -1,4 +1,4 @@
-"""Every private name of torch, Accelerate and transformers that this package uses.
+"""Every private name of torch, Accelerate, transformers and Liger that this package uses.
 
 `tests/test_upstream.py` fails when one of them changes.
 """

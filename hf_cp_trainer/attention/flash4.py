@@ -1,4 +1,4 @@
-"""FlashAttention 4, if it is installed. On Hopper it is faster than torch's kernels for every mask that it takes."""
+"""FlashAttention 4, if it is installed. On Hopper it is faster than cuDNN, and than the flash inside torch."""
 
 from functools import cache
 from typing import Any
