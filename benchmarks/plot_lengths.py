@@ -20,8 +20,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs" / "lengths.png")
     cli = parser.parse_args()
     runs = [run for run in map(json.loads, cli.results.read_text().splitlines()) if "lengths" in run.get("groups", ())]
+    runs = [run for run in runs if not (run.get("flash_attention_4") or run.get("transformer_engine"))]
     if not (runs := [run for run in runs if not run.get("out_of_memory")]):
-        parser.error(f"{cli.results} holds no lengths. Run `benchmarks/suite.py lengths` first.")
+        parser.error(f"{cli.results} holds no lengths. Run `benchmarks/suite.py lengths` with torch's kernels.")
 
     figure, (time, memory) = plt.subplots(1, 2, figsize=(10, 4), sharex=True, layout="constrained")
     for key, label in CURVES.items():

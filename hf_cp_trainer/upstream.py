@@ -1,6 +1,6 @@
 """Every private name of torch, Accelerate, transformers and Liger that this package uses.
 
-`tests/test_upstream.py` fails when one of them changes.
+`tests/test_upstream.py` fails when one of them changes, or `tests/test_losses.py` for Liger's.
 """
 
 from collections.abc import Callable, Iterable, Iterator

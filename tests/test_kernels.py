@@ -3,12 +3,13 @@
 It uses a GPU if there is one. Run it there with and without FlashAttention 4, which takes the place of other kernels.
 """
 
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from hf_cp_trainer.attention import kernels, pieces, ring
+from hf_cp_trainer.attention import flash4, kernels, pieces, ring
 from hf_cp_trainer.attention.kernels import Scores
 from hf_cp_trainer.collectives import Group
 
@@ -97,3 +98,15 @@ def test_new_lengths_do_not_recompile(monkeypatch):
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             out, *_ = run(*draw(length, (64, 64), rng), *make_ranges("blocks", length, rng), Scores(0.2))
         assert out.isfinite().all()
+
+
+@pytest.mark.parametrize("order", ["out, dout, lse", "dout, out, lse"])
+def test_flash_attention_4_is_left_out_if_its_arguments_change(order, monkeypatch):
+    options = ", ".join(flash4.OPTIONS)
+    release = SimpleNamespace(
+        _flash_attn_fwd=eval(f"lambda q, k, v, {options}: None"),
+        _flash_attn_bwd=eval(f"lambda q, k, v, {order}, {options}: None"),
+    )
+    monkeypatch.setattr(flash4.upstream, "is_installed", lambda *_: True)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", SimpleNamespace(interface=release))
+    assert flash4.interface.__wrapped__() is (release if order.startswith("out") else None)

@@ -1,6 +1,7 @@
 """FlashAttention 4, if it is installed. On Hopper it is faster than cuDNN, and than the flash inside torch."""
 
 from functools import cache
+from inspect import signature
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,11 @@ from ..mesh import logger
 from .kernels import Flash, Forward, Gradients
 
 DIMS = ((64, 64), (128, 128), (256, 256))  # of keys and of values
+TENSORS = {"_flash_attn_fwd": ["q", "k", "v"], "_flash_attn_bwd": ["q", "k", "v", "out", "dout", "lse"]}
+OPTIONS = {
+    "softmax_scale", "causal", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "window_size_left",
+    "window_size_right",
+}  # fmt: skip
 
 
 @cache
@@ -19,9 +25,13 @@ def interface() -> Any:
         if upstream.is_installed("flash-attn-4", ">=4.0.0b43,<4.1"):
             from flash_attn.cute import interface
 
+            for name, tensors in TENSORS.items():
+                found = list(signature(getattr(interface, name)).parameters)
+                if found[: len(tensors)] != tensors or not OPTIONS.issubset(found):
+                    raise TypeError(f"`{name}` takes other arguments than in 4.0.0b43")
             return interface
     except Exception as error:  # it fails in many ways with another release of CUTLASS
-        logger.warning(f"FlashAttention 4 is installed, but importing it raised {error!r}. Using torch's kernels.")
+        logger.warning(f"FlashAttention 4 is installed, but cannot be used: {error!r}. Using torch's kernels.")
     return None
 
 
