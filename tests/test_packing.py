@@ -108,15 +108,15 @@ def test_dynamic_rope_sees_the_whole_row():
     check(lambda attention: FAMILIES["llama"].build(attention, **rope), [text(61)])
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "granitemoehybrid"])
-@on_ranks(2)
-def test_router_loss_under_accumulation_is_stock_trainers(name):
+@pytest.mark.parametrize(("name", "cp", "dp"), [("qwen3_moe", 2, 2), ("gpt_oss", 2, 1), ("granitemoehybrid", 2, 1)])
+@on_ranks()
+def test_router_loss_accumulates_as_in_stock_trainer_and_is_averaged_over_replicas(name, cp, dp):
     family = FAMILIES[name]
     plain, model = (family.build(a, output_router_logits=True, router_aux_loss_coef=1.0) for a in ("eager", None))
-    batches = [family.batch(0, 61), family.batch(1, 70)]
-    loss = sum(plain(**batch, num_items_in_batch=sum(map(labelled, batches))).loss for batch in batches)
+    batches = [family.batch(seed, 61 + 9 * seed) for seed in range(2 * dp)]
+    loss = sum(plain(**batch, num_items_in_batch=sum(map(labelled, batches)) / dp).loss for batch in batches) / dp
     loss.backward()
-    assert_same_step(train_step(model, batches), (loss.item(), gradients(plain)))
+    assert_same_step(train_step(model, batches, dp=dp), (loss.item(), gradients(plain)))
 
 
 @on_ranks(2)
