@@ -66,6 +66,8 @@ class ContextParallelTrainer(PortableCheckpoints):
         if accelerator.parallelism_config is None and self._cp_parallelism is not None:
             upstream.add_mesh(accelerator, self._cp_parallelism)
         self._cp = Session(Mesh.of(accelerator), self.cp_config, _wants_liger_loss(self.args))
+        if self._cp.mesh.world.size > 1 and "gloo" in torch.distributed.get_backend_config():
+            upstream.wait_for_gloo_at_exit()
         if self.cp_config.strategy == "transformer_engine":
             transformer_engine.check_installed(accelerator.device)
         if self.get_tp_size() > 1:  # or FSDP2 would keep gradients where `unsum_replicated_gradients` cannot see them

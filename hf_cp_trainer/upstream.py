@@ -3,9 +3,11 @@
 `tests/test_upstream.py` fails when one of them changes, or `tests/test_losses.py` for Liger's.
 """
 
+import atexit
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import PackageNotFoundError
 from importlib.metadata import version as _release
 from typing import Any
@@ -62,6 +64,16 @@ def rng_forked(device: torch.device) -> Any:
     return (
         torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
     )
+
+
+@cache
+def wait_for_gloo_at_exit() -> None:
+    """Give gloo's threads time to free the last collective's tensors, which needs the interpreter's lock.
+
+    A thread that asks for it once Python is shutting down aborts the process. Nothing can join these threads, and
+    `destroy_process_group` does not end them while a mesh holds the group.
+    """
+    atexit.register(time.sleep, 0.2)
 
 
 def in_backward() -> bool:

@@ -144,9 +144,9 @@ def test_a_bad_row_is_named(tmp_path, line, cause):
 
 
 SCRIPT = """
-import json, os, signal, sys
+import atexit, json, os, signal, sys, time
 sys.path.insert(0, {tests!r})
-import transformers
+import torch, transformers
 from harness import pad_rows, rows_of
 from zoo import FAMILIES
 from hf_cp_trainer import ContextParallelTrainer
@@ -156,6 +156,8 @@ args = transformers.TrainingArguments(
     {folder!r}, max_steps=4, save_steps=2, logging_steps=1, per_device_train_batch_size=2,
     train_sampling_strategy="sequential",
 )
+if "late" in sys.argv:
+    atexit._clear()  # other libraries' handlers may happen to release the interpreter's lock
 trainer = ContextParallelTrainer(model, args, pad_rows, rows_of(8))
 if "die" in sys.argv and args.process_index == 1:
     model.model.layers[1].register_forward_hook(
@@ -164,6 +166,13 @@ if "die" in sys.argv and args.process_index == 1:
 trainer.train(resume_from_checkpoint="resume" in sys.argv or None)
 if args.process_index == 0:
     print("RESULT", json.dumps([trainer.get_cp_size(), [log["loss"] for log in trainer.state.log_history[:-1]]]))
+if "late" in sys.argv:  # keep that lock while a gloo thread is left to free a tensor
+    sys.stdout.flush()
+    sys.setswitchinterval(100)
+    torch.distributed.all_reduce(torch.ones(1), async_op=True)
+    end = time.monotonic() + 2
+    while time.monotonic() < end:
+        pass
 """
 
 
@@ -189,6 +198,10 @@ def test_a_killed_rank_ends_the_job_and_the_last_checkpoint_resumes(tmp_path):
     finish(start(script(tmp_path), "die"), succeeds=False, timeout=150)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
     assert_trained(finish(start(script(tmp_path), "resume")))
+
+
+def test_a_job_that_ends_on_a_collective_exits_cleanly(tmp_path):
+    assert_trained(finish(start(script(tmp_path), "late")))
 
 
 def test_two_nodes_over_loopback(tmp_path):
