@@ -20,6 +20,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from . import upstream
 from .anatomy import Anatomy, named, parameters, source_of
 from .session import Session
+from .tower_rotary import rotating_in_two_passes
 
 BY_LENGTH = "flash_by_length"  # with "flash" in the name, a tower passes its items' boundaries instead of looping
 
@@ -47,6 +48,7 @@ def tuned_towers(anatomy: Anatomy, session: Session) -> Iterator[None]:
             if norms and isinstance(tower, PreTrainedModel) and upstream.attention_of(tower.config) == "sdpa":
                 # Through BatchNorm, padding reaches the loss, and fused SDPA gets fully masked rows' gradients wrong.
                 stack.enter_context(upstream.attention_replaced(tower.config, "eager"))
+            stack.enter_context(rotating_in_two_passes(tower))
             for conv in tower.modules():
                 if type(conv) is nn.Conv3d and "forward" not in vars(conv):
                     stack.enter_context(upstream.patched(conv, "forward", partial(_embed_patches, conv)))

@@ -1,0 +1,71 @@
+"""The vision towers' rotary embedding in two passes over memory, where transformers takes seven.
+
+The arithmetic is the same: in fp32, rounded once at the end.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import upstream
+
+NAME = "apply_rotary_pos_emb_vision"
+
+
+@contextmanager
+def rotating_in_two_passes(tower: nn.Module) -> Iterator[None]:
+    """Replace the function in the tower's modeling files, unless Liger or anyone else has already."""
+    with ExitStack() as stack:
+        for file in {kind.__module__ for kind in set(map(type, tower.modules()))} & sys.modules.keys():
+            original: Any = vars(sys.modules[file]).get(NAME)
+            if upstream.origin(original) == file and _rotates_halves(original):
+                stack.enter_context(upstream.patched(sys.modules[file], NAME, partial(_apply, original)))
+        yield
+
+
+@cache
+def _rotates_halves(original: Callable[..., Any]) -> bool:
+    """Try it, because some models pair other channels, or take other arguments, under the same name."""
+    draw = partial(torch.randint, -9, 10, generator=torch.Generator().manual_seed(0), device="cpu")
+    q, k = draw((2, 5, 3, 48), dtype=torch.bfloat16)  # small whole numbers, so that nothing is rounded
+    cos, sin = draw((2, 5, 48), dtype=torch.float32)
+    try:
+        torch.testing.assert_close(original(q, k, cos, sin), _apply(original, q, k, cos, sin), rtol=0, atol=0)
+    except Exception:
+        return False
+    return True
+
+
+def _apply(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or kwargs or len(args) != 4:  # the compiler fuses the original into one pass
+        return original(*args, **kwargs)
+    q, k, cos, sin = args
+    fits = all(x.ndim == 3 and x.shape[::2] == cos.shape == sin.shape for x in (q, k))
+    if not fits or cos.requires_grad or sin.requires_grad:
+        return original(*args)
+    cos, (low, high) = cos[:, None].float(), sin[:, None].float().chunk(2, -1)
+    low = -low
+    return _Rotate.apply(q, cos, low, high), _Rotate.apply(k, cos, low, high)
+
+
+class _Rotate(torch.autograd.Function):
+    """Scale by `cos`. Then the first half gains `low` times the second, and the second `high` times the first."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, low, high)
+        scaled, half = x * cos, x.shape[-1] // 2
+        out = torch.empty_like(scaled, dtype=x.dtype)
+        torch.addcmul(scaled[..., :half], x[..., half:], low, out=out[..., :half])
+        torch.addcmul(scaled[..., half:], x[..., :half], high, out=out[..., half:])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, low, high = ctx.saved_tensors
+        return _Rotate.apply(grad, cos, high, low), None, None, None
