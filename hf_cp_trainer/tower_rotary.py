@@ -35,7 +35,7 @@ def _rotates_halves(original: Callable[..., Any]) -> bool:
     q, k = draw((2, 5, 3, 48), dtype=torch.bfloat16)  # small whole numbers, so that nothing is rounded
     cos, sin = draw((2, 5, 48), dtype=torch.float32)
     try:
-        torch.testing.assert_close(original(q, k, cos, sin), _apply(original, q, k, cos, sin), rtol=0, atol=0)
+        torch.testing.assert_close(original(q, k, cos, sin), _rotate_both(q, k, cos, sin), rtol=0, atol=0)
     except Exception:
         return False
     return True
@@ -45,27 +45,33 @@ def _apply(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or kwargs or len(args) != 4:  # the compiler fuses the original into one pass
         return original(*args, **kwargs)
     q, k, cos, sin = args
-    fits = all(x.ndim == 3 and x.shape[::2] == cos.shape == sin.shape for x in (q, k))
-    if not fits or cos.requires_grad or sin.requires_grad:
+    plain = all(type(x) is Tensor for x in args) and not (cos.requires_grad or sin.requires_grad)
+    if not plain or not all(x.ndim == 3 and x.shape[::2] == cos.shape == sin.shape for x in (q, k)) or q.shape[2] % 2:
         return original(*args)
+    return _rotate_both(*args)
+
+
+def _rotate_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     cos, (low, high) = cos[:, None].float(), sin[:, None].float().chunk(2, -1)
     low = -low
-    return _Rotate.apply(q, cos, low, high), _Rotate.apply(k, cos, low, high)
+    return _rotate(q, cos, low, high), _rotate(k, cos, low, high)
 
 
-class _Rotate(torch.autograd.Function):
+# One operator, so that selective checkpointing cannot keep the buffer and skip the writes to it.
+@torch.library.custom_op("hf_cp_trainer::rotate", mutates_args=())
+def _rotate(x: Tensor, cos: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Scale by `cos`. Then the first half gains `low` times the second, and the second `high` times the first."""
+    scaled, half = x * cos, x.shape[-1] // 2
+    out = torch.empty_like(scaled, dtype=x.dtype)
+    torch.addcmul(scaled[..., :half], x[..., half:], low, out=out[..., :half])
+    torch.addcmul(scaled[..., half:], x[..., :half], high, out=out[..., half:])
+    return out
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, low, high)
-        scaled, half = x * cos, x.shape[-1] // 2
-        out = torch.empty_like(scaled, dtype=x.dtype)
-        torch.addcmul(scaled[..., :half], x[..., half:], low, out=out[..., :half])
-        torch.addcmul(scaled[..., half:], x[..., :half], high, out=out[..., half:])
-        return out
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        cos, low, high = ctx.saved_tensors
-        return _Rotate.apply(grad, cos, high, low), None, None, None
+def _rotate_back(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    cos, low, high = ctx.saved_tensors
+    return _rotate(grad, cos, high, low), None, None, None
+
+
+_rotate.register_autograd(_rotate_back, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:]))
+_rotate.register_fake(lambda x, cos, low, high: (x * cos).to(x.dtype))

@@ -1,10 +1,12 @@
 """The vision towers' rotary embedding, against transformers' own."""
 
 import importlib
+from functools import partial
 
 import pytest
 import torch
 from harness import on_ranks, train_step
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from zoo import FAMILIES
 
 from hf_cp_trainer.tower_rotary import NAME, rotating_in_two_passes
@@ -30,7 +32,7 @@ def values_and_gradients(function, tokens, dim, dtype, learned=False):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("tokens", "dim"), [(0, 8), (1, 2), (4, 4), (37, 72)])
+@pytest.mark.parametrize(("tokens", "dim"), [(0, 8), (1, 2), (4, 4), (3, 5), (37, 72)])
 @pytest.mark.parametrize("learned", [False, True])
 def test_values_and_gradients_are_those_of_transformers(tokens, dim, dtype, learned):
     own, during = functions("qwen3_vl")
@@ -56,6 +58,19 @@ def test_the_compiler_gets_one_graph():
     own, during = functions("qwen3_vl")
     compiled = torch.compile(lambda *args: during(*args), backend="aot_eager", fullgraph=True)
     got, want = (values_and_gradients(function, 5, 8, torch.float32) for function in (compiled, own))
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("kept", [lambda op: True, lambda op: torch.Tag.pointwise in op.tags])
+def test_selective_checkpointing_may_keep_any_operator(kept):
+    def policy(_, op, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if kept(op) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def checkpointed(function, *args):
+        contexts = partial(create_selective_checkpoint_contexts, policy)
+        return checkpoint(lambda: [x.square() for x in function(*args)], use_reentrant=False, context_fn=contexts)
+
+    want, got = (values_and_gradients(partial(checkpointed, f), 5, 8, torch.float32) for f in functions("qwen3_vl"))
     torch.testing.assert_close(got, want)
 
 
