@@ -118,6 +118,28 @@ def test_batch_norm_statistics_equal_one_processs():
     assert_same_tensors(dict(model.named_buffers()), dict(plain.named_buffers()))
 
 
+@on_ranks(2)
+def test_a_batch_norm_tower_in_bf16_is_as_on_one_process_in_bf16():
+    """The tower's gradient as one vector, because a bias before BatchNorm gets rounding error and nothing else.
+
+    One process in bf16 is itself about 0.4 from fp32. The fp32 tests check each parameter.
+    """
+    family, errors = FAMILIES["nemotron_h_omni"], []
+    for seed in range(8):
+        model, plain, batch = family.build(), family.build("eager"), family.batch(seed, 61)
+        for module in plain.modules():  # as FSDP2 casts; BatchNorm must match its statistics
+            for parameter in module.parameters(recurse=False):
+                rounded = parameter.data.bfloat16()
+                parameter.data = rounded.float() if tower_kernels.is_batch_norm(module) else rounded
+        with torch.autocast("cpu", torch.bfloat16):
+            want = plain_step(plain, [batch])
+        got = train_step(model, [batch], args={"bf16": True})
+        names = [name for name in want[1] if "audio_tower" in name]
+        got, want = (torch.cat([step[1][name].float().flatten() for name in names]) for step in (got, want))
+        errors.append((got - want).norm() / want.norm())
+    assert torch.stack(errors).median() < 0.1, errors
+
+
 @on_ranks(4)
 def test_placeholders_that_do_not_match_raise_on_every_rank():
     bad = images_at(0, 15)
