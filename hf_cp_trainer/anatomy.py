@@ -1,9 +1,11 @@
 """Finding the parts of a model: its decoder, the modules around that, its head and its towers."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -155,6 +157,12 @@ def _reads_text(model: nn.Module) -> bool:
 def _head(model: PreTrainedModel) -> nn.Module | None:
     found = (module.get_output_embeddings() for module in model.modules() if isinstance(module, PreTrainedModel))
     return next((head for head in found if head is not None), None) if model.can_generate() else next(found)
+
+
+def modeling_files(module: nn.Module) -> set[ModuleType]:
+    """The Python modules that define the classes in `module` and their bases."""
+    classes = {base for kind in set(map(type, module.modules())) for base in kind.__mro__}
+    return {sys.modules[kind.__module__] for kind in classes if kind.__module__ in sys.modules}
 
 
 @cache

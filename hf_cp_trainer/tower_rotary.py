@@ -3,7 +3,6 @@
 The arithmetic is the same: in fp32, rounded once at the end.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from . import upstream
+from .anatomy import modeling_files
 
 NAME = "apply_rotary_pos_emb_vision"
 
@@ -21,10 +21,10 @@ NAME = "apply_rotary_pos_emb_vision"
 def rotating_in_two_passes(tower: nn.Module) -> Iterator[None]:
     """Replace the function in the tower's modeling files, unless Liger or anyone else has already."""
     with ExitStack() as stack:
-        for file in {kind.__module__ for kind in set(map(type, tower.modules()))} & sys.modules.keys():
-            original: Any = vars(sys.modules[file]).get(NAME)
-            if upstream.origin(original) == file and _rotates_halves(original):
-                stack.enter_context(upstream.patched(sys.modules[file], NAME, partial(_apply, original)))
+        for file in modeling_files(tower):
+            original: Any = vars(file).get(NAME)
+            if upstream.origin(original) == file.__name__ and _rotates_halves(original):
+                stack.enter_context(upstream.patched(file, NAME, partial(_apply, original)))
         yield
 
 

@@ -4,7 +4,6 @@ Each of transformers' modeling files has its own copy of these functions and loo
 the copies in the decoder's files are wrapped. A layer that mixes tokens in any other way is refused by the guard.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 from .. import upstream
+from ..anatomy import modeling_files
 from ..errors import UnsupportedError
 from ..plan import Active, Plan
 from .convolution import convolve
@@ -35,10 +35,8 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
 @contextmanager
 def exchanging(decoder: nn.Module) -> Iterator[None]:
     """Make the decoder's convolutions and scans communicate. Calls by any other model pass through."""
-    classes = {base for kind in set(map(type, decoder.modules())) for base in kind.__mro__}
-    files = {sys.modules[kind.__module__] for kind in classes if kind.__module__ in sys.modules}
     with ExitStack() as stack:
-        for file in files:
+        for file in modeling_files(decoder):
             for name, replacement in REPLACEMENTS.items():
                 original = vars(file).get(name)
                 if original is not None and not hasattr(original, "is_exchanging"):
