@@ -15,7 +15,7 @@ import transformers
 from accelerate import ParallelismConfig
 
 from hf_cp_trainer import ContextParallelTrainer
-from hf_cp_trainer.proof.ranks import run_ranks
+from hf_cp_trainer.verification.ranks import run_ranks
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "examples"))

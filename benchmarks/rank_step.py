@@ -22,7 +22,8 @@ from lone_rank import LoneRank
 from workloads import WORKLOADS, document_lengths, make_batch, make_config
 
 from hf_cp_trainer import ContextParallelConfig, ContextParallelTrainer
-from hf_cp_trainer.attention import flash4, ragged
+from hf_cp_trainer.compat.flash_attn import has_flash4
+from hf_cp_trainer.compat.transformer_engine import fused_attention
 
 WIRE_BYTES_PER_SECOND = 350e9
 
@@ -114,8 +115,8 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
         "tflops": None if cli.workload == "window" else round(flops / cli.cp / seconds / 1e12),
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",
         "torch": torch.__version__,
-        "flash_attention_4": bool(on_gpu and flash4.interface()),  # either package changes the kernels
-        "transformer_engine": bool(on_gpu and ragged.fused_attention()),
+        "flash_attention_4": bool(on_gpu and has_flash4()),  # either package changes the kernels
+        "transformer_engine": bool(on_gpu and fused_attention()),
     }
 
 

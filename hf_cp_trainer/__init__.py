@@ -1,12 +1,14 @@
-"""Exact context parallelism for unmodified Hugging Face models, as a drop-in `Trainer`."""
+"""Exact context parallelism for unmodified Hugging Face models, as a drop-in `Trainer` or `Accelerator`."""
 
-from .collator import PackingCollator
-from .config import ContextParallelConfig
-from .families import Family, Items, register_family
-from .proof.compare import verify
-from .trainer import ContextParallelTrainer
+from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.data.packing import PackingCollator
+from hf_cp_trainer.integrations.accelerator import ContextParallelAccelerator
+from hf_cp_trainer.integrations.trainer import ContextParallelTrainer
+from hf_cp_trainer.model.families import Family, Items, register_family
+from hf_cp_trainer.verification.compare import verify
 
 __all__ = [
+    "ContextParallelAccelerator",
     "ContextParallelConfig",
     "ContextParallelTrainer",
     "Family",

@@ -7,17 +7,17 @@ STRATEGIES = ("auto", "all_to_all", "ring", "transformer_engine")
 
 @dataclass(frozen=True, kw_only=True)
 class ContextParallelConfig:
-    """Options of `ContextParallelTrainer`. The defaults are the fast path, and no option changes the results.
+    """Options of the trainer and the accelerator. The defaults are the fast path, and no option changes the results.
 
     `cp_size` is not here: it comes from Accelerate's `ParallelismConfig`.
 
     Args:
-        strategy: How attention communicates. `"all_to_all"` trades tokens for heads, `"ring"` passes keys and values
-            around, and `"auto"` uses all-to-all up to a node's size or the head count, and a ring beyond.
+        strategy: How attention communicates. `"all_to_all"` (Ulysses) exchanges tokens for heads, `"ring"` passes keys
+            and values around, and `"auto"` uses Ulysses up to a node's size or the head count, and a ring beyond.
             `"transformer_engine"` uses that package's ring, for plain causal attention.
         keep_attention: Keep attention's output through activation checkpointing, so that its forward kernel runs
             once. `None` keeps it for as many layers as fit in memory.
-        head_groups: Exchange a rank's heads in this many groups, so that one group's transfer overlaps another's
+        head_groups: Ulysses a rank's heads in this many groups, so that one group's transfer overlaps another's
             compute. `None` uses two for long rows when a rank has at least two key/value heads.
         loss_chunk_tokens: How many tokens' logits exist at once in the standard loss.
         mlp_chunk_tokens: A rank with more tokens than this runs its MLPs in chunks of this size.
@@ -38,3 +38,9 @@ class ContextParallelConfig:
             value = getattr(self, name)
             if not (type(value) is int and value > 0) and not (name == "head_groups" and value is None):
                 raise ValueError(f"`{name}` is {value!r}. Give a positive integer.")
+
+
+def config_or_default(cp_config: ContextParallelConfig | None) -> ContextParallelConfig:
+    if not isinstance(cp_config, ContextParallelConfig | None):
+        raise TypeError(f"`cp_config` is a {type(cp_config).__name__}. Give a `ContextParallelConfig`.")
+    return cp_config or ContextParallelConfig()

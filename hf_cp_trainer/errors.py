@@ -1,27 +1,13 @@
-"""Errors that every rank raises together."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""Refusals and warnings."""
 
 import torch
+from transformers.utils import logging
 
-from .collectives import Group
+USE_TRAINER = "Train this model with `transformers.Trainer`."
 
 
 class UnsupportedError(ValueError):
     """The model or set-up cannot be trained exactly. The message names the cause and the remedy."""
-
-
-def agree(group: Group, error: BaseException | None = None, offer: int = 0) -> int:
-    """Meet the other ranks. If any brings an error, all raise. Otherwise return the least `offer`."""
-    fine, least = group.least([error is None, offer])
-    if fine:
-        return least
-    messages = group.gather_objects(None if error is None else f"{type(error).__name__}: {error}")
-    if error is not None:
-        raise error
-    rank, message = next((rank, message) for rank, message in enumerate(messages) if message)
-    raise ValueError(f"Rank {rank} of this group failed with {message}")
 
 
 def is_shareable(error: BaseException) -> bool:
@@ -30,13 +16,5 @@ def is_shareable(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, fatal)
 
 
-@contextmanager
-def together(group: Group) -> Iterator[None]:
-    """Run a block that does not communicate. If it fails on one rank, it fails on all."""
-    try:
-        yield
-    except Exception as error:
-        if is_shareable(error):
-            agree(group, error)
-        raise
-    agree(group)
+def warn_once(message: str) -> None:
+    logging.get_logger("transformers.hf_cp_trainer").warning_once(message)

@@ -17,8 +17,8 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from hf_cp_trainer.proof.from_config import verify_config
-from hf_cp_trainer.proof.ranks import RankError, run_ranks
+from hf_cp_trainer.verification.from_config import verify_config
+from hf_cp_trainer.verification.ranks import RankError, run_ranks
 
 ROOT = Path(__file__).parents[1]
 TYPES = sorted(

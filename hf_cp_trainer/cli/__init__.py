@@ -8,8 +8,8 @@ from pathlib import Path
 
 import transformers
 
-from ..proof.ranks import summarize
-from . import plan, verify
+from hf_cp_trainer.cli import plan, verify
+from hf_cp_trainer.verification.ranks import summarize
 
 
 def positive(word: str) -> int:

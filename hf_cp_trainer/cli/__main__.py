@@ -1,5 +1,5 @@
 import sys
 
-from . import main
+from hf_cp_trainer.cli import main
 
 sys.exit(main())

@@ -8,11 +8,10 @@ from typing import Any
 
 import yaml
 
-from .. import guard
-from ..anatomy import Anatomy
-from ..config import ContextParallelConfig
-from ..memory import count_parameters, layer_values
-from ..proof.shrink import skeleton
+from hf_cp_trainer.memory.estimate import peak_bytes
+from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.probe import check_model
+from hf_cp_trainer.verification.shrink import skeleton
 
 GIB = 2**30
 FITS = 0.9  # of a GPU's memory; the rest is for the CUDA context, communication and fragmentation
@@ -37,55 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, help="the config to write (default: cpN_dpM.yaml)")
 
 
-def estimate(anatomy: Anatomy, length: int, cp: int, gpus: int, lora: bool, media: float) -> dict[str, float]:
-    """Peak GiB in each mode, for bf16, AdamW and activation checkpointing, with the weights sharded over all GPUs."""
-    config, options, layers = anatomy.config, ContextParallelConfig(), list(anatomy.layers.children())
-    tokens, total, head = -(-length // cp), count_parameters(anatomy.model), count_parameters(anatomy.head)
-    towers = sum(map(count_parameters, anatomy.towers().values()))
-    learning = not lora
-
-    # Bytes. A trained weight has an fp32 copy and two moments, and in the end an fp32 gradient.
-    state, gradients = (12 if learning else 2) * total / gpus, 4 * learning * total / gpus
-    gathered = 2 * (head + (towers and towers + count_parameters(anatomy.embedding))) * (gpus > 1 or learning)
-    loss = 2 * head * (1 + 2 * learning) + 2 * options.loss_chunk_tokens * config.vocab_size
-    layer = 2 * layer_values(config, tokens, options) + 2 * (2 + 2 * learning) * max(map(count_parameters, layers))
-    inputs = 2 * tokens * config.hidden_size * len(layers)
-    kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(layers)
-    attending = sum((kind.endswith("attention") and "linear" not in kind) or "hybrid" in kind for kind in kinds)
-    heads = getattr(config, "num_attention_heads", None) or 0
-    kept = 2 * tokens * attending * heads * (getattr(config, "head_dim", None) or config.hidden_size // max(1, heads))
-    tower, whole_rows = _media_bytes(anatomy, media * length, cp)
-
-    def peak(saved: float) -> float:
-        start_of_backward = saved + tower + max(loss, layer)
-        return (state + gathered + max(start_of_backward, tower + whole_rows, gradients + gathered + layer)) / GIB
-
-    return dict(zip(MODES, (round(peak(saved), 1) for saved in (inputs + kept, inputs, 0)), strict=True))
-
-
-def _media_bytes(anatomy: Anatomy, tokens: float, cp: int) -> tuple[float, float]:
-    """What the vision tower keeps for backward, and the whole rows that exist before the cut."""
-    outer = anatomy.outer.config
-    if (vision := getattr(outer, "vision_config", None)) is None:
-        return 0, 0
-
-    def first(owner: Any, *names: str) -> Any:
-        return next((value for name in names if isinstance(value := getattr(owner, name, None), int | float)), None)
-
-    side = first(vision, "spatial_merge_size", "pooling_kernel_size") or first(
-        outer, "scale_factor", "spatial_merge_size"
-    )
-    patch, per_image = first(vision, "patch_size") or 16, first(outer, "mm_tokens_per_image", "image_seq_length")
-    if side is None and per_image and (pixels := first(vision, "image_size")):
-        side = pixels / patch / per_image**0.5
-    patches = tokens * (side or 1 / (first(outer, "downsample_ratio") or 1)) ** 2
-    width, depth = first(vision, "embed_dim", "hidden_size") or 1024, first(vision, "depth", "num_hidden_layers") or 24
-    streams = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
-    pixel_bytes = 2 * patches * 3 * patch**2 * (first(vision, "temporal_patch_size") or 1)
-    own = patches / (cp if "get_image_features" in anatomy.family.towers else 1)
-    return pixel_bytes + 2 * own * width * (depth + 3 * streams), 2 * tokens * anatomy.config.hidden_size * (
-        4 + streams
-    )
+def _estimate(parts: ModelParts, cp: int, args: argparse.Namespace) -> Split:
+    peaks = peak_bytes(parts, args.length, cp, args.gpus, args.lora, args.media)
+    return Split(cp, args.gpus // cp, {mode: round(peaks[mode] / GIB, 1) for mode in MODES})
 
 
 def accelerate_config(split: Split, gpus_per_node: int) -> dict[str, Any]:
@@ -113,13 +66,9 @@ def run(config: Any, args: argparse.Namespace) -> int:
         raise ValueError(f"{args.gpus} GPUs do not fill nodes of {args.gpus_per_node}. Set `--gpus-per-node`.")
     if config.is_encoder_decoder:
         raise ValueError(f"{config.model_type} is an encoder-decoder model. Train it with `transformers.Trainer`.")
-    anatomy = Anatomy.of(skeleton(config))
-    guard.check_model(anatomy)
-    splits = [
-        Split(cp, args.gpus // cp, estimate(anatomy, args.length, cp, args.gpus, args.lora, args.media))
-        for cp in range(1, args.gpus + 1)
-        if args.gpus % cp == 0
-    ]
+    parts = ModelParts.of(skeleton(config))
+    check_model(parts)
+    splits = [_estimate(parts, cp, args) for cp in range(1, args.gpus + 1) if args.gpus % cp == 0]
     fitting = ((split, mode) for mode in MODES for split in splits if split.gib[mode] <= FITS * args.gpu_memory)
     best, mode = next(fitting, (None, ""))  # the least cp sends the least
     file = best and (args.output or Path(f"cp{best.cp}_dp{best.dp}.yaml"))

@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from ..proof.from_config import verify_config
+from hf_cp_trainer.verification.from_config import verify_config
 
 EXIT_STATUS = {"exact": 0, "wrong": 1, "refused": 3, "not checkable": 4}
 

@@ -1,0 +1,69 @@
+"""Accelerate."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import accelerate
+from accelerate import Accelerator, PartialState
+from accelerate.utils import DistributedType
+from torch import nn
+
+from hf_cp_trainer.compat.python import patched
+
+
+@contextmanager
+def fsdp_allowed_on_cpu(wanted: bool) -> Iterator[None]:
+    """Accelerate turns FSDP off for CPU ranks, though FSDP2 works over gloo. Hide that they are CPU ranks."""
+    state = PartialState._shared_state
+    disguise = wanted and state.get("distributed_type") == DistributedType.MULTI_CPU
+    if disguise:
+        state["distributed_type"] = DistributedType.MULTI_GPU
+    try:
+        yield
+    finally:
+        if disguise and state["distributed_type"] == DistributedType.MULTI_GPU:
+            state["distributed_type"] = DistributedType.MULTI_CPU
+
+
+def disarm_stock_context_parallel(accelerator: Accelerator) -> None:
+    """Set up `maybe_context_parallel`, but keep Accelerate from refusing the model or making its towers causal."""
+    accelerator._prepare_cp()
+    accelerator._prepare_cp = lambda *objects: objects
+
+
+def add_mesh(accelerator: Accelerator, parallelism: Any) -> None:
+    """Give a built accelerator a mesh. Built with one that has a CP axis, it would insist on doing the sharding."""
+    accelerator.state.parallelism_config = parallelism
+    accelerator.state.device_mesh = parallelism.get_device_mesh(accelerator.device.type)
+
+
+def set_sizes(parallelism: Any, **sizes: int) -> None:
+    for axis, size in sizes.items():
+        parallelism._set_size(axis, size)
+
+
+def loaders_built_as(kind: type) -> AbstractContextManager:
+    """A context in which Accelerate builds `kind`, a subclass, wherever it would build a `DataLoaderShard`."""
+    return patched(accelerate.data_loader, "DataLoaderShard", kind)
+
+
+def optimizers_loaded_by(load: Callable[[Path, nn.Module, Any, int], None]) -> AbstractContextManager:
+    """A context for `load_state`, whose own loader fails under FSDP2 on a parameter that has no optimizer state."""
+
+    def load_fsdp_optimizer(_: Any, __: Any, optimizer: Any, model: nn.Module, folder: str, index: int) -> None:
+        load(Path(folder), model, optimizer, index)
+
+    return patched(accelerate.accelerator, "load_fsdp_optimizer", load_fsdp_optimizer)
+
+
+def prepared_optimizers(accelerator: Accelerator) -> list[Any]:
+    return accelerator._optimizers
+
+
+def processes_counted_as(count: int) -> AbstractContextManager:
+    """A context in which a prepared scheduler takes the job for one of `count` processes."""
+    return patched(accelerate.scheduler, "AcceleratorState", partial(SimpleNamespace, num_processes=count))

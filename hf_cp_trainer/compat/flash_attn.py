@@ -1,0 +1,47 @@
+"""FlashAttention 4's inner functions. Its public ones cannot take the log-sum-exp of a larger softmax."""
+
+from collections.abc import Callable
+from functools import cache
+from inspect import signature
+from typing import Any
+
+from hf_cp_trainer.compat.python import is_installed
+from hf_cp_trainer.errors import warn_once
+
+_OPTIONS = {
+    "softmax_scale", "causal", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "window_size_left",
+    "window_size_right",
+}  # fmt: skip
+
+
+@cache
+def has_flash4() -> bool:
+    if not is_installed("flash-attn-4", ">=4.0.0b43,<4.1"):
+        return False
+    try:
+        from flash_attn.cute import interface
+
+        _check(interface._flash_attn_fwd, ["q", "k", "v"], _OPTIONS | {"return_lse"})
+        _check(interface._flash_attn_bwd, ["q", "k", "v", "out", "dout", "lse"], _OPTIONS)
+    except Exception as error:  # it fails in many ways with another release of CUTLASS
+        warn_once(f"FlashAttention 4 is installed, but cannot be used: {error!r}. Using torch's kernels.")
+        return False
+    return True
+
+
+def flash4_forward(*args: Any, **kwargs: Any) -> Any:
+    from flash_attn.cute.interface import _flash_attn_fwd
+
+    return _flash_attn_fwd(*args, **kwargs)
+
+
+def flash4_backward(*args: Any, **kwargs: Any) -> Any:
+    from flash_attn.cute.interface import _flash_attn_bwd
+
+    return _flash_attn_bwd(*args, **kwargs)
+
+
+def _check(function: Callable[..., Any], tensors: list[str], options: set[str]) -> None:
+    found = list(signature(function).parameters)
+    if found[: len(tensors)] != tensors or not options.issubset(found):
+        raise TypeError(f"`{function.__name__}` takes other arguments than in 4.0.0b43")

@@ -1,0 +1,139 @@
+"""torch."""
+
+import atexit
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.checkpoint import _nested_dict
+from torch.nn import functional as F
+from torch.utils import _pytree
+
+from hf_cp_trainer.compat.python import patched
+
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
+unflatten_state_dict = _nested_dict.unflatten_state_dict
+all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+# The kernels behind `scaled_dot_product_attention`. Unlike it, they return and accept the log-sum-exp.
+cudnn_forward = torch.ops.aten._scaled_dot_product_cudnn_attention
+cudnn_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
+flash_forward = torch.ops.aten._flash_attention_forward
+flash_backward = torch.ops.aten._flash_attention_backward
+cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def rng_forked(device: torch.device) -> Any:
+    """A context that restores the host's and this device's generators. Torch versions name "no device" differently."""
+    return (
+        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    )
+
+
+@cache
+def wait_for_gloo_at_exit() -> None:
+    """Give gloo's threads time to free the last collective's tensors, which needs the interpreter's lock.
+
+    A thread that asks for it once Python is shutting down aborts the process. Nothing can join these threads, and
+    `destroy_process_group` does not end them while a mesh holds the group.
+    """
+    atexit.register(time.sleep, 0.2)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """A counter that in-place changes advance."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def plain_tensor_functions() -> Any:
+    """A context in which tensor subclasses act as plain tensors."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def flex_compile_settings() -> Any:
+    """A context in which floats compile as constants, and many head shapes never cause a fall back to eager."""
+    return torch._dynamo.config.patch(specialize_float=True, recompile_limit=256)
+
+
+def calls_replaced(module: nn.Module, function: Callable[..., Any]) -> Any:
+    """A context in which `module(...)` runs `function` and none of the module's hooks."""
+    return patched(module, "_call_impl", function)
+
+
+def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call the module itself, even inside `calls_replaced`."""
+    return nn.Module._call_impl(module, *args, **kwargs)
+
+
+def forward_hooks(module: nn.Module) -> dict[str, dict[int, Callable]]:
+    return {name: getattr(module, name) for name in ("_forward_pre_hooks", "_forward_hooks")}
+
+
+@contextmanager
+def hooks_filtered(module: nn.Module, every: dict[str, dict], keep: Callable[[Callable], bool]) -> Iterator[None]:
+    """Of `every` hook that `forward_hooks` found, run only those that pass `keep`."""
+    with ExitStack() as stack:
+        for name, hooks in every.items():
+            kept = type(hooks)(pair for pair in hooks.items() if keep(pair[1]))
+            stack.enter_context(patched(module, name, kept))
+            stack.callback(hooks.update, kept)  # transformers adds its output hooks in the first call that needs them
+        yield
+
+
+def buffers_copied(module: nn.Module) -> Any:
+    """A context after which the module's own buffers are as they were."""
+    return patched(module, "_buffers", tree_map_only(Tensor, Tensor.clone, dict(module._buffers)))
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
+
+
+@contextmanager
+def checkpoints_bound(modules: Iterable[nn.Module], bind: Callable[[Callable], Callable]) -> Iterator[None]:
+    """Make both kinds of activation checkpointing run, and later recompute, `bind(function)` for `function`."""
+
+    def run(checkpoint: Callable, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(bind(function), *args, **kwargs)
+
+    with ExitStack() as stack:
+        for module in modules:
+            for name in ("_gradient_checkpointing_func", "checkpoint_fn"):
+                if name in vars(module):
+                    bound = torch.compiler.disable(partial(run, vars(module)[name]))
+                    stack.enter_context(patched(module, name, bound))
+        yield
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the wrappers of checkpointing and compilation."""
+    return name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
+
+
+@contextmanager
+def buffers_sharded(context_parallel: Callable[..., Any], buffers: list[Tensor], dims: list[int]) -> Iterator[None]:
+    """Enter torch's `context_parallel`, which shards `buffers` in place, without its process-wide SDPA replacement."""
+    sdpa = F.scaled_dot_product_attention
+    context = context_parallel(buffers=buffers, buffer_seq_dims=dims, no_restore_buffers=set(buffers))
+    context.__enter__()
+    try:
+        with patched(F, "scaled_dot_product_attention", sdpa):
+            yield
+    finally:
+        context.__exit__(None, None, None)  # torch 2.11 restores nothing if it is shown an exception

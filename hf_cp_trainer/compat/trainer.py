@@ -1,0 +1,38 @@
+"""transformers' `Trainer` and its arguments."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import transformers.trainer
+from accelerate import Accelerator
+from torch import nn
+
+from hf_cp_trainer.compat.python import patched
+
+
+def use_cpu_ranks(args: Any) -> None:
+    """Set up `TrainingArguments` again, as if it had been given `use_cpu=True`."""
+    args.use_cpu = True
+    vars(args).pop("_setup_devices", None)
+    _ = args.device
+
+
+def steps_counted_over(rows: int) -> Any:
+    """A context in which evaluation reports a step for each `rows` rows. It assumes that no two ranks share one."""
+    report = transformers.trainer_utils.speed_metrics
+
+    def speed_metrics(*args: Any, num_samples: int, num_steps: int, **kwargs: Any) -> Any:
+        return report(*args, num_samples=num_samples, num_steps=-(-num_samples // rows), **kwargs)
+
+    return patched(transformers.trainer, "speed_metrics", speed_metrics)
+
+
+def named_as_unsharded(model: nn.Module) -> Any:
+    """FSDP2 renames the model's class, and label smoothing then takes it for one whose labels need no shift."""
+    return patched(model, "_get_name", lambda: type(model).__name__.removeprefix("FSDP"))
+
+
+def accelerator_built_by(build: Callable[..., Accelerator]) -> AbstractContextManager:
+    """A context in which `Trainer` calls `build` with the arguments that it has for its accelerator."""
+    return patched(transformers.trainer, "Accelerator", build)

@@ -1,0 +1,39 @@
+"""transformers' models and configs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from hf_cp_trainer.compat.python import patched
+
+
+def attention_of(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def attention_replaced(config: Any, name: str) -> Any:
+    """A context in which this config, and none of its sub-configs, names another attention function."""
+    return patched(config, "_attn_implementation_internal", name)
+
+
+def unsum_replicated_gradients(model: nn.Module, ranks: int) -> None:
+    """Tensor parallelism sums some gradients over its ranks after each backward, earlier micro-batches' included."""
+    for parameter in model.parameters():
+        hooks = (parameter._post_accumulate_grad_hooks or {}).values()
+        if parameter.grad is not None and any(getattr(hook, "__name__", "") == "_all_reduce_grad" for hook in hooks):
+            parameter.grad /= ranks
+
+
+def shifts_labels(model: nn.Module) -> bool:
+    return LOSS_MAPPING.get(getattr(model, "loss_type", None) or "", ForCausalLMLoss) is ForCausalLMLoss
+
+
+def has_standard_loss(model: nn.Module) -> bool:
+    """Whether `model.loss_function` is next-token cross-entropy. Reading that property would log a warning."""
+    return shifts_labels(model) and vars(model).get("_loss_function", ForCausalLMLoss) is ForCausalLMLoss
+
+
+def loss_function_replaced(model: nn.Module, function: Callable[..., Tensor]) -> Any:
+    return patched(model, "_loss_function", function)

@@ -1,0 +1,1 @@
+"""Turning examples into batches."""

@@ -1,0 +1,84 @@
+"""A collator that packs processor outputs, media included, into one row."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hf_cp_trainer.sequence.batch import IGNORE
+
+TOKEN_KEYS = ("input_ids", "labels", "loss_mask", "token_type_ids", "mm_token_type_ids")
+PADDED_WITH_MINUS_ONE = ("image_position_ids", "video_position_ids")
+
+
+class PackingCollator:
+    """Flattens examples into one row whose `position_ids` restart at each example.
+
+    An example is what a tokenizer or processor returns for one conversation, as lists or tensors, with or without a
+    batch axis of one on its per-token keys. Examples may have different media, or none. Padding is dropped. An example
+    without `labels` is scored on all its tokens.
+    """
+
+    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if not examples:
+            raise ValueError("`PackingCollator` got no examples.")
+        documents = [_tokens(number, example) for number, example in enumerate(examples)]
+        batch: dict[str, Any] = {}
+        for key in (*TOKEN_KEYS, "position_ids"):
+            if any(key in document for document in documents):
+                parts = [d.get(key, torch.full_like(d["input_ids"], key == "loss_mask")) for d in documents]
+                batch[key] = torch.cat(parts)[None]
+        for key in dict.fromkeys(key for example in examples for key in example):
+            if key not in (*batch, "attention_mask"):
+                values = [example[key] for example in examples if example.get(key) is not None]
+                if values:
+                    batch[key] = _media(key, values, examples)
+        return batch
+
+
+def _tokens(number: int, example: Mapping[str, Any]) -> dict[str, Tensor]:
+    if example.get("input_ids") is None:
+        raise ValueError(f"Example {number} of the batch has no `input_ids`. Run the processor before the collator.")
+    found = {
+        key: torch.as_tensor(example[key]) for key in (*TOKEN_KEYS, "attention_mask") if example.get(key) is not None
+    }
+    found = {key: x[0] if x.ndim == 2 and len(x) == 1 else x for key, x in found.items()}
+    for key, x in found.items():
+        if x.ndim != 1 or len(x) != len(found["input_ids"]) or not len(x):
+            raise ValueError(
+                f"`{key}` of example {number} of the batch has shape {tuple(x.shape)}. Give one conversation, with at "
+                "least one token and one value for each."
+            )
+    if (mask := found.pop("attention_mask", None)) is not None:
+        found = {key: x[mask.bool()] for key, x in found.items()}
+    positions = torch.arange(len(found["input_ids"]))
+    labels = found.get("labels", found["input_ids"]).masked_fill(positions == 0, IGNORE)
+    return found | {"labels": labels, "position_ids": positions}
+
+
+def _media(key: str, values: list[Any], examples: Sequence[Mapping[str, Any]]) -> Any:
+    if all(isinstance(value, bool | str) for value in values):  # an option of the model
+        if len(set(values)) > 1:
+            raise ValueError(f"The examples disagree on `{key}`, so they cannot share a row. Pack them apart.")
+        return values[0]
+    tensors = [torch.atleast_1d(torch.as_tensor(value)) for value in values]
+    if len({x.ndim for x in tensors}) > 1:
+        raise ValueError(f"The examples' `{key}` have different numbers of axes. Use one processor for all of them.")
+    # Some processors group images by row, as [1, images, ...]. One row then has all the images.
+    by_row = key in ("pixel_values", "pixel_attention_mask") and any(
+        example.get("pixel_values") is not None
+        and example.get("image_sizes") is None
+        and torch.as_tensor(example["pixel_values"]).ndim == 5
+        for example in examples
+    )
+    tensors = [x.flatten(0, 1) for x in tensors] if by_row else tensors
+    sizes = [max(x.shape[axis] for x in tensors) for axis in range(1, tensors[0].ndim)]
+
+    def pad(x: Tensor) -> Tensor:
+        widths = [n for size, have in zip(sizes[::-1], x.shape[:0:-1], strict=True) for n in (0, size - have)]
+        return F.pad(x, widths, value=-1 if key in PADDED_WITH_MINUS_ONE else 0) if any(widths) else x
+
+    joined = torch.cat([pad(x) for x in tensors])
+    return joined[None] if by_row else joined

@@ -1,0 +1,1 @@
+"""Ranks: their groups, differentiable collectives, and what a group must agree on (errors, batches, randomness)."""

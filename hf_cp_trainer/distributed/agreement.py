@@ -1,0 +1,50 @@
+"""Errors that every rank raises together, so that none is left waiting in a collective."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.errors import is_shareable
+
+
+def agree(group: Group, error: BaseException | None = None, offer: int = 0) -> int:
+    """Meet the other ranks. If any brings an error, all raise. Otherwise return the least `offer`."""
+    fine, least = group.least([error is None, offer])
+    if fine:
+        return least
+    messages = group.gather_objects(None if error is None else f"{type(error).__name__}: {error}")
+    if error is not None:
+        raise error
+    rank, message = next((rank, message) for rank, message in enumerate(messages) if message)
+    raise ValueError(f"Rank {rank} of this group failed with {message}")
+
+
+class Rendezvous:
+    """A block in which the ranks meet once. Up to the meeting, an error on one rank is raised on all.
+
+    The ranks meet when the block calls `meet`, or on an error. So the code before `meet` must not wait for the group.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self.group, self.has_met = group, False
+
+    def meet(self, offer: int = 0) -> int:
+        """Return the least of the ranks' offers."""
+        self.has_met = True
+        return agree(self.group, offer=offer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is not None and not self.has_met and is_shareable(error):
+            agree(self.group, error)
+
+
+@contextmanager
+def together(group: Group) -> Iterator[None]:
+    """Run a block that does not communicate. If it fails on one rank, it fails on all."""
+    with Rendezvous(group) as rendezvous:
+        yield
+        rendezvous.meet()

@@ -1,0 +1,80 @@
+"""Giving the ranks of a group one batch, and noticing cheaply whether they have it already."""
+
+import hashlib
+from collections import UserDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_cp_trainer.compat.torch import tree_leaves, tree_map_only
+from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.distributed.randomness import share_random_state
+from hf_cp_trainer.tensors import as_bytes, pad_rows
+
+FOLD = 509  # the width at which a tensor's words are laid out to be summed
+
+
+def same_for_group(group: Group, batches: list[Any]) -> list[Any]:
+    """Return the first rank's batches, and take over its random state. Only what differs is sent."""
+    if group.size == 1:
+        return batches
+    share_random_state(group)
+    if group.all_equal(fingerprint(batches)):
+        return batches
+    return [like(next(iter(batches), None), batch) for batch in broadcast_batches(group, batches)]
+
+
+def fingerprint(batches: list[Any]) -> int:
+    """A hash that changes when values change or move. It reads each tensor twice, on the device where it lies."""
+    digest = hashlib.blake2b(digest_size=7)
+    for leaf in tree_leaves(_plain(batches, ordered=True)):
+        if isinstance(leaf, Tensor):
+            data = as_bytes(leaf.detach().contiguous())
+            data = data if data.storage_offset() % 8 == 0 else data.clone()
+            whole = len(data) // (8 * FOLD) * 8 * FOLD
+            blocks = (data[:whole], pad_rows(data[whole:], 8 * FOLD))
+            sums = [
+                block.view(torch.int64).view(-1, FOLD).sum(axis) for block in blocks if len(block) for axis in (0, 1)
+            ]
+            digest.update(repr((leaf.shape, leaf.dtype)).encode() + torch.cat(sums).cpu().numpy().tobytes())
+        elif isinstance(leaf, np.ndarray) and leaf.dtype != object:
+            digest.update(leaf.tobytes())
+        else:  # an object's address would differ between ranks that agree
+            digest.update(repr(leaf if isinstance(leaf, str | bytes | int | float) else type(leaf)).encode())
+    return int.from_bytes(digest.digest(), "big")
+
+
+@dataclass
+class _Slot:
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def broadcast_batches(group: Group, batches: list[Any]) -> list[Any]:
+    batches = _plain(batches)
+    tensors = iter([leaf for leaf in tree_leaves(batches) if isinstance(leaf, Tensor)])
+    outline = group.broadcast_object(tree_map_only(Tensor, lambda x: _Slot(x.shape, x.dtype), batches))
+
+    def fill(slot: _Slot) -> Tensor:
+        return group.broadcast(
+            torch.empty(slot.shape, dtype=slot.dtype, device=group.device) if group.rank else next(tensors)
+        )
+
+    return tree_map_only(_Slot, fill, outline)
+
+
+def _plain(value: Any, ordered: bool = False) -> Any:
+    """Turn mappings of any class into what torch's tree functions look inside."""
+    if isinstance(value, Mapping):
+        pairs = [(key, _plain(item, ordered)) for key, item in value.items()]
+        return sorted(pairs, key=lambda pair: str(pair[0])) if ordered else dict(pairs)
+    return type(value)(_plain(item, ordered) for item in value) if type(value) in (list, tuple) else value
+
+
+def like(original: Any, batch: Any) -> Any:
+    """Give `batch` the class of `original`, such as `BatchEncoding`."""
+    return type(original)(batch) if isinstance(original, UserDict) else batch

@@ -1,0 +1,72 @@
+"""The groups of ranks that a job has."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+
+from hf_cp_trainer.distributed.group import Group
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP2 holds any of the model's weights."""
+    return any(isinstance(module, FSDPModule) for module in model.modules())
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """This rank's place on each axis of the job: replicas, then context parallelism, then tensor parallelism."""
+
+    world: Group
+    cp: Group  # the ranks that split a row
+    peers: Group  # the ranks that share a batch: `cp`, times tensor parallelism
+    replicas: Group  # one rank of each CP group: those that have different batches
+    device_mesh: DeviceMesh | None = None
+
+    @classmethod
+    def of(cls, device_mesh: DeviceMesh | None, device: torch.device, world_size: int) -> "Mesh":
+        """Read the axes named `dp_replicate`, `dp_shard`, `cp` and `tp`. With no mesh, each rank is a replica."""
+        alone = Group(device)
+        world = Group.of(dist.group.WORLD, device) if world_size > 1 else alone
+        names = set(device_mesh.mesh_dim_names or ()) if device_mesh else set()
+        if device_mesh is None or names.isdisjoint({"cp", "tp"}):
+            return cls(world, alone, alone, world)
+        cp = peers = Group.of(device_mesh["cp"].get_group(), device) if "cp" in names else alone
+        if "tp" in names:
+            peers = Group.of(dist.new_subgroups(cp.size * device_mesh["tp"].size())[0], device)
+        replicas = Group.of(device_mesh["dp"].get_group(), device) if peers.size < world.size else alone
+        return cls(world, cp, peers, replicas, device_mesh)
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
+
+    @property
+    def tp_size(self) -> int:
+        return self.peers.size // self.cp.size
+
+    @property
+    def cp_ranks_per_node(self) -> int:
+        """A node's ranks go to tensor parallelism first."""
+        return max(1, int(os.environ.get("LOCAL_WORLD_SIZE", self.world.size)) // self.tp_size)
+
+    def lockstep(self, model: nn.Module) -> Group:
+        """The ranks that must make each call of this model together."""
+        return self.world if is_sharded(model) else self.peers
+
+    def split_cp(self, inner: int) -> tuple[Group, Group]:
+        """Return this rank's run of `inner` neighbours in the CP group, and the ranks at its place in each run."""
+        alone = Group(self.device)
+        if inner == self.cp.size:
+            return self.cp, alone
+        if inner == 1:
+            return alone, self.cp
+        assert self.device_mesh is not None and self.device_mesh.mesh_dim_names is not None
+        axis = self.device_mesh.mesh_dim_names.index("cp")
+        ranks = self.device_mesh.mesh.movedim(axis, -1).reshape(-1, self.cp.size // inner, inner)
+        near, across = (dist.new_subgroups_by_enumeration(r.flatten(0, 1).tolist())[0] for r in (ranks, ranks.mT))
+        return Group.of(near, self.device), Group.of(across, self.device)

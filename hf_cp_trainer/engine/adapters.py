@@ -1,0 +1,230 @@
+"""Every change that the engine makes to a user's model.
+
+An adapter's `apply` returns a context: entering it makes the change, and leaving it undoes the change. The tables are
+applied in order by the objects that they are named after, and `print(trainer.sharded_model)` lists them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from torch import nn
+
+from hf_cp_trainer.compat.fsdp import checkpoint_rng_preserved
+from hf_cp_trainer.engine.fsdp import counts_unrounded, fsdp_method, gradients_completed
+from hf_cp_trainer.layers.attention.interface import attention_across_ranks
+from hf_cp_trainer.layers.mlp import chunked_mlps, dense_mlps
+from hf_cp_trainer.layers.recurrent import exchanging, scan_functions
+from hf_cp_trainer.layers.rope import depends_on_length, whole_sequence_rope
+from hf_cp_trainer.media.kernels import (
+    attending_by_length,
+    batch_norms,
+    eager_before_batch_norm,
+    in_mixed_precision,
+    loops_over_items,
+    merging_by_token,
+    patches_by_product,
+)
+from hf_cp_trainer.media.mrope import mrope_on_host
+from hf_cp_trainer.media.rotary import rotary_files, rotating_in_two_passes
+from hf_cp_trainer.media.towers import frozen_without_autograd
+from hf_cp_trainer.model.introspection import trainable
+
+if TYPE_CHECKING:
+    from hf_cp_trainer.engine.call import Call, Entry
+    from hf_cp_trainer.engine.decoder import DecoderCall
+    from hf_cp_trainer.engine.sharded_model import ShardedModel
+
+Subject = TypeVar("Subject")
+
+
+@dataclass(frozen=True)
+class Adapter(Generic[Subject]):
+    """One named change to a model, and whether a given model needs it."""
+
+    name: str
+    description: str
+    apply: Callable[[Subject], AbstractContextManager]
+    needed: Callable[["ShardedModel"], Any] = lambda _: True
+
+
+@contextmanager
+def applied(adapters: Iterable[Adapter[Subject]], model: "ShardedModel", subject: Subject) -> Iterator[None]:
+    with ExitStack() as stack:
+        for adapter in adapters:
+            if adapter.needed(model):
+                stack.enter_context(adapter.apply(subject))
+        yield
+
+
+def _towers(model: "ShardedModel") -> list[nn.Module]:
+    return list(model.parts.towers().values())
+
+
+def _has_method(name: str) -> Callable[["ShardedModel"], bool]:
+    return lambda model: any(hasattr(type(module), name) for module in model.parts.chain)
+
+
+def _under_fsdp(model: "ShardedModel") -> bool:
+    return model.job.fsdp
+
+
+FSDP_ADAPTERS: list[Adapter["ShardedModel"]] = [
+    Adapter(
+        "gradient_agreement",
+        "Gives zero gradients to towers and experts that only other ranks used",
+        lambda model: gradients_completed(model.parts.model, model.job.mesh.world),
+        _under_fsdp,
+    ),
+    Adapter(
+        "checkpoint_dropout",
+        "Makes FSDP's activation checkpointing redraw the same dropout masks",
+        lambda model: checkpoint_rng_preserved(model.parts.model),
+        _under_fsdp,
+    ),
+    Adapter(
+        "gathered_generation",
+        "Gathers the root's weights for `generate()`",
+        lambda model: fsdp_method(model.parts.model, "generate"),
+        lambda model: _under_fsdp(model) and hasattr(model.parts.model, "generate"),
+    ),
+]
+
+# These stay applied in backward, so that recomputation runs the same code.
+STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
+    Adapter(
+        "attention",
+        "Attends across the ranks, with masks as ranges of keys",
+        lambda model: attention_across_ranks(model.parts.decoder_configs()),
+    ),
+    Adapter(
+        "recurrent",
+        "Gives convolutions a halo, and scans the whole row for some of the heads",
+        lambda model: exchanging(model.parts.decoder),
+        lambda model: scan_functions(model.parts.decoder),
+    ),
+    Adapter(
+        "long_rope",
+        "Shows long and dynamic RoPE each document's largest position",
+        lambda model: whole_sequence_rope(model.parts.decoder),
+        lambda model: any(map(depends_on_length, model.parts.decoder.modules())),
+    ),
+    Adapter(
+        "mlp_chunks",
+        "Runs dense MLPs on `mlp_chunk_tokens` tokens at a time",
+        lambda model: chunked_mlps(model.parts.layers, model.parts.width, model.job.config.mlp_chunk_tokens),
+        lambda model: any(True for _ in dense_mlps(model.parts.layers, model.parts.width)),
+    ),
+    Adapter(
+        "tower_precision",
+        "Runs towers in the job's mixed precision",
+        lambda model: in_mixed_precision(model.parts, model.job.dtype, model.job.mesh.device),
+        lambda model: model.job.dtype and _towers(model),
+    ),
+    Adapter(
+        "tower_batch_norm",
+        "Uses eager attention in towers whose BatchNorm sees padding",
+        lambda model: eager_before_batch_norm(_towers(model)),
+        lambda model: any(map(batch_norms, _towers(model))),
+    ),
+    Adapter(
+        "tower_rotary",
+        "Rotates the towers' queries and keys in two passes over memory",
+        lambda model: rotating_in_two_passes(_towers(model)),
+        lambda model: rotary_files(_towers(model)),
+    ),
+    Adapter(
+        "tower_patches",
+        "Embeds patches by a matrix product, not a 3-D convolution",
+        lambda model: patches_by_product(model.parts.tower_modules()),
+        lambda model: any(type(module) is nn.Conv3d for module in model.parts.tower_modules()),
+    ),
+    Adapter(
+        "tower_attention",
+        "Attends to all frames of one size in one call",
+        lambda model: attending_by_length(model.parts.tower_modules()),
+        lambda model: any(map(loops_over_items, model.parts.tower_modules())),
+    ),
+    Adapter(
+        "entrances",
+        "Reads and checks the batch, wherever the model is called",
+        lambda model: model.entrances(),  # type: ignore[has-type]
+    ),
+    Adapter(
+        "unrounded_inputs",
+        "Keeps FSDP2 from rounding the token count to 16 bits",
+        lambda model: counts_unrounded(model.parts.model),
+    ),
+    Adapter(
+        "plain_generation",
+        "Lets `generate()` run the ordinary model",
+        lambda model: model.plain_generation(),  # type: ignore[has-type]
+        _has_method("generate"),
+    ),
+]
+
+ENTRY_ADAPTERS: list[Adapter["Entry"]] = [
+    Adapter(
+        "inner_calls",
+        "Keeps inner modules from reading the batch again",
+        lambda entry: entry.inner_calls_plain(),  # type: ignore[has-type]
+    ),
+    Adapter(
+        "shared_towers",
+        "Encodes a share of the media items on each rank",
+        lambda entry: entry.towers.installed(),
+        _towers,
+    ),
+    Adapter(
+        "frozen_towers",
+        "Runs frozen towers without autograd",
+        lambda entry: frozen_without_autograd(_towers(entry.model)),
+        lambda model: not all(map(trainable, _towers(model))),
+    ),
+    Adapter(
+        "merge_by_token", "Scatters media features by token, not by element", lambda _: merging_by_token(), _towers
+    ),
+]
+
+CALL_ADAPTERS: list[Adapter["Call"]] = [
+    Adapter(
+        "mrope_on_host",
+        "Computes mRoPE positions on the host while the tower runs",
+        lambda call: mrope_on_host(call.entry.modules, call.batch.inputs, _towers(call.entry.model)),
+        _has_method("get_rope_index"),
+    ),
+    Adapter(
+        "mrope_by_document",
+        "Computes mRoPE positions for each packed document",
+        lambda call: call.mrope,
+        _has_method("compute_3d_position_ids"),
+    ),
+    Adapter(
+        "zigzag",
+        "Shards the rows at the decoder's entrance, and unshards its outputs",
+        lambda call: call.decoder_sharded(),
+    ),
+    Adapter(
+        "chunked_loss",
+        "Scores each rank's own tokens, `loss_chunk_tokens` at a time",
+        lambda call: call.loss.installed() if call.loss else nullcontext(),
+        lambda model: model.parts.has_standard_loss,
+    ),
+]
+
+DECODER_ADAPTERS: list[Adapter["DecoderCall"]] = [
+    Adapter(
+        "neftune",
+        "Adds NEFTune's noise at the whole row's length",
+        lambda call: call.noise_at_full_length(),  # type: ignore[has-type]
+        lambda model: hasattr(model.parts.embedding, "neftune_noise_alpha"),
+    ),
+    Adapter("recomputation", "Recomputes checkpointed layers on the same shard", lambda call: call.checkpoints_bound()),
+]
+
+LIFETIMES: dict[str, list[Adapter[Any]]] = {
+    "while FSDP2 holds the weights": FSDP_ADAPTERS,
+    "during a step": STEP_ADAPTERS,
+    "during a call": [*ENTRY_ADAPTERS, *CALL_ADAPTERS, *DECODER_ADAPTERS],
+}

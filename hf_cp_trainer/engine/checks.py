@@ -1,0 +1,60 @@
+"""What a call of the decoder refuses."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_cp_trainer.compat.torch import tree_leaves
+from hf_cp_trainer.engine.shards import token_axis
+from hf_cp_trainer.engine.step import Job, Step
+from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
+from hf_cp_trainer.model.introspection import is_custom, parameters
+from hf_cp_trainer.model.parts import ModelParts, vocabulary
+from hf_cp_trainer.sequence.batch import Inputs, check_range
+from hf_cp_trainer.sequence.documents import Documents
+
+CACHE_KEYS = ("cache", "past_key_values", "cache_params")
+_CACHE_REFUSAL = (
+    "The model got a cache inside a context-parallel step, where none is filled. Give it the whole row, use "
+    "`generate()`, or run it outside the step."
+)
+
+
+def check_no_cache(inputs: Inputs, step: Step, model: nn.Module) -> None:
+    """No call of a step fills a cache, so one that continued from it would miss the earlier tokens."""
+    if any(key in inputs and (inputs[key] is not None or model in step.asked_for_cache) for key in CACHE_KEYS):
+        raise UnsupportedError(_CACHE_REFUSAL)
+    if inputs.get("use_cache"):
+        step.asked_for_cache.add(model)
+
+
+def without_empty_cache(inputs: Inputs, is_first_call: bool) -> Inputs:
+    """Some models make an empty cache for their decoder. A second call of the decoder would continue from it."""
+    for key in CACHE_KEYS:
+        if (cache := inputs.get(key)) is not None and (cache.get_seq_length() or not is_first_call):
+            raise UnsupportedError(_CACHE_REFUSAL)
+    return {key: value for key, value in inputs.items() if key not in CACHE_KEYS}
+
+
+def check_decoder_call(
+    parts: ModelParts, job: Job, forward: Callable[..., Any], inputs: Inputs, documents: Documents, scores_padding: bool
+) -> None:
+    decoder, name = parts.decoder, type(parts.decoder).__name__
+    if inputs.get("input_ids") is not None and not is_custom(decoder):
+        check_range("input_ids", inputs["input_ids"], vocabulary(parts.embedding))
+    if vars(decoder).get("layerdrop") and decoder.training and job.mesh.cp.size > 1:
+        raise UnsupportedError(f"With `layerdrop`, the ranks would skip different layers of {name}. Set it to 0.")
+    if inputs.get("output_attentions") or getattr(parts.config, "output_attentions", False):
+        raise UnsupportedError("Context parallelism never forms the attention weights. Turn `output_attentions` off.")
+    read = parameters(forward).keys() - {"deepstack_visual_embeds", "logits_to_keep"}
+    for key in filter(read.__contains__, inputs):
+        if any(isinstance(x, Tensor) and token_axis(key, x, documents) is None for x in tree_leaves(inputs[key])):
+            raise UnsupportedError(
+                f"{name} takes `{key}`, which has no value per token and so cannot be sharded. {USE_TRAINER}"
+            )
+    if scores_padding and job.config.strategy == "transformer_engine":
+        raise UnsupportedError(
+            "A padding token has a label to predict, and Transformer Engine does not compute attention for "
+            "padding. Set the labels of padding, and of the first token after it, to -100."
+        )

@@ -1,0 +1,182 @@
+"""The decoder's edge: whole rows go in, this rank's tokens run through the layers, and whole rows come out."""
+
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, checkpoints_bound, rng_forked
+from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.engine.adapters import DECODER_ADAPTERS, applied
+from hf_cp_trainer.engine.checks import check_decoder_call, without_empty_cache
+from hf_cp_trainer.engine.shards import shard_inputs, unshard_output, whole_positions, with_defaults
+from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.layers.attention.interface import prepare_schedules
+from hf_cp_trainer.layers.context import Budget, ShardContext
+from hf_cp_trainer.loss.deferred import Deferred
+from hf_cp_trainer.memory.estimate import spare_bytes
+from hf_cp_trainer.memory.release import release
+from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.probe import PROBE_ROWS, PROBE_TOKENS, changing_hooks, probe
+from hf_cp_trainer.sequence.batch import OWN_KEYS, Inputs, documents_of, tokens_of
+from hf_cp_trainer.sequence.documents import Documents, real_tokens
+from hf_cp_trainer.sequence.zigzag import Zigzag
+
+if TYPE_CHECKING:
+    from hf_cp_trainer.engine.call import Call
+    from hf_cp_trainer.engine.sharded_model import ShardedModel
+
+
+@dataclass(frozen=True)
+class DecoderCall:
+    """One call of the decoder. A call of the model may make several."""
+
+    model: "ShardedModel"
+    context: ShardContext
+    input_ids: Tensor | None  # of the whole rows
+
+    def checkpoints_bound(self) -> AbstractContextManager:
+        """Make activation checkpointing recompute each layer in the context that its first run had."""
+
+        def bind(function: Callable[..., Any]) -> Callable[..., Any]:
+            return partial(self._inside_step, self.context.bind(function))
+
+        return checkpoints_bound(self.model.parts.decoder.modules(), bind)
+
+    def _inside_step(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.model.step is None:
+            raise UnsupportedError(
+                "A checkpointed layer is recomputed after its context-parallel step has ended. Run the backward "
+                "inside the step, or through `accelerator.backward`."
+            )
+        return function(*args, **kwargs)
+
+    @contextmanager
+    def noise_at_full_length(self) -> Iterator[None]:
+        """NEFTune scales its noise by the row's length, and draws it from the generator that the ranks share."""
+        table = self.model.parts.embedding
+        if self.input_ids is None or table is None or not table.training:
+            yield
+            return
+        ready = [self.context.layout.shard(table(self.input_ids))]
+        with calls_replaced(table, lambda ids: ready.pop() if ready else call_with_hooks(table, ids)):
+            yield
+
+
+def run_decoder(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> Any:
+    model, step = call.entry.model, call.entry.step
+    parts, job = model.parts, step.job
+    inputs, documents = _read(call, forward, inputs)
+    rows, length = documents.real.shape
+    layout = Zigzag(rows, length, job.mesh.cp.size, job.mesh.cp.rank)
+    spare = spare_bytes(parts, layout.rows * layout.local, job.config, job.mesh.device, job.dtype)
+    budget = Budget(call.entry.rendezvous.meet(offer=max(0, spare - step.reserved_bytes)))
+
+    with _probed(model, forward) as positions_skip_padding:
+        positions = whole_positions(inputs.get("position_ids"), documents, positions_skip_padding, job.mesh.device)
+        inputs = with_defaults(forward, inputs, documents, positions)
+        context = _context(call, layout, documents, positions, frozenset(inputs), budget)
+        local = _joining_backward(parts, shard_inputs(inputs, context, step))
+        if call.frees_rows and (features := call.entry.towers.features):
+            release([*features, *(inputs.get("deepstack_visual_embeds") or ()), inputs["inputs_embeds"]])
+        with (
+            applied(DECODER_ADAPTERS, model, DecoderCall(model, context, inputs.get("input_ids"))),
+            context.active(),
+            step.randomness.own(parts.decoder.training),
+        ):
+            prepare_schedules(local.get("attention_mask"), context)
+            output = forward(**local)
+    return unshard_output(output, context, partial(_whole_hidden, call, context), type(parts.decoder).__name__)
+
+
+def _read(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> tuple[Inputs, Documents]:
+    """Return the decoder's checked inputs and their documents, which are the batch's unless the model changed them."""
+    parts, is_first = call.entry.model.parts, not call.entry.rendezvous.has_met
+    if parts.family.embed:
+        inputs = dict(parts.family.embed(parts.decoder, inputs))
+    inputs, documents = without_empty_cache(inputs, is_first), call.batch.documents
+    tokens, mask = tokens_of(inputs), inputs.get("attention_mask")
+    assert tokens is not None
+    if not is_first:
+        documents = documents_of(inputs)
+    elif documents.real.shape != tokens.shape[:2]:
+        if documents.packed or call.loss_only:
+            raise UnsupportedError(
+                f"The batch has {tuple(documents.real.shape)} tokens, but {type(parts.decoder).__name__} got "
+                f"{tuple(tokens.shape[:2])}. A merge that changes the length belongs in `prepare_model_inputs_for_cp`, "
+                "which must also return the expanded `labels`."
+            )
+        documents = documents_of(inputs)
+    elif isinstance(mask, Tensor):  # the model may have hidden more tokens
+        documents = replace(documents, real=real_tokens({"attention_mask": mask}, documents.real.shape))
+    inputs = {key: value for key, value in inputs.items() if key not in OWN_KEYS}  # the documents hold what they say
+    check_decoder_call(parts, call.entry.step.job, forward, inputs, documents, _scores_padding(call))
+    return inputs, documents
+
+
+def _scores_padding(call: "Call") -> bool:
+    return call.loss is not None and call.loss.scores_padding
+
+
+def _context(
+    call: "Call", layout: Zigzag, documents: Documents, positions: Tensor, keys: frozenset[str], budget: Budget
+) -> ShardContext:
+    model, job = call.entry.model, call.entry.step.job
+    ulysses, ring = job.attention_groups(model.parts)
+    return ShardContext(
+        layout, documents, job.mesh.cp, ulysses, ring, job.config,
+        positions=positions,
+        query_scale=model.parts.family.query_scale,
+        passed_keys=keys,
+        padding_matters=_scores_padding(call) or not (call.loss_only and model.findings.stays_sharded),
+        gather_keys=job.gather_keys,
+        budget=budget,
+    )  # fmt: skip
+
+
+@contextmanager
+def _probed(model: "ShardedModel", forward: Callable[..., Any]) -> Iterator[bool]:
+    """Refuse a decoder that would not be exact, in its first call. Yield whether its own positions skip padding."""
+    parts, mesh, findings = model.parts, model.job.mesh, model.findings
+    if findings.positions_skip_padding is not None:
+        yield findings.positions_skip_padding
+        return
+    skips_padding = _probe(model, forward, ())
+    with changing_hooks(parts.decoder.modules() if mesh.cp.size > 1 else ()) as hooks:
+        yield skips_padding
+    if not mesh.lockstep(parts.model).all_true(not hooks):  # they are a part of the model, so probe again with them
+        skips_padding = _probe(model, forward, hooks)
+    findings.positions_skip_padding = skips_padding
+
+
+def _probe(model: "ShardedModel", forward: Callable[..., Any], hooks: Container[Callable]) -> bool:
+    device, real = model.job.mesh.device, torch.ones(PROBE_ROWS, PROBE_TOKENS, dtype=torch.bool)
+    alone = Group(device)
+    context = ShardContext(
+        Zigzag(PROBE_ROWS, PROBE_TOKENS), Documents(real, ~real), alone, alone, alone, model.job.config,
+        query_scale=model.parts.family.query_scale, probing=True,
+    )  # fmt: skip
+    with context.active(), rng_forked(device):
+        return probe(model.parts, forward, device, hooks)
+
+
+def _joining_backward(parts: ModelParts, local: Inputs) -> Inputs:
+    """Another replica's batch may have media. Then its backward runs through the layers, and so must this one."""
+    embeds = local.get("inputs_embeds")
+    if embeds is None or embeds.requires_grad or not torch.is_grad_enabled():
+        return local
+    towers_learn = any(map(trainable, parts.towers().values()))
+    return local | {"inputs_embeds": embeds.detach().requires_grad_()} if towers_learn else local
+
+
+def _whole_hidden(call: "Call", context: ShardContext, hidden: Tensor) -> Tensor:
+    if not call.loss_only:
+        return context.gather(hidden)
+    findings = call.entry.model.findings
+    findings.stays_sharded = True
+    return Deferred.of(context, hidden, on_gather=partial(setattr, findings, "stays_sharded", False))

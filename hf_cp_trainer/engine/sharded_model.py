@@ -1,0 +1,140 @@
+"""What a model is during a step: the same model from outside, with a sharded decoder inside."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_cp_trainer.compat.fsdp import recover_fsdp
+from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, in_backward
+from hf_cp_trainer.engine.adapters import FSDP_ADAPTERS, LIFETIMES, STEP_ADAPTERS, applied
+from hf_cp_trainer.engine.call import REQUEST, Request, run_call
+from hf_cp_trainer.engine.fsdp import inside_root, keep_until_unsharded, safe_units
+from hf_cp_trainer.engine.step import Job, Step
+from hf_cp_trainer.errors import is_shareable
+from hf_cp_trainer.model.introspection import named
+from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.probe import check_model
+from hf_cp_trainer.sequence.batch import has_tokens
+
+
+@dataclass
+class Findings:
+    """What running the decoder has shown."""
+
+    positions_skip_padding: bool | None = None  # known once the probe has passed
+    stays_sharded: bool = False  # a call has shown that the model needs no whole row after the decoder
+
+
+class ShardedModel:
+    """A user's model, with its parts and the adapters that change it. `print()` shows them.
+
+    Every module from the model down to the decoder can be the entrance of a call, since a custom loss may call the
+    model or only its backbone.
+    """
+
+    def __init__(self, model: nn.Module, job: Job) -> None:
+        self.parts: ModelParts = ModelParts.of(model)
+        self.job: Job = job
+        self.findings = Findings()
+        check_model(self.parts)
+        self.step: Step | None = None  # while the step's adapters are applied
+        self._adapted = ExitStack()
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}  # behind the entrances
+
+    def __str__(self) -> str:
+        parts, names = self.parts, {module: name for name, module in self.parts.model.named_modules()}
+
+        def describe(module: nn.Module) -> str:
+            return f"{names[module] or 'the model'} ({type(module).__name__})"
+
+        lines = [
+            f"{type(parts.outer).__name__}, with each row split over {self.job.mesh.cp.size} rank(s)",
+            f"  decoder:  {describe(parts.decoder)}, {len(list(parts.layers.children()))} layers",
+            f"  towers:   {', '.join(map(describe, parts.towers().values())) or 'none'}",
+            f"  strategy: {self.job.strategy(parts)}",
+        ]
+        for lifetime, adapters in LIFETIMES.items():
+            if needed := [adapter for adapter in adapters if adapter.needed(self)]:
+                lines += [f"  adapters, {lifetime}:", *(f"    {x.name:20}{x.description}" for x in needed)]
+        return "\n".join(lines)
+
+    @contextmanager
+    def sharding_weights(self, head_is_called: bool) -> Iterator[None]:
+        """Wrap the code that calls `fully_shard` on the model, so that no batch can hang its units."""
+        with safe_units(self.parts, head_is_called):
+            yield
+        keep_until_unsharded(self.parts.model, applied(FSDP_ADAPTERS, self, self))
+
+    @contextmanager
+    def during(self, step: Step) -> Iterator[None]:
+        """Apply the step's adapters, and undo them on the way out."""
+        with self._adapted:
+            self._adapt(step)
+            try:
+                yield
+            except Exception as error:
+                if is_shareable(error):
+                    recover_fsdp(self.parts.model)
+                raise
+
+    def _adapt(self, step: Step) -> None:
+        self._adapted.enter_context(patched(self, "step", step))
+        self._adapted.enter_context(applied(STEP_ADAPTERS, self, self))
+
+    @contextmanager
+    def entrances(self) -> Iterator[None]:
+        """Make each module of the chain begin a `Call`, and the embedding and the towers enter FSDP2's root."""
+        with ExitStack() as stack:
+            self._forwards = {module: module.forward for module in self.parts.chain}
+            for module in self.parts.chain:
+                stack.enter_context(patched(module, "forward", self._entrance(module)))
+            for part in self.parts.encoders():  # a custom loss may embed before it calls the model
+                stack.enter_context(calls_replaced(part, partial(self._encode, part)))
+            yield
+
+    @contextmanager
+    def plain_generation(self) -> Iterator[None]:
+        """Make every rank generate on its own, with the ordinary model."""
+
+        def generate(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            step = self.step
+            assert step is not None
+            self._adapted.close()
+            try:
+                return module.generate(*args, **kwargs)
+            finally:
+                self._adapt(step)
+
+        with ExitStack() as stack:
+            for module in self.parts.chain:
+                if hasattr(type(module), "generate"):
+                    stack.enter_context(patched(module, "generate", partial(generate, module)))
+            yield
+
+    def forward_of(self, module: nn.Module) -> Callable[..., Any]:
+        """The `forward` that a module of the chain has outside a step."""
+        return self._forwards[module]
+
+    def _entrance(self, module: nn.Module) -> Callable[..., Any]:
+        forward = module.forward
+
+        @wraps(forward)
+        def entrance(*args: Any, **kwargs: Any) -> Any:
+            request = kwargs.pop(REQUEST, Request())
+            inputs = named(forward, args, kwargs)
+            if module is not self.parts.decoder and (inputs is None or not has_tokens(inputs)):
+                return forward(*args, **kwargs)
+            assert inputs is not None
+            return inside_root(self.parts.model, module, partial(run_call, self, module, inputs, request))
+
+        return wraps(forward)(torch.compiler.disable(entrance))
+
+    def _encode(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        run = partial(call_with_hooks, part, *args, **kwargs)
+        return run() if in_backward() else inside_root(self.parts.model, part, run)

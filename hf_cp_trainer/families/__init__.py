@@ -1,6 +1,0 @@
-"""The few facts about a model family that cannot be read from the model itself."""
-
-from . import builtin  # noqa: F401 - registers the families
-from .registry import Family, Items, family_of, register_family
-
-__all__ = ["Family", "Items", "family_of", "register_family"]

@@ -1,0 +1,141 @@
+"""Checking how the job was launched, and filling in what context parallelism implies."""
+
+import os
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import yaml
+from accelerate import ParallelismConfig
+from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
+from transformers import TrainingArguments
+
+from hf_cp_trainer.compat.accelerate import set_sizes
+from hf_cp_trainer.errors import UnsupportedError
+
+CP_OPTION = "parallelism_config_cp_size"
+
+
+def check_backend(deepspeed: bool, fsdp_version: int | str | None) -> None:
+    """The arguments are what the script asks for. The launcher may have asked too."""
+    if deepspeed or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+        raise UnsupportedError("Context parallelism does not work with DeepSpeed. Remove its config, and use FSDP2.")
+    launched = os.environ.get("FSDP_VERSION") if parse_flag_from_env("ACCELERATE_USE_FSDP") else None
+    if str(fsdp_version or launched) == "1":
+        raise UnsupportedError("Context parallelism needs FSDP2, and this job uses FSDP1. Set `fsdp_version: 2`.")
+
+
+def is_launched_on_cpu(device: torch.device, world_size: int) -> bool:
+    """Whether several CPU ranks were launched, and Accelerate took each for a job of its own for want of `use_cpu`."""
+    return world_size == 1 and device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def job_parallelism(parallelism: ParallelismConfig | None, world_size: int, loaded: Any) -> ParallelismConfig | None:
+    """Return the sizes of the job's mesh, or raise if it cannot work. `loaded` is from `sharded_at_load`."""
+    if parallelism is None and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        parallelism = ParallelismConfig()
+    cp = parallelism.cp_size if parallelism else 1
+    if cp == 1 and (asked := _cp_size_given_to_launcher()) > 1:
+        raise UnsupportedError(
+            f"The launch asks for cp_size={asked}, but it was dropped on the way, and the job has 1. Accelerate "
+            f"passes it on only with `distributed_type: FSDP`, `fsdp_version: 2`, `use_cpu: false` and `{CP_OPTION}` "
+            "under `parallelism_config` (or with `--use_parallelism_config`), and a `parallelism_config` in the "
+            "script overrides it."
+        )
+    if parallelism and parallelism.sp_size > 1:
+        raise UnsupportedError(f"`sp_size={parallelism.sp_size}` is DeepSpeed's sequence parallelism. Use `cp_size`.")
+    if loaded:
+        parallelism = _within(loaded, parallelism or ParallelismConfig())
+    elif parallelism is None or parallelism.total_size == 1:
+        return None
+    elif parallelism.tp_size > 1:
+        raise UnsupportedError(
+            f"`tp_size={parallelism.tp_size}` needs `ContextParallelTrainer` and a model that was sharded as it "
+            f"loaded. Give `from_pretrained` `distributed_config=DistributedConfig(tp_size={parallelism.tp_size}, "
+            f"fsdp_size={max(1, world_size // parallelism.tp_size)})`."
+        )
+    elif parallelism.dp_shard_size == 1 and world_size % parallelism.total_size == 0:
+        set_sizes(parallelism, dp_shard=world_size // parallelism.total_size)
+    if parallelism.total_size != world_size:
+        raise UnsupportedError(
+            f"The world size is {world_size}, but cp_size={cp} with {parallelism.data_parallel_size} "
+            f"replica(s) needs {parallelism.total_size} processes. `cp_size` must divide the number of processes: set "
+            "`num_processes` for `accelerate launch`, or change the sizes."
+        )
+    return parallelism
+
+
+def check_training_arguments(args: TrainingArguments, parallelism: ParallelismConfig | None) -> None:
+    if args.n_gpu > 1:
+        raise UnsupportedError(
+            f"One process sees {args.n_gpu} GPUs, and `nn.DataParallel` is not supported. Start it with "
+            "`accelerate launch`, or choose one GPU with `CUDA_VISIBLE_DEVICES=0`."
+        )
+    if parallelism and args.auto_find_batch_size:
+        raise UnsupportedError(
+            "`auto_find_batch_size` retries on one rank while the others wait. Turn it off; `hf-cp-trainer plan` "
+            "estimates what fits."
+        )
+    if parallelism and parallelism.cp_size > 1 and args.train_sampling_strategy == "batch_rebalance":
+        raise UnsupportedError(
+            "`train_sampling_strategy='batch_rebalance'` gives the ranks of a CP group different rows. Use "
+            "`group_by_length`, or pack the rows."
+        )
+
+
+def job_fsdp_plugin(plugin: Any, parallelism: ParallelismConfig | None) -> Any:
+    """Return the job's FSDP settings. A mesh that comes with none gets FSDP2 around each decoder layer."""
+    if plugin is None and parse_flag_from_env("ACCELERATE_USE_FSDP") and "FSDP_VERSION" in os.environ:
+        plugin = FullyShardedDataParallelPlugin()
+    if plugin is None and parallelism is not None and parallelism.dp_shard_cp_dim_names:
+        plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            reshard_after_forward=True,
+            state_dict_type="FULL_STATE_DICT",
+        )
+    return plugin
+
+
+def sharded_at_load(model: Any) -> Any:
+    """Return the `DistributedConfig` by which `from_pretrained` sharded the model, if it did."""
+    return model.config.distributed_config if getattr(model, "is_distributed_loading_by_transformers", False) else None
+
+
+def _within(loaded: Any, parallelism: ParallelismConfig) -> ParallelismConfig:
+    """Take the CP axis out of the model's FSDP axis. Both average gradients, and their ranks lie in the same order."""
+    if loaded.pp_size > 1:
+        raise UnsupportedError("Context parallelism does not work with pipeline parallelism. Remove `pp_size`.")
+    if loaded.enable_sequence_parallel and parallelism.cp_size > 1:
+        raise UnsupportedError("Context parallelism splits the rows itself. Turn `enable_sequence_parallel` off.")
+    if loaded.fsdp_size % parallelism.cp_size or parallelism.tp_size not in (1, loaded.tp_size):
+        raise UnsupportedError(
+            f"The model was loaded with fsdp_size={loaded.fsdp_size} and tp_size={loaded.tp_size}, and the job has "
+            f"cp_size={parallelism.cp_size} and tp_size={parallelism.tp_size}. The CP ranks are a part of the FSDP "
+            "ranks: make `fsdp_size` a multiple of `cp_size`, and the two `tp_size` equal."
+        )
+    shards = loaded.fsdp_size // parallelism.cp_size
+    set_sizes(parallelism, tp=loaded.tp_size, dp_shard=shards, dp_replicate=loaded.dp_replicate_size)
+    return parallelism
+
+
+def _cp_size_given_to_launcher() -> int:
+    """Look in the environment, and at the command line and config file of a parent `accelerate launch`."""
+    sizes = [os.environ.get(CP_OPTION.upper())]
+    try:
+        parent = psutil.Process(os.getppid())
+        words = [part for word in parent.cmdline() for part in word.split("=", 1)]
+        if any("accelerate" in word for word in words[:3]) and any("launch" in word for word in words[:4]):
+            options = {key.lstrip("-").replace("-", "_"): value for key, value in pairwise(words)}
+            file = (
+                yaml.safe_load(Path(parent.cwd(), options["config_file"]).read_text())
+                if "config_file" in options
+                else {}
+            )
+            section = file.get("parallelism_config") or {}
+            sizes.append(options.get(CP_OPTION) or section.get(CP_OPTION) or section.get("cp_size"))
+    except (psutil.Error, OSError, yaml.YAMLError):
+        pass
+    return max((int(size) for size in sizes if str(size).isdigit()), default=1)  # type: ignore[arg-type]

@@ -1,0 +1,246 @@
+"""The engine as a `Trainer`. Each override calls `super()`, so the class combines with other trainers."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from itertools import islice
+from typing import Any
+
+import torch
+from accelerate.data_loader import BatchSamplerShard
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+from transformers import Trainer
+
+from hf_cp_trainer.compat.liger import has_liger
+from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.trainer import accelerator_built_by, named_as_unsharded, use_cpu_ranks
+from hf_cp_trainer.compat.transformers import unsum_replicated_gradients
+from hf_cp_trainer.config import ContextParallelConfig, config_or_default
+from hf_cp_trainer.distributed.agreement import together
+from hf_cp_trainer.distributed.batches import like, same_for_group
+from hf_cp_trainer.engine.call import REQUEST, Request
+from hf_cp_trainer.engine.sharded_model import ShardedModel
+from hf_cp_trainer.integrations.checkpoints import PortableCheckpoints
+from hf_cp_trainer.integrations.evaluation import ReplicaEvaluation
+from hf_cp_trainer.integrations.launch import (
+    check_backend,
+    check_training_arguments,
+    is_launched_on_cpu,
+    job_parallelism,
+    sharded_at_load,
+)
+from hf_cp_trainer.integrations.loaders import Dispatcher, WholeBatches, dispatching_by_replica
+from hf_cp_trainer.integrations.replicas import ReplicaAccelerator, without_compilation
+from hf_cp_trainer.integrations.trl import with_trl_support
+from hf_cp_trainer.loss.scale import LossScale, count_targets
+from hf_cp_trainer.media.merge import MERGE_HOOK
+from hf_cp_trainer.model.introspection import parameters
+from hf_cp_trainer.sequence.batch import OWN_KEYS, Conventions, Inputs, has_tokens, parse_batch, targets_of
+
+
+class ContextParallelTrainer(ReplicaEvaluation, PortableCheckpoints):
+    """A `Trainer` that splits each row over the `cp_size` ranks of Accelerate's `ParallelismConfig`.
+
+    It takes the arguments of `Trainer`, or of the trainer that follows it in a class's bases, and `cp_config`.
+    """
+
+    model: Any
+    _cp_drops_predictions = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(with_trl_support(cls, ContextParallelTrainer))
+
+    def __init__(self, *args: Any, cp_config: ContextParallelConfig | None = None, **kwargs: Any) -> None:
+        self.cp_config = config_or_default(cp_config)
+        self._cp_scale = LossScale()  # of the optimizer step
+        self._cp_counted: list[Tensor] = []  # the labels that it counts
+        optimizers = kwargs.pop("optimizers", (None, None))  # `Trainer` refuses them under FSDP; FSDP2 can take them
+        if any(optimizers) and (kwargs.get("model_init") or kwargs.get("optimizer_cls_and_kwargs")):
+            kwargs["optimizers"] = optimizers  # for `Trainer` to name the conflict
+        super().__init__(*args, **kwargs)
+        if any(optimizers):
+            self.optimizer, self.lr_scheduler = optimizers
+        if self.model is not (plain := without_compilation(self.model)):
+            self.model = self.model_wrapped = self.callback_handler.model = plain
+        self.accelerator.sharded(self.model)
+
+    @property
+    def sharded_model(self) -> ShardedModel:
+        """The model with its parts and adapters. `print()` shows them."""
+        return self.accelerator.sharded(self.model)
+
+    # Set-up
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args, loaded = self.args, sharded_at_load(self.model)
+        check_backend(bool(args.deepspeed), (args.fsdp_plugin_args or {}).get("fsdp_version"))
+        if is_launched_on_cpu(args.device, args.world_size):
+            use_cpu_ranks(args)
+        parallelism = job_parallelism(args.parallelism_config, args.world_size, loaded)
+        check_training_arguments(args, parallelism)
+
+        def build(parallelism_config: Any = None, **arguments: Any) -> ReplicaAccelerator:
+            options = bool(loaded), self._cp_has_stock_loss(), _wants_liger_loss(args)
+            return ReplicaAccelerator(parallelism, self.cp_config, *options, **arguments)
+
+        # `Trainer` would overwrite the sizes of the config that it is shown.
+        with accelerator_built_by(build), patched(args, "parallelism_config", None):
+            super().create_accelerator_and_postprocess()
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        model = without_compilation(super().call_model_init(trial))
+        if hasattr(self, "accelerator"):
+            self.accelerator.engine.forget_models()
+            self.accelerator.sharded(model)
+        return model
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator.compile_layers(self.model)
+        return super()._prepare_for_training(*args, **kwargs)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        training_step, get_loader, mesh = self.training_step, self.get_train_dataloader, self.accelerator.mesh
+
+        def sharded_step(*args: Any, **kwargs: Any) -> Tensor:  # also for a subclass that replaces the whole method
+            if mesh.tp_size > 1:
+                unsum_replicated_gradients(self.model, mesh.tp_size)
+            with self._cp_step():
+                return training_step(*args, **kwargs)
+
+        # Liger's fused loss would need the whole row. Ours is chunked too.
+        liger = {**(self.args.liger_kernel_config or {}), "fused_linear_cross_entropy": False}
+        with (
+            patched(self, "training_step", sharded_step),
+            patched(self, "get_train_dataloader", lambda: dispatching_by_replica(get_loader(), mesh)),
+            patched(self.args, "liger_kernel_config", liger) if self.args.use_liger_kernel else nullcontext(),
+        ):
+            return super().train(*args, **kwargs)
+
+    # The step
+
+    def _prepare_context_parallel_inputs(self, model: nn.Module, inputs: Any) -> tuple[Callable[[], Any], Any]:
+        """Return the context in which the model is sharded, and a copy of the batch, at its own length."""
+        with together(self.accelerator.mesh.world):
+            batch = self._prepare_input(dict(inputs))
+            batch = parse_batch(batch, self.sharded_model.parts.conventions).labelled if has_tokens(batch) else batch
+        return self._cp_step, like(inputs, batch)
+
+    @contextmanager
+    def _cp_step(self, training: bool = True) -> Iterator[None]:
+        accelerator = self.accelerator
+        is_new = accelerator.engine.open_step is None
+        models = [x for x in (self.model, getattr(self, "ref_model", None)) if isinstance(x, nn.Module)]
+        with (
+            patched(self.args, "average_tokens_across_devices", False),  # see `LossScale`
+            accelerator.engine.step(
+                *(accelerator.sharded(model).parts.model for model in models),
+                training=training,
+                name=(self.args.seed, self.state.global_step),
+                reserved_bytes=accelerator.reserved_bytes(self.model, self.optimizer) if training and is_new else 0,
+            ),
+        ):
+            yield
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        compute_loss = super().compute_loss
+        if compute_loss.__func__ is not Trainer.compute_loss:
+            return compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        inputs = {key: value for key, value in inputs.items() if key != "skip_logits"}  # Liger's
+        if self.accelerator.engine.open_step and model in (self.model, self.model_wrapped):
+            outputs_unread = not return_outputs or (self._cp_drops_predictions and self._cp_has_stock_loss())
+            inputs[REQUEST] = Request(self._cp_missing_scale(inputs), self._cp_uses_models_loss() and outputs_unread)
+        with named_as_unsharded(self.model):
+            return compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def _cp_has_stock_loss(self) -> bool:
+        is_overridden = type(self).compute_loss is not ContextParallelTrainer.compute_loss
+        return not is_overridden and super().compute_loss.__func__ is Trainer.compute_loss
+
+    def _cp_uses_models_loss(self) -> bool:
+        return self.label_smoother is None and self.compute_loss_func is None
+
+    def _cp_missing_scale(self, inputs: Mapping[str, Any]) -> LossScale | None:
+        """The step's scale, if `Trainer` gives this model no token count, and would average its batch means."""
+        step, parts, labels = self.accelerator.engine.open_step, self.sharded_model.parts, _labels(inputs)
+        if self.model_accepts_loss_kwargs or self.loss_is_scaled_for_ga or not self._cp_uses_models_loss():
+            return None
+        if not (step and step.training and parts.has_standard_loss) or parts.wrappers or labels is None:
+            return None
+        if not any(labels.equal(counted.to(labels.device)) for counted in self._cp_counted):  # a subclass changed them
+            return None
+        return self._cp_scale.for_caller_dividing_by(self.current_gradient_accumulation_steps)
+
+    # Batches and counters
+
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
+        mesh = self.accelerator.mesh
+        batches = same_for_group(mesh.peers, list(islice(epoch_iterator, num_batches)))
+        (count,) = mesh.world.least([len(batches)])  # a stream may run out on one replica first
+        return super().get_batch_samples(iter(batches), count, device)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Inputs], device: torch.device) -> Any:
+        """Count the scored tokens: in training those of the optimizer step, and in evaluation this replica's own."""
+        mesh, step, conventions = (
+            self.accelerator.mesh,
+            self.accelerator.engine.open_step,
+            self.sharded_model.parts.conventions,
+        )
+        with together(mesh.world):
+            read = [_read_labels(batch, conventions) for batch in batch_samples if isinstance(batch, Mapping)]
+        labels, targets = [x for x, _ in read if x is not None], [x for _, x in read if x is not None]
+        if step is None or step.training:
+            scale = LossScale.of_step(targets, mesh.replicas)
+            self._cp_scale, self._cp_counted = scale, labels
+        else:
+            scale = LossScale.given(sum(map(count_targets, targets)))
+        is_wanted = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        return scale.as_count(device) if targets and is_wanted else None
+
+    def floating_point_ops(self, inputs: Any) -> Any:
+        return super().floating_point_ops(inputs) / self.accelerator.mesh.peers.size
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        hook = getattr(self.model, MERGE_HOOK, None)
+        wanted = ["shift_labels", *OWN_KEYS, *(parameters(hook) if hook else ())]
+        self._signature_columns: list[str] = list(dict.fromkeys([*(self._signature_columns or ()), *wanted]))
+
+    def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
+        mesh, settings = self.accelerator.mesh, self.accelerator.dataloader_config
+        dispatch = settings.dispatch_batches
+        if mesh.peers.size > 1 and mesh.replicas.size > 1:
+            if settings.split_batches:
+                dispatch = False
+            elif isinstance(dataset, IterableDataset) and not is_training:
+                dispatch = True  # only a dispatcher knows where a stream's last rows are
+        with patched(settings, "dispatch_batches", dispatch):
+            loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
+        sampler: Any = getattr(loader, "batch_sampler", None)
+        if mesh.peers.size > 1 and not is_training and type(sampler) is BatchSamplerShard:
+            if not (sampler.split_batches or sampler.drop_last):
+                sampler.__class__, sampler.even_batches = WholeBatches, True
+        return dispatching_by_replica(loader, mesh)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, Dispatcher):
+            return dataloader.skipping(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+
+def _labels(inputs: Mapping[str, Any]) -> Tensor | None:
+    labels = inputs.get("labels", inputs.get("shift_labels"))
+    return labels if isinstance(labels, Tensor) else None
+
+
+def _read_labels(inputs: Mapping[str, Any], conventions: Conventions) -> tuple[Tensor | None, Tensor | None]:
+    """Return a batch's labels as `compute_loss` will get them, and those that are scored."""
+    inputs = parse_batch(inputs, conventions).labelled if has_tokens(inputs) else inputs
+    labels = _labels(inputs)
+    return labels, targets_of(inputs) if labels is not None and conventions.shifts(inputs) else labels
+
+
+def _wants_liger_loss(args: Any) -> bool:
+    asked = args.use_liger_kernel and (args.liger_kernel_config or {}).get("fused_linear_cross_entropy", True)
+    return asked and args.device.type == "cuda" and has_liger()

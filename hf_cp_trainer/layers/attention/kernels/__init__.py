@@ -1,0 +1,1 @@
+"""Attention on one device. A new kernel is a file with a `base.Kernel`, and a condition in `choice`."""

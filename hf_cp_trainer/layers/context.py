@@ -1,0 +1,101 @@
+"""What the layers need to know about one call of the decoder, and how they find it again when they are recomputed."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.sequence.documents import Documents
+from hf_cp_trainer.sequence.zigzag import Zigzag
+
+T = TypeVar("T")
+
+
+@dataclass
+class Budget:
+    """The bytes that are left for attention outputs that outlive checkpointing."""
+
+    left: int = 0
+
+    def spend(self, size: int) -> bool:
+        fits = size <= self.left
+        if fits:
+            self.left -= size
+        return fits
+
+
+@dataclass(frozen=True, eq=False)
+class ShardContext:
+    """One call of the decoder: which tokens this rank holds, where the documents lie, and which ranks hold the rest."""
+
+    layout: Zigzag
+    documents: Documents
+    cp: Group
+    ulysses: Group  # the part of `cp` that exchanges tokens for attention heads
+    ring: Group  # the part of `cp` that passes keys and values around
+    config: ContextParallelConfig
+    positions: Tensor | None = None  # those of the whole rows
+    query_scale: Callable[[nn.Module, Tensor], Tensor | None] | None = None
+    passed_keys: frozenset[str] = frozenset()  # the decoder's own keyword arguments, which reach attention unused
+    padding_matters: bool = True  # whether anything reads the outputs at padding
+    gather_keys: bool = False  # the ring all-gathers keys and values, instead of passing them from rank to rank
+    probing: bool = False  # attention and recurrent layers act on each token alone
+    budget: Budget = field(default_factory=Budget)
+    _cache: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Compute something for the first layer that needs it, and share it with the others."""
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
+
+    def gather(self, x: Tensor) -> Tensor:
+        """`[rows, local, ...]` to `[rows, length, ...]`."""
+        return self.layout.unshard(self.cp.all_gather(x))
+
+    @contextmanager
+    def active(self, checkpoint: "Checkpoint | None" = None) -> Iterator[None]:
+        """Show this context to the layers that this thread runs."""
+        token = _ACTIVE.set((self, checkpoint))
+        try:
+            yield
+        finally:
+            _ACTIVE.reset(token)
+
+    def bind(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Return `function` for a checkpoint: it runs in this context, now and on whichever thread recomputes it."""
+        checkpoint = Checkpoint()
+
+        def run(*args: Any, **kwargs: Any) -> T:
+            try:
+                with self.active(checkpoint):
+                    return function(*args, **kwargs)
+            finally:
+                checkpoint.recomputing = True
+
+        return run
+
+
+@dataclass
+class Checkpoint:
+    """One checkpointed call, and what its first run left for the second."""
+
+    recomputing: bool = False
+    kept: deque[Any] = field(default_factory=deque)
+
+
+_ACTIVE: ContextVar[tuple[ShardContext | None, Checkpoint | None]] = ContextVar("shard", default=(None, None))
+
+
+def active_context() -> ShardContext | None:
+    return _ACTIVE.get()[0]
+
+
+def active_checkpoint() -> Checkpoint | None:
+    return _ACTIVE.get()[1]

@@ -1,0 +1,153 @@
+"""Recurrent scans. A rank exchanges its tokens for some of the heads, and runs the model's own scan on those."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.layers.context import ShardContext
+from hf_cp_trainer.layers.heads import HeadSplit
+from hf_cp_trainer.tensors import inverse, upload
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The signature of a scan function."""
+
+    positional: tuple[str, ...]
+    value: str  # the argument that the output is shaped like
+    per_token: tuple[str, ...]  # [rows, tokens, heads or groups, ...]
+    per_head: tuple[str, ...] = ()  # [heads, ...]
+    shared: tuple[str, ...] = ()  # [rows, tokens, ...], the same for all heads
+    tokens_last: bool = False  # the token axis is the last, not the second
+    returns_state: bool = False
+    boundaries: str | None = None  # the argument through which the fused kernel restarts at documents
+
+
+_DELTA_RULE = Scan(
+    ("query", "key", "value", "g", "beta"), "value", ("query", "key", "value", "g", "beta"),
+    returns_state=True, boundaries="cu_seqlens",
+)  # fmt: skip
+SCANS = {
+    "mamba2_chunk_scan": Scan(
+        ("hidden_states", "dt", "A", "B", "C"), "hidden_states", ("hidden_states", "dt", "B", "C", "z"),
+        per_head=("A", "D", "dt_bias"), boundaries="seq_idx",
+    ),
+    "mamba_selective_scan": Scan(
+        ("hidden_states", "dt", "A", "B", "C"), "hidden_states", ("hidden_states", "dt", "z"),
+        per_head=("A", "D", "delta_bias"), shared=("B", "C"), tokens_last=True,
+    ),
+    "torch_chunk_gated_delta_rule": _DELTA_RULE,
+    "chunk_kimi_delta_attention": _DELTA_RULE,
+}  # fmt: skip
+_RESTARTS: dict[tuple[Any, str], bool] = {}  # whether a function, on a kind of device, can scan all documents at once
+
+
+def run_scan(scan: Scan, context: ShardContext, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(scan.positional, args, strict=False)) | kwargs
+    known = (*scan.per_token, *scan.per_head, *scan.shared)
+    unknown = [
+        k for k, v in given.items() if isinstance(v, Tensor) and k not in (*known, *context.passed_keys, "position_ids")
+    ]
+    if unknown or len(args) > len(scan.positional):
+        raise UnsupportedError(
+            f"A recurrent layer gives its scan {unknown or 'more arguments'}, which context parallelism cannot split "
+            "by heads. Train this model with `transformers.Trainer`."
+        )
+
+    def call(changes: Mapping[str, Any]) -> Tensor:
+        arguments = given | dict(changes)
+        positional = [arguments.pop(name) for name in scan.positional[: len(args)]]
+        out = original(*positional, **arguments)
+        return out[0] if scan.returns_state else out
+
+    if context.probing:
+        out = given[scan.value]
+    elif context.layout.size == 1 and not context.documents.packed:
+        out = call({})
+    else:
+        out = _split(
+            scan, context, original, {name: given[name] for name in known if given.get(name) is not None}, call
+        )
+    return (out, None) if scan.returns_state else out
+
+
+def _split(
+    scan: Scan,
+    context: ShardContext,
+    function: Any,
+    tensors: dict[str, Tensor],
+    call: Callable[[Mapping[str, Any]], Tensor],
+) -> Tensor:
+    def tokens_second(x: Tensor) -> Tensor:
+        return x.movedim(-1, 1) if scan.tokens_last else x
+
+    def as_given(x: Tensor) -> Tensor:
+        return x.movedim(1, -1) if scan.tokens_last else x
+
+    layout, cp = context.layout, context.cp
+    heads = tokens_second(tensors[scan.value]).shape[2]
+    split = HeadSplit(heads, cp.size)
+    order, back, sizes = context.once("scan", lambda: _line_up(context))
+    parameters = {name: split.spread(tensors.pop(name)[None])[cp.rank, 0] for name in scan.per_head if name in tensors}
+    lines = {}  # [1, all rows' tokens, this rank's heads, ...]
+    for name, x in tensors.items():
+        x = tokens_second(x).flatten(0, 1)
+        x = cp.all_gather(x) if name in scan.shared else cp.all_to_all(split.spread(x))
+        lines[name] = x.flatten(0, 1).index_select(0, order)[None]
+
+    def run(parts: Mapping[str, Tensor], **more: Tensor) -> Tensor:
+        return tokens_second(call({name: as_given(x) for name, x in parts.items()} | parameters | more))
+
+    def fused(parts: Mapping[str, Tensor]) -> Tensor:
+        return run(parts, **_boundaries(scan, context, sizes))
+
+    key = (function, cp.device.type)
+    if context.documents.packed and key not in _RESTARTS:
+        _RESTARTS[key] = scan.boundaries is not None and _restarts(scan, lines, sizes[0], fused)
+    if not context.documents.packed:
+        out = run({name: x[0].unflatten(0, (layout.rows, -1)) for name, x in lines.items()})
+    elif _RESTARTS[key]:
+        out = fused(lines)
+    else:
+        documents = zip(*(x.split(sizes, 1) for x in lines.values()), strict=True)
+        out = torch.cat([run(dict(zip(lines, parts, strict=True))) for parts in documents], 1)
+    out = cp.all_to_all(out.flatten(0, 1).index_select(0, back).unflatten(0, (cp.size, -1)))
+    return as_given(split.collect(out, heads).unflatten(0, (layout.rows, -1)))
+
+
+def _boundaries(scan: Scan, context: ShardContext, sizes: list[int]) -> dict[str, Tensor]:
+    def make() -> Tensor:
+        ids = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))[None]
+        edges = torch.tensor([0, *sizes]).cumsum(0)
+        return upload((ids if scan.boundaries == "seq_idx" else edges).int(), context.cp.device)
+
+    return {scan.boundaries: context.once(scan.boundaries, make)} if scan.boundaries else {}
+
+
+@torch.no_grad()
+def _restarts(
+    scan: Scan, lines: Mapping[str, Tensor], edge: int, run: Callable[[Mapping[str, Tensor]], Tensor]
+) -> bool:
+    """Whether `run` starts afresh at token `edge`. Fused kernels do; plain PyTorch refuses boundaries or ignores them.
+
+    Every scan is linear in its value, so a value before the edge must leave only zeros after it. The test has the real
+    shapes, because kernels tune themselves on their first call.
+    """
+    inputs = {name: torch.full_like(x, 0.1) for name, x in lines.items()}
+    inputs[scan.value].zero_()[:, edge - 1] = 1
+    try:
+        out = run(inputs)
+    except (TypeError, ValueError):
+        return False
+    return bool(out[:, edge - 1].any() & ~out[:, edge:].any())
+
+
+def _line_up(context: ShardContext) -> tuple[Tensor, Tensor, list[int]]:
+    """Return the index from tokens as received to tokens in order, its inverse, and the documents' lengths."""
+    received = context.layout.addresses.flatten()
+    sizes = context.layout.pad(context.documents.ids).flatten().bincount().tolist()
+    return upload(inverse(received), context.cp.device), upload(received, context.cp.device), sizes

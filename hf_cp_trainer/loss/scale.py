@@ -1,0 +1,70 @@
+"""What the loss is divided by."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.sequence.batch import IGNORE
+
+COUNT = "num_items_in_batch"
+
+
+def count_targets(targets: Tensor | None) -> int:
+    return 0 if targets is None else int((targets != IGNORE).sum())
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """An optimizer step's loss is the mean over all its labelled tokens, in every micro-batch and every replica.
+
+    Each call sums its tokens' losses and divides by `tokens`. Gradients are then summed over the micro-batches and
+    averaged over the replicas, so `tokens` is the *mean* of the replicas' counts, and nothing multiplies by the number
+    of processes. The ranks of a CP group all hold their replica's loss, and count once.
+
+    With no `tokens`, a call's loss is the mean over its own.
+    """
+
+    tokens: float | None = None
+
+    @classmethod
+    def of_step(cls, targets: Iterable[Tensor], replicas: Group) -> "LossScale":
+        """`targets` are this replica's micro-batches'. Every replica must call it."""
+        total = sum(replicas.gather_ints(sum(map(count_targets, targets))))
+        return cls(max(1, total) / replicas.size)
+
+    @classmethod
+    def given(cls, count: Tensor | float | None) -> "LossScale":
+        """From `num_items_in_batch`."""
+        return cls(None if count is None else float(count))
+
+    def as_count(self, device: torch.device) -> Tensor | None:
+        """As `num_items_in_batch`."""
+        if self.tokens is None:
+            return None
+        return torch.tensor(int(self.tokens) if self.tokens.is_integer() else self.tokens, device=device)
+
+    def for_caller_dividing_by(self, micro_batches: int) -> "LossScale":
+        """For a caller that takes the loss for a micro-batch's mean, and averages those."""
+        return self if self.tokens is None else LossScale(self.tokens / micro_batches)
+
+    def after_merge(self, before: int, after: int, replicas: Group) -> "LossScale":
+        """For a call whose merge of media has changed its number of targets."""
+        if before == after or self.tokens is None:
+            return self
+        if replicas.size > 1 or self.tokens != before:
+            raise ValueError(
+                f"`prepare_model_inputs_for_cp` changed the number of labelled tokens from {before} to {after}, but "
+                "the optimizer step's count is already taken. Label the added tokens -100, and the placeholders too."
+            )
+        return LossScale(float(max(1, after)))
+
+    def from_sum(self, total: Tensor, scored: Tensor) -> Tensor:
+        """Scale the summed loss of `scored` tokens."""
+        return total / (scored if self.tokens is None else self.tokens)
+
+    def from_mean(self, mean: Tensor, scored: Tensor) -> Tensor:
+        """Scale the mean loss of `scored` tokens, which is NaN if there are none."""
+        return mean if self.tokens is None else mean.where(scored > 0, 0) * (scored / self.tokens)

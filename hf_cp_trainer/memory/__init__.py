@@ -1,0 +1,1 @@
+"""The one model of a rank's memory, for a running step and for `hf-cp-trainer plan`."""

@@ -1,0 +1,16 @@
+"""Giving back memory that a step no longer needs."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from hf_cp_trainer.compat.torch import view_base
+
+
+def release(tensors: Iterable[Tensor]) -> None:
+    """Free tensors that a caller's frame still names, but will not read. A read would give NaN, not a wrong number."""
+    for tensor in tensors:
+        for x in (tensor, view_base(tensor)):
+            if x is not None and x.is_floating_point():
+                x.data = x.new_full((), torch.nan).expand(x.shape)

@@ -1,0 +1,120 @@
+"""`hf-cp-trainer verify` and `plan`, and `verify` in Python. Each runs in a fresh process, since `verify` forks."""
+
+import contextlib
+import io
+import json
+import pathlib
+
+import pytest
+import torch
+import transformers
+import yaml
+from harness import on_ranks, pack, weights
+from zoo import FAMILIES
+
+import hf_cp_trainer
+from hf_cp_trainer import cli
+from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.layers.attention.schedule import Schedule
+from hf_cp_trainer.verification.samples import make_sample
+from hf_cp_trainer.verification.shrink import small_model
+
+
+def command(config, line):
+    config.save_pretrained("model")
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        status = cli.main(line.split())
+    return status, json.loads(out.getvalue()) if "--json" in line else out.getvalue()
+
+
+@on_ranks(1)
+def test_verify_shrinks_a_full_size_config_and_shows_it_media():
+    status, report = command(transformers.Qwen3_5Config(), "verify model --json --lora --packed")
+    assert (status, report["verdict"], report["media"]) == (0, "exact", ["image", "video"]), report
+    assert all(any(kind in name for name in report["errors"]) for kind in ("linear_attn", "self_attn", "visual"))
+
+
+@on_ranks(1)
+def test_packed_mrope_whatever_the_medias_keys_are_called():
+    config = transformers.MiniCPMV4_7Config(
+        image_token_id=300, image_start_id=301, image_end_id=302, slice_start_id=303
+    )
+    status, report = command(config, "verify model --json --packed")
+    assert (status, report["media"]) == (0, ["image"]), report
+
+
+@on_ranks(1)
+def test_an_audio_models_own_padding_mask_reaches_it():
+    status, report = command(transformers.OmniASRConfig(), "verify model --json")
+    assert (status, report["media"]) == (0, ["audio"]), report
+
+
+@pytest.mark.parametrize(("name", "media"), [("llava", ["image"]), ("qwen2_audio", ["audio"])])
+@on_ranks(1)
+def test_verify_shows_media_to_a_config_that_is_small_already(name, media):
+    assert make_sample(small_model(FAMILIES[name].build().config)).media == media
+
+
+@on_ranks(1)
+def test_verify_with_weights_and_replicas():
+    FAMILIES["mistral"].build().save_pretrained("model")
+    status, text = command(FAMILIES["mistral"].build().config, "verify model --weights --dp 2")
+    assert status == 0 and text.endswith("EXACT\n"), text
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward only"])
+@on_ranks(1)
+def test_verify_fails_when_an_exchange_is_broken(fault):
+    if fault == "forward":
+        Schedule.line_up = lambda self, x, line_up=Schedule.line_up: line_up(self, x.roll(1, 0))
+    else:  # the convolution's borrowed tokens get no gradient
+        Group.reduce_scatter = lambda self, x: x[self.rank]
+    status, report = command(transformers.Lfm2Config(full_attn_idxs=[1]), "verify model --json")
+    assert (status, report["verdict"]) == (1, "wrong"), report
+    assert (report["loss"] == pytest.approx(report["reference_loss"], rel=1e-6)) == (fault == "backward only")
+
+
+@on_ranks(1)
+def test_verify_names_a_refusal_and_a_missing_model():
+    status, text = command(transformers.BloomConfig(), "verify model")
+    assert status == 3 and "REFUSED: BloomAttention" in text
+    assert cli.main(["verify", "./no/such/folder"]) == 2
+    pathlib.Path("model/config.json").write_text('{"model_type": "llama", "hidden_size": "wide"}')
+    assert cli.main(["verify", "model"]) == 2
+
+
+@pytest.mark.parametrize("labels", [[[1, 2]], torch.tensor([1]), torch.tensor([[1, -100]])])
+def test_verify_needs_next_token_labels(labels):
+    with pytest.raises(ValueError, match="label"):
+        hf_cp_trainer.verify(torch.nn.Identity(), {"input_ids": torch.tensor([[1, 2]]), "labels": labels})
+
+
+@on_ranks(1)
+def test_verify_in_python_leaves_the_model_alone():
+    model = FAMILIES["gpt2"].build(resid_pdrop=0.1)
+    before = weights(model)
+    report = hf_cp_trainer.verify(model, pack([5, 1, 30])[0], cp=3)
+    assert report and len(report.errors) == len(list(model.parameters())), report
+    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+    assert model.transformer.h[0].mlp.dropout.p == 0.1
+
+
+@pytest.mark.parametrize(("workload", "measured"), [("dense", 25.4), ("packed", 24.3), ("frames", 34.3)])
+@on_ranks(1)
+def test_plan_is_near_the_measured_peak(workload, measured):
+    """The peaks are those of docs/performance.md."""
+    from workloads import make_config
+
+    status, plan = command(make_config(workload, 32), "plan model --length 131072 --gpus 8 --gpu-memory 40 --json")
+    assert status == 0 and plan["splits"][-1]["gib"]["kept"] == pytest.approx(measured, rel=0.15), plan
+    written = yaml.safe_load(pathlib.Path(plan["best"]["config"]).read_text())
+    assert written["parallelism_config"]["parallelism_config_cp_size"] == plan["best"]["cp"]
+
+
+@on_ranks(1)
+def test_plan_says_when_nothing_fits_and_keeps_the_users_file():
+    status, text = command(transformers.LlamaConfig(), "plan model --length 8000000 --gpus 2")
+    assert status == 1 and "Nothing fits" in text and not list(pathlib.Path().glob("*.yaml"))
+    pathlib.Path("mine.yaml").write_text("mine")
+    assert command(transformers.LlamaConfig(), "plan model --length 8192 --gpus 8 --output mine.yaml")[0] == 2
+    assert pathlib.Path("mine.yaml").read_text() == "mine"

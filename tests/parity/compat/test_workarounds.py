@@ -1,0 +1,109 @@
+"""FSDP2's private names, and the faults that show only on ranks. A failure here means that a workaround can go."""
+
+import os
+
+import accelerate
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator, ParallelismConfig, PartialState
+from accelerate.utils import FullyShardedDataParallelPlugin
+from harness import make_trainer, on_ranks, run, text, whole
+from torch.nn import functional as F
+from transformers.distributed import DistributedConfig
+from zoo import FAMILIES
+
+from hf_cp_trainer.compat.accelerate import fsdp_allowed_on_cpu
+from hf_cp_trainer.compat.fsdp import before_gradient_reduction, in_fsdp_forward, is_fsdp_code
+from hf_cp_trainer.compat.torch import forward_hooks
+from hf_cp_trainer.compat.trainer import use_cpu_ranks
+
+
+@on_ranks(2)
+def test_fsdp_internals():
+    model, seen = FAMILIES["llama"].build(), []
+    make_trainer(model, [text(9)]).train()
+    assert any(map(is_fsdp_code, forward_hooks(model)["_forward_hooks"].values()))
+    model.lm_head.register_forward_pre_hook(lambda *_: seen.append(in_fsdp_forward(model)))
+    with before_gradient_reduction(model, lambda parameters: seen.append(all(p.grad is not None for p in parameters))):
+        model(**text(9)).loss.backward()
+    assert seen[:2] == [True, True] and not in_fsdp_forward(model)
+
+
+def stock_accelerator(**arguments):
+    """Accelerate's own, with FSDP2 and context parallelism on two CPU ranks."""
+    PartialState(cpu=True)
+    parallelism = ParallelismConfig(cp_size=2)
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap", **arguments)
+    with fsdp_allowed_on_cpu(True):
+        return Accelerator(cpu=True, parallelism_config=parallelism, fsdp_plugin=plugin)
+
+
+@on_ranks(2)
+def test_accelerate_still_turns_fsdp_off_on_the_cpu():
+    assert not Accelerator(cpu=True, fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2)).is_fsdp2
+
+
+@on_ranks(2)
+def test_cpu_ranks_still_need_use_cpu():
+    args = transformers.TrainingArguments("out")
+    assert args.world_size == 1
+    use_cpu_ranks(args)
+    assert args.world_size == 2
+
+
+@on_ranks(2)
+def test_stock_context_parallelism_still_changes_sdpa_and_the_towers():
+    accelerator, model, sdpa = stock_accelerator(), FAMILIES["llava"].build(), F.scaled_dot_product_attention
+    accelerator.prepare(model)
+    assert any(
+        forward_hooks(module)["_forward_pre_hooks"]
+        for module in model.model.vision_tower.modules()
+        if type(module).__name__.endswith("Attention")
+    )
+    with accelerator.maybe_context_parallel([torch.zeros(1, 4)], [1]):
+        assert F.scaled_dot_product_attention is not sdpa
+
+
+@on_ranks(2)
+def test_fsdp_still_renames_the_model_rounds_its_inputs_and_redraws_dropout():
+    policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16)
+    accelerator, seen = stock_accelerator(activation_checkpointing=True, mixed_precision_policy=policy), {}
+    model = accelerator.prepare(FAMILIES["llama"].build())
+    assert model._get_name() != "LlamaForCausalLM"
+    assert model.model.layers[0].checkpoint_fn.keywords["preserve_rng_state"] is False
+    model.register_forward_pre_hook(lambda _, __, kwargs: seen.update(kwargs), with_kwargs=True)
+    model(**text(9), num_items_in_batch=torch.tensor(300.5))
+    assert seen["num_items_in_batch"].dtype == torch.bfloat16
+
+
+@on_ranks(2)
+def test_accelerate_still_counts_each_rank_and_fails_on_a_parameter_without_optimizer_state():
+    accelerator, model = stock_accelerator(), FAMILIES["llava"].build()
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule)
+    model(**text(9)).loss.backward()
+    optimizer.step()
+    schedule.step()
+    assert schedule.scheduler.last_epoch == len(accelerator.gather(torch.ones(1))) == 2
+    optimizer.zero_grad()
+    (folder,) = accelerate.utils.broadcast_object_list([os.path.abspath("state")])
+    accelerator.save_state(folder)
+    with pytest.raises((KeyError, RuntimeError), match="vision_tower"):
+        accelerator.load_state(folder)
+    accelerator.wait_for_everyone()
+
+
+def twice_the_same_backward(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
+    sizes = []
+    for _ in range(2):
+        model(**text(9)).loss.backward()
+        sizes.append(whole(model.model.layers[0].self_attn.q_norm.weight.grad).norm().item())
+    return sizes[1] / sizes[0]
+
+
+def test_tensor_parallelism_still_sums_earlier_gradients_again(tmp_path):
+    FAMILIES["qwen3"].build().save_pretrained(tmp_path)
+    assert run(2, twice_the_same_backward, tmp_path)[0] == pytest.approx(3)

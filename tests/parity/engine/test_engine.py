@@ -1,0 +1,98 @@
+"""The engine on its own: torch's mesh and `fully_shard`, with no `Trainer` and no `Accelerator`."""
+
+import pytest
+import torch
+from accelerate import PartialState
+from harness import assert_same_step, gradients, on_ranks, plain_step, text, world_size
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from zoo import FAMILIES
+
+from hf_cp_trainer.compat.torch import forward_hooks
+from hf_cp_trainer.distributed.mesh import Mesh
+from hf_cp_trainer.engine.call import REQUEST, Request
+from hf_cp_trainer.engine.engine import Engine
+from hf_cp_trainer.engine.step import Job
+from hf_cp_trainer.loss.scale import LossScale
+from hf_cp_trainer.model.introspection import modeling_files
+
+
+def make_engine(dp=1, **options):
+    mesh = init_device_mesh("cpu", (dp, world_size() // dp), mesh_dim_names=("dp", "cp"))
+    return Engine(Job(Mesh.of(mesh, torch.device("cpu"), world_size()), **options))
+
+
+def shard_weights(engine, model):
+    sharded = engine.prepare(model)
+    with sharded.sharding_weights(head_is_called=True):
+        for module in (*sharded.parts.layers, model):
+            fully_shard(module)
+
+
+def snapshot(model):
+    """What an adapter might change: each module's attributes and hooks, its modeling file, and torch's functions."""
+    owners = [
+        *model.modules(),
+        model.config.get_text_config(),
+        *modeling_files(model),
+        torch.Tensor,
+        torch.nn.functional,
+    ]
+    hooks = [list(hooks) for module in model.modules() for hooks in forward_hooks(module).values()]
+    return hooks, [{name: x for name, x in vars(owner).items() if callable(x) or type(x) is str} for owner in owners]
+
+
+@pytest.mark.parametrize(("name", "cp", "dp"), [("qwen3_5", 3, 1), ("llava", 2, 2)])
+@on_ranks()
+def test_a_step_with_replicas_and_accumulation(name, cp, dp):
+    family, engine = FAMILIES[name], make_engine(dp, fsdp=True)
+    model, replicas = family.build(), engine.job.mesh.replicas
+    model.activation_checkpointing_enable()
+    shard_weights(engine, model)
+    batches = [family.batch(seed, 61 + 9 * seed, media=seed != 1) for seed in range(2 * dp)]
+    own = batches[replicas.rank :: dp]
+    request = Request(LossScale.of_step([batch["labels"][:, 1:] for batch in own], replicas), loss_only=True)
+    total = 0
+    for batch in own:
+        with engine.step(model):
+            loss = model(**batch, **{REQUEST: request}).loss
+            loss.backward()
+        total += replicas.sum(loss.detach()).item() / dp
+    assert_same_step((total, gradients(model)), plain_step(family.build("eager"), batches))
+    assert not PartialState._shared_state
+
+
+@on_ranks(2)
+def test_without_fsdp_the_step_averages_the_gradients():
+    model, batch = FAMILIES["llama"].build(), text(30)
+    with make_engine().step(model):
+        (loss := model(**batch).loss).backward()
+    assert_same_step((loss.item(), gradients(model)), plain_step(FAMILIES["llama"].build(), [batch]))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h_omni", "phi3"])
+@on_ranks(2)
+def test_every_adapter_is_undone_even_by_an_error(name):
+    family, engine = FAMILIES[name], make_engine()
+    model, batch = family.build(), family.batch(0, 61)
+    model.activation_checkpointing_enable()
+    model(**batch)  # transformers adds hooks of its own in a first call
+    before = snapshot(model)
+    with engine.step(model):
+        model(**batch).loss.backward()
+        assert snapshot(model) != before
+    assert snapshot(model) == before
+    with engine.prepare(model).parts.layers[1].register_forward_pre_hook(lambda *_: 1 / 0):
+        with pytest.raises(ZeroDivisionError), engine.step(model):
+            model(**batch)
+    assert snapshot(model) == before
+
+
+@on_ranks(2)
+def test_recomputation_after_the_step_is_refused():
+    model = FAMILIES["qwen3_next"].build()
+    model.activation_checkpointing_enable()
+    with make_engine().step(model):
+        loss = model(**text(30)).loss
+    with pytest.raises(ValueError, match="after its context-parallel step has ended"):
+        loss.backward()

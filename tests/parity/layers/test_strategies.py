@@ -1,0 +1,124 @@
+"""The ring, its mix with all-to-all, and meshes with more axes."""
+
+import os
+
+import pytest
+import torch
+import transformers
+from accelerate import ParallelismConfig
+from harness import assert_same_step, check, make_trainer, on_ranks, pack, plain_step, run, text, train_step
+from scenarios import check_scenario
+from transformers.distributed import DistributedConfig
+from zoo import FAMILIES
+
+from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.layers.attention.transformer_engine import ByDocument
+from hf_cp_trainer.layers.context import ShardContext
+from hf_cp_trainer.sequence.documents import read_documents
+from hf_cp_trainer.sequence.zigzag import Zigzag
+
+
+@pytest.mark.parametrize("movement", ["alltoall", "allgather"])
+@pytest.mark.parametrize("cp", [3, pytest.param(2, marks=pytest.mark.full), pytest.param(4, marks=pytest.mark.full)])
+@on_ranks()
+def test_ring(cp, movement):
+    os.environ["PARALLELISM_CONFIG_CP_COMM_STRATEGY"] = movement
+    for name, scenario in (("llama", "left"), ("mistral", "packed"), ("gemma3", "padded"), ("gpt_oss", "accumulate")):
+        check_scenario(name, scenario, options={"strategy": "ring"})
+
+
+@pytest.mark.parametrize(("cp", "node", "split"), [(4, 2, (2, 2)), pytest.param(8, 8, (4, 2), marks=pytest.mark.full)])
+@on_ranks()
+def test_auto_adds_a_ring_across_nodes_or_past_the_head_count(cp, node, split):
+    os.environ["LOCAL_WORLD_SIZE"] = str(node)
+    trainer = make_trainer(FAMILIES["llama"].build(), [text(9)])
+    assert (
+        tuple(group.size for group in trainer.sharded_model.job.attention_groups(trainer.sharded_model.parts)) == split
+    )
+    check_scenario("gpt_oss", "packed")
+    check_scenario("gemma3", "accumulate")
+
+
+@on_ranks(2)
+def test_odd_head_counts():
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8, "hidden_size": 72}
+    check(lambda attention: FAMILIES["llama"].build(attention, **heads), [text(61)])
+
+
+@on_ranks(2)
+def test_transformer_engine_must_be_installed_and_on_a_gpu():
+    with pytest.raises(ValueError, match="Transformer Engine"):
+        make_trainer(FAMILIES["llama"].build(), [text(9)], options={"strategy": "transformer_engine"})
+
+
+@pytest.mark.skipif(not Group(torch.device("cpu")).can_sort, reason="needs a later Gloo")
+@on_ranks(3)
+def test_one_rows_chunks_arrive_in_order_and_go_back():
+    cp = Group.of(torch.distributed.group.WORLD, torch.device("cpu"))
+    rows = torch.arange(3 * 24.0).view(3, 24)  # one for each rank to receive
+    local = Zigzag(1, 24, 3, cp.rank).shard(rows)
+    arrived = cp.start_sorting(local)()
+    assert arrived.flatten().equal(rows[cp.rank])
+    assert cp.start_sorting(arrived, back=True)().equal(local)
+
+
+@on_ranks(3)
+def test_tokens_move_to_transformer_engines_layout_and_back():
+    cp, sizes = Group.of(torch.distributed.group.WORLD, torch.device("cpu")), [1, 2, 7, 33]
+    layout = Zigzag(1, 43, 3, cp.rank)
+    move = ByDocument(ShardContext(layout, read_documents(pack(sizes)[0], (1, 43)), cp, cp, cp, None))
+    tokens = torch.arange(1.0, 44)
+    chunks = [torch.nn.functional.pad(x, (0, -len(x) % 6)).chunk(6) for x in tokens.split(sizes)]
+    local = layout.shard(tokens[None], fill=0).T
+    assert move.there(local)[:, 0].equal(torch.cat([x[i] for x in chunks for i in (cp.rank, 5 - cp.rank)]))
+    assert move.back(move.there(local)).equal(local) and move.edges.tolist() == [0, 6, 12, 24, 60]
+
+
+@on_ranks(8)
+def test_hybrid_sharding():
+    mesh = ParallelismConfig(dp_replicate_size=2, dp_shard_size=2, cp_size=2)
+    batches = [FAMILIES["qwen3_vl"].batch(seed, 61, media=seed % 4 == 1) for seed in range(8)]
+    check("qwen3_vl", batches, dp=4, args={"parallelism_config": mesh})
+
+
+def sharded_at_load(folder, name, sizes, dp):
+    family = FAMILIES[name]
+    model = getattr(transformers, family.model_class).from_pretrained(
+        folder, distributed_config=DistributedConfig(**sizes)
+    )
+    batches = [family.batch(seed, 61) for seed in range(2 * dp)]
+    args = {
+        "parallelism_config": ParallelismConfig(cp_size=min(2, sizes["fsdp_size"])),
+        "activation_checkpointing": True,
+    }
+    assert_same_step(train_step(model, batches, dp=dp, args=args), plain_step(family.build("eager"), batches))
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "dp"),
+    [
+        ("llama", {"tp_size": 2, "fsdp_size": 2}, 1),
+        ("qwen3_moe", {"ep_size": 2, "fsdp_size": 2}, 1),
+        ("qwen3_moe", {"ep_size": 4, "fsdp_size": 4}, 2),
+        ("qwen3_moe", {"tp_size": 2, "ep_size": 2, "fsdp_size": 2}, 1),
+        ("qwen3", {"tp_size": 2, "fsdp_size": 1}, 1),
+        ("qwen3_vl", {"tp_size": 2, "fsdp_size": 2}, 1),
+    ],
+)
+def test_tensor_and_expert_parallelism(tmp_path, name, sizes, dp):
+    FAMILIES[name].build().save_pretrained(tmp_path)
+    run(sizes["fsdp_size"] * sizes.get("tp_size", 1), sharded_at_load, tmp_path, name, sizes, dp)
+
+
+def refused(folder, sizes, message):
+    model = transformers.LlamaForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(**sizes))
+    with pytest.raises(ValueError, match=message):
+        make_trainer(model, [text(9)])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"), [({"pp_size": 2}, "pipeline"), ({"tp_size": 2}, "multiple of `cp_size`")]
+)
+def test_meshes_that_cannot_work(tmp_path, sizes, message):
+    FAMILIES["llama"].build().save_pretrained(tmp_path)
+    run(2, refused, tmp_path, sizes, message)

@@ -1,0 +1,96 @@
+"""Losses other than the standard one, each against the same script on one stock process."""
+
+import os
+from unittest.mock import patch
+
+import pytest
+import torch
+import transformers
+from harness import both_ways, check, logs, on_ranks, pad_rows, rows_of, text, weights
+from torch.nn import functional as F
+from zoo import FAMILIES
+
+from hf_cp_trainer.compat.liger import liger_cross_entropy
+
+
+def token_losses(logits, labels):
+    return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="none")
+
+
+def train(job, way):
+    kind, args, kwargs, model = job.kind(), {}, {}, FAMILIES["llama"].build()
+    if way == "compute_loss_func":
+        kwargs["compute_loss_func"] = lambda out, labels, num_items_in_batch: (
+            token_losses(out.logits, labels).square().sum() / num_items_in_batch
+        )
+    elif way == "label smoothing":
+        args["label_smoothing_factor"] = 0.2
+    elif way == "NEFTune":
+        args["neftune_noise_alpha"] = 5.0
+    elif way == "classification":
+        torch.manual_seed(0)
+        model = transformers.LlamaForSequenceClassification(model.config)
+    else:
+
+        class Own(kind):
+            loss_is_scaled_for_ga = False if way == "hidden states" else None
+
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                if way == "calls super":
+                    loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
+                    assert output.logits.shape[:2] == inputs["labels"].shape
+                    return (2 * loss, output) if return_outputs else 2 * loss
+                output = model(**inputs, output_hidden_states=True)
+                loss = output.loss + sum(x.square().mean() for x in output.hidden_states)
+                return (loss, output.logits) if return_outputs else loss
+
+        kind = Own
+
+    def collate(rows):
+        batch = pad_rows(rows)
+        return batch | {"labels": batch["input_ids"][:, 0] % 2} if way == "classification" else batch
+
+    rows = rows_of(8, lambda row: 29)
+    args = job.arguments(max_steps=2, gradient_accumulation_steps=2, per_device_eval_batch_size=2, **args)
+    trainer = kind(model, args, collate, rows, **kwargs)
+    trainer.train()
+    trainer.evaluate(rows)
+    return logs(trainer), weights(model)
+
+
+@pytest.mark.parametrize(
+    "way", ["compute_loss_func", "label smoothing", "calls super", "hidden states", "classification"]
+)
+@pytest.mark.parametrize(("cp", "dp"), [(3, 1), (2, 2)])
+def test_other_losses(way, cp, dp):
+    both_ways(train, cp, dp, way=way)
+
+
+def test_neftune():
+    both_ways(train, way="NEFTune")
+
+
+@on_ranks(2)
+def test_liger_keeps_the_chunked_loss():
+    """Liger's kernels need a GPU, so all are off here but the fused loss, which is the one that we must replace."""
+    pytest.importorskip("liger_kernel")
+    kernels = {"rope": False, "rms_norm": False, "swiglu": False, "fused_linear_cross_entropy": True}
+    check("llama", [text(61)], args={"use_liger_kernel": True, "liger_kernel_config": kernels})
+
+
+@pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="the ranks run on the CPU")
+@on_ranks(2)
+def test_ligers_cross_entropy_under_tritons_interpreter():
+    pytest.importorskip("liger_kernel")
+    sparse = text(61)
+    sparse["labels"][:, :-3] = -100  # so that one rank has no label
+    with (
+        patch("hf_cp_trainer.integrations.trainer._wants_liger_loss", return_value=True),
+        patch("hf_cp_trainer.loss.chunked.liger_cross_entropy", wraps=liger_cross_entropy) as kernel,
+    ):
+        for batch in (text(61), sparse):
+            check("llama", [batch], options={"loss_chunk_tokens": 7})
+        assert kernel.call_count > 4
+        kernel.reset_mock()
+        check("gemma2", [text(61)])  # its soft cap comes between the head and the loss
+        assert not kernel.called

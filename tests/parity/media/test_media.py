@@ -1,0 +1,191 @@
+"""Sharing the towers' work, and batches whose media differ."""
+
+import functools
+import importlib
+
+import pytest
+import torch
+from harness import (
+    assert_same_step,
+    assert_same_tensors,
+    check,
+    make_trainer,
+    on_ranks,
+    plain_step,
+    rank,
+    text,
+    train_step,
+    weights,
+    with_lora,
+)
+from zoo import END, FAMILIES, IMAGE, START, VIDEO
+
+from hf_cp_trainer.media.rotary import ROTARY_FUNCTION
+
+
+def work_of(model, tower):
+    done = []
+    for name, module in model.named_modules():
+        if tower in name.split(".") and type(module) is torch.nn.Linear:
+            module.register_forward_pre_hook(lambda _, args: done.append(args[0].numel()))
+    return done
+
+
+def check_shared(name, tower, batch, most):
+    plain, model = FAMILIES[name].build("eager"), FAMILIES[name].build()
+    total, own = work_of(plain, tower), work_of(model, tower)
+    assert_same_step(train_step(model, [batch]), plain_step(plain, [batch]))
+    assert sum(own) <= most * sum(total), sum(own) / sum(total)
+
+
+@pytest.mark.parametrize("name", ["nemotron_h_omni", "nemotron_h_omni_video"])
+@on_ranks(2)
+def test_nemotron_omni_shares_its_vision_tower(name):
+    check_shared(name, "vision_model", FAMILIES[name].batch(0, 61), 0.6)
+
+
+@on_ranks(2)
+def test_one_video_is_split_by_frames():
+    ids = torch.tensor([[*[START, VIDEO, VIDEO, END] * 6, *range(10, 20)]])
+    batch = {
+        "input_ids": ids, "labels": ids.masked_fill(ids > 240, -100), "mm_token_type_ids": 2 * (ids == VIDEO),
+        "pixel_values_videos": torch.randn(48, 96, generator=torch.Generator().manual_seed(0)),
+        "video_grid_thw": torch.tensor([[6, 2, 4]]),
+    }  # fmt: skip
+    check_shared("qwen3_vl", "visual", batch, 0.5)
+
+
+def images_at(*starts):
+    batch = text(40, rows=2)  # the second row has none
+    for start in starts:
+        batch["input_ids"][0, start : start + 9], batch["labels"][0, start : start + 9] = IMAGE, -100
+    return batch | {"pixel_values": torch.randn(len(starts), 3, 12, 12, generator=torch.Generator().manual_seed(0))}
+
+
+@on_ranks(4)
+def test_media_anywhere_in_a_row_and_fewer_items_than_ranks():
+    check("llava", [images_at(0), images_at(0, 15, 31), images_at(9, 31)])
+
+
+@pytest.mark.parametrize("towers", ["trainable", "frozen", "lora"])
+@on_ranks(4)
+def test_a_replica_without_media(towers):
+    family = FAMILIES["qwen2_5_omni_thinker"]
+
+    def build(attention):
+        model = family.build(attention)
+        for tower in family.towers:
+            getattr(model.model, tower).requires_grad_(towers != "frozen")
+        return with_lora(model) if towers == "lora" else model
+
+    batches = [family.batch(seed, 61, media=seed in (0, 3)) for seed in range(4)]
+    check(build, batches, dp=2, args={"activation_checkpointing": True})
+    trainer = make_trainer(
+        build(None), batches, dp=2, args={"per_device_eval_batch_size": 1, "label_names": ["labels"]}
+    )
+    with torch.no_grad():
+        want = sum(build("eager").eval()(**batch).loss.item() for batch in batches) / 4
+    assert trainer.evaluate([0, 1, 2, 3])["eval_loss"] == pytest.approx(want, rel=1e-5)
+
+
+@on_ranks(4)
+def test_predictions_for_batches_with_and_without_media():
+    family = FAMILIES["llava"]
+    batches = [images_at(3), text(40, rows=2)]
+    trainer = make_trainer(family.build(), batches, dp=2, args={"per_device_eval_batch_size": 2})
+    trainer.data_collator = lambda ids: batches[ids[0] // 2]
+    with torch.no_grad():
+        want = torch.cat([family.build().eval()(**batch).logits for batch in batches])
+    torch.testing.assert_close(torch.as_tensor(trainer.predict([0, 1, 2, 3]).predictions[0]), want)
+
+
+@on_ranks(4)
+def test_an_adamw_step_without_media_leaves_the_towers_alone():
+    family = FAMILIES["nemotron_h_omni"]
+    model, plain = family.build(), family.build("eager")
+    batches = [family.batch(seed, 61, media=False) for seed in range(2)]
+    make_trainer(model, batches, dp=2, args={"optim": "adamw_torch", "weight_decay": 0.5}).train()
+    got, before = weights(model), weights(plain)
+    changed = {name.split(".")[0] for name in got if not got[name].equal(before[name])}
+    assert changed == {"language_model"}, changed
+
+
+@on_ranks(2)
+def test_batch_norm_statistics_equal_one_processs():
+    family = FAMILIES["nemotron_h_omni"]
+    model, plain, batch = family.build(), family.build("eager"), family.batch(0, 61)
+    assert_same_step(train_step(model, [batch]), plain_step(plain, [batch]))
+    assert_same_tensors(dict(model.named_buffers()), dict(plain.named_buffers()))
+
+
+@on_ranks(2)
+def test_a_batch_norm_tower_in_bf16_is_as_on_one_process_in_bf16():
+    """The tower's gradient as one vector, because a bias before BatchNorm gets rounding error and nothing else.
+
+    One process in bf16 is itself about 0.4 from fp32. The fp32 tests check each parameter.
+    """
+    family, errors = FAMILIES["nemotron_h_omni"], []
+    for seed in range(8):
+        model, plain, batch = family.build(), family.build("eager"), family.batch(seed, 61)
+        for module in plain.modules():  # as FSDP2 casts; BatchNorm must match its statistics
+            for parameter in module.parameters(recurse=False):
+                rounded = parameter.data.bfloat16()
+                parameter.data = rounded.float() if isinstance(module, torch.nn.BatchNorm1d) else rounded
+        with torch.autocast("cpu", torch.bfloat16):
+            want = plain_step(plain, [batch])
+        got = train_step(model, [batch], args={"bf16": True})
+        names = [name for name in want[1] if "audio_tower" in name]
+        got, want = (torch.cat([step[1][name].float().flatten() for name in names]) for step in (got, want))
+        errors.append((got - want).norm() / want.norm())
+    assert torch.stack(errors).median() < 0.1, errors
+
+
+@on_ranks(4)
+def test_placeholders_that_do_not_match_raise_on_every_rank():
+    bad = images_at(0, 15)
+    bad["input_ids"][0, 0] = 7
+    with pytest.raises(ValueError, match="do not match"):
+        make_trainer(FAMILIES["llava"].build(), [images_at(3), bad], dp=2).train()
+
+
+@on_ranks(2)
+def test_a_frozen_tower_keeps_no_activations():
+    model, learning = FAMILIES["llava"].build(), []
+    model.model.vision_tower.requires_grad_(False)
+    model.model.vision_tower.register_forward_hook(lambda _, __, out: learning.append(out[0].requires_grad))
+    train_step(model, [images_at(0, 15)], args={"activation_checkpointing": True})
+    assert learning == [False]
+
+
+@on_ranks(2)
+def test_dropout_in_a_repeated_tower_draws_one_mask():
+    model, outputs = FAMILIES["qwen2_audio"].build(), []
+    model.model.audio_tower.dropout = 0.5
+    model.model.audio_tower.register_forward_hook(lambda _, __, out: outputs.append(out[0].detach()))
+    trainer = make_trainer(model, [FAMILIES["qwen2_audio"].batch(0, 61)], args={"max_steps": 2, "learning_rate": 0.0})
+    torch.manual_seed(rank())
+    trainer.train()
+    every = [None, None]
+    torch.distributed.all_gather_object(every, outputs)
+    torch.testing.assert_close(every[0], every[1], rtol=0, atol=0)
+    assert not outputs[0].equal(outputs[1])
+
+
+@on_ranks(2)
+def test_mrope_positions_are_computed_once_while_the_tower_runs():
+    model, order = FAMILIES["qwen3_vl"].build(), []
+    method = model.model.get_rope_index
+    model.model.get_rope_index = functools.wraps(method)(lambda **kwargs: order.append("rope") or method(**kwargs))
+    model.model.visual.register_forward_pre_hook(lambda *_: order.append("tower"))
+    train_step(model, [FAMILIES["qwen3_vl"].batch(0, 61)])
+    assert order == ["tower", "rope", "tower"], order
+
+
+@on_ranks(2)
+def test_a_step_uses_the_faster_rotary_embedding():
+    model, calls = FAMILIES["qwen3_vl"].build(), []
+    file = importlib.import_module(type(model).__module__)
+    own = getattr(file, ROTARY_FUNCTION)
+    model.model.visual.blocks[0].attn.register_forward_pre_hook(lambda *_: calls.append(getattr(file, ROTARY_FUNCTION)))
+    train_step(model, [FAMILIES["qwen3_vl"].batch(0, 61)])
+    assert calls and own not in calls and getattr(file, ROTARY_FUNCTION) is own

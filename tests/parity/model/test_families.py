@@ -1,0 +1,32 @@
+"""Each family's loss and gradients equal one process's."""
+
+import pytest
+from harness import on_ranks
+from scenarios import check_scenario
+from zoo import FAMILIES
+
+SCENARIOS = ("padded", "packed", "left", "accumulate", "lora")
+
+
+# Each family runs two scenarios by default, and every scenario meets every kind of layer.
+@pytest.mark.parametrize(
+    ("name", "scenario"),
+    [
+        pytest.param(name, scenario, marks=() if j in (1, (0, 2, 3, 4)[i % 4]) else pytest.mark.full)
+        for i, name in enumerate(FAMILIES)
+        for j, scenario in enumerate(SCENARIOS)
+    ],
+)
+@on_ranks(2)
+def test_two_ranks(name, scenario):
+    check_scenario(name, scenario)
+
+
+@pytest.mark.parametrize(("cp", "dp"), [(1, 1), (3, 1), (2, 2), pytest.param(4, 1, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in ("qwen3_5", "llama") else pytest.mark.full) for name in FAMILIES]
+)
+@on_ranks()
+def test_other_sizes(name, cp, dp):
+    check_scenario(name, "accumulate", dp)
+    check_scenario(name, "packed", dp)

@@ -1,0 +1,41 @@
+"""Kinds of batch and of checkpointing that several test files share."""
+
+import torch
+from harness import check, pack, with_lora
+from zoo import FAMILIES
+
+CHECKPOINTING = {
+    "transformers": {"activation_checkpointing": True},
+    "reentrant": {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}},
+    "offload": {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"offload": True}},
+    "fsdp": {"fsdp": True, "fsdp_config": {"version": 2, "activation_checkpointing": True}},
+}
+TOKEN_KEYS = ("input_ids", "labels", "token_type_ids", "mm_token_type_ids")
+
+
+def flatten(batch):
+    real = batch["attention_mask"].bool()
+    row = {key: x[real][None] if key in TOKEN_KEYS else x for key, x in batch.items()}
+    row["position_ids"] = (row.pop("attention_mask").cumsum(1) - 1)[real][None]
+    by_row = ("pixel_values", "pixel_attention_mask") if "pixel_attention_mask" in row else ()
+    return row | {key: row[key].flatten(0, 1)[None] for key in by_row}
+
+
+def check_scenario(name, scenario, dp=1, **kwargs):
+    family = FAMILIES[name]
+    batches = [
+        family.batch(seed, 61 + 9 * seed, scenario != "left") for seed in range(dp * (1 + (scenario == "accumulate")))
+    ]
+    build, apart = family.build, None
+    if scenario in ("accumulate", "lora"):
+        kwargs["args"] = {"activation_checkpointing": True} | kwargs.get("args", {})
+    if scenario == "lora":
+        build = lambda attention: with_lora(family.build(attention))  # noqa: E731
+    elif scenario == "left":
+        batches = [{key: torch.stack([x[0], x[1].roll(11)]) for key, x in family.batch(0, 61, False).items()}] * dp
+    elif scenario == "packed" and family.media:
+        batches, apart = [flatten(batch) for batch in batches], batches
+    elif scenario == "packed":
+        row, apart = pack([2, 7, 23, 1, 55])
+        batches = [row] * dp
+    check(build, batches, apart, dp=dp, **kwargs)

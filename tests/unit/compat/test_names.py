@@ -1,0 +1,142 @@
+"""Each private upstream name that the package relies on still exists, and still means what it did."""
+
+import inspect
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator, ParallelismConfig
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from transformers.distributed.tensor_parallel import ReplicatedWithGradAllReduce
+from zoo import FAMILIES
+
+import hf_cp_trainer.compat.torch
+from hf_cp_trainer import ContextParallelTrainer
+from hf_cp_trainer.compat import flash_attn
+from hf_cp_trainer.compat.accelerate import set_sizes
+from hf_cp_trainer.compat.torch import (
+    buffers_copied,
+    call_with_hooks,
+    calls_replaced,
+    flex_compile_settings,
+    forward_hooks,
+    hooks_filtered,
+    in_backward,
+    plain_name,
+    plain_tensor_functions,
+    tensor_version,
+    tree_leaves,
+    tree_map_only,
+    uncompiled,
+    unflatten_state_dict,
+    view_base,
+)
+from hf_cp_trainer.compat.transformers import (
+    attention_of,
+    attention_replaced,
+    has_standard_loss,
+    loss_function_replaced,
+)
+from hf_cp_trainer.integrations.trl.reference import DpoSupport, KtoSupport
+from hf_cp_trainer.integrations.trl.sft import SftSupport
+from hf_cp_trainer.layers.attention.kernels.flex import FLEX_BLOCK
+
+KERNELS = {
+    "cudnn_forward": "query key value attn_bias compute_log_sumexp dropout_p is_causal return_debug_mask scale",
+    "cudnn_backward": "grad_out query key value out logsumexp philox_seed philox_offset attn_bias cum_seq_q cum_seq_k "
+    "max_q max_k dropout_p is_causal scale",
+    "flash_forward": "query key value cum_seq_q cum_seq_k max_q max_k dropout_p is_causal return_debug_mask scale "
+    "window_size_left window_size_right",
+    "flash_backward": "grad_out query key value out logsumexp cum_seq_q cum_seq_k max_q max_k dropout_p is_causal "
+    "rng_state unused scale window_size_left window_size_right",
+    "cpu_forward": "query key value dropout_p is_causal",
+    "cpu_backward": "grad_out query key value out logsumexp dropout_p is_causal",
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernel_arguments(name):
+    wanted = KERNELS[name].split()
+    assert [x.name for x in getattr(hf_cp_trainer.compat.torch, name).default._schema.arguments][
+        : len(wanted)
+    ] == wanted
+
+
+def test_torch_names():
+    x, seen = torch.ones(4, requires_grad=True), []
+    x.register_hook(lambda _: seen.append(in_backward()))
+    x.sum().backward()
+    assert seen == [True] and not in_backward()
+    y = torch.ones(4)
+    assert view_base(y[1:]) is y and tensor_version(y.add_(1)) == 1
+    assert tree_map_only(int, str, {"a": [1]}) == {"a": ["1"]} and tree_leaves({"a": [1]}) == [1]
+    assert unflatten_state_dict({"a.b": 1}, {"a.b": ("a", "b")}) == {"a": {"b": 1}}
+    with plain_tensor_functions(), flex_compile_settings():
+        assert FLEX_BLOCK == torch.nn.attention.flex_attention._DEFAULT_SPARSE_BLOCK_SIZE
+
+
+def test_module_internals():
+    module, x = torch.nn.Identity(), torch.ones(1)
+    module.register_forward_hook(lambda _, __, out: out + 1)
+    with calls_replaced(module, lambda x: 5):
+        assert module(x) == 5 and call_with_hooks(module, x) == 2
+    with hooks_filtered(module, forward_hooks(module), lambda _: False):
+        assert module(x) == 1
+    with buffers_copied(norm := torch.nn.BatchNorm1d(1)):
+        norm(torch.ones(2, 1))
+    assert norm.running_mean == 0 and uncompiled(torch.compile(norm)) is norm
+    wrapped = checkpoint_wrapper(torch.nn.Linear(1, 1))
+    assert "checkpoint_fn" in vars(wrapped)
+    assert plain_name(next(torch.compile(torch.nn.Sequential(wrapped)).named_parameters())[0]) == "0.weight"
+
+
+def test_transformers_internals():
+    model = FAMILIES["llava"].build()
+    with attention_replaced(model.config, "other"):
+        assert (attention_of(model.config), attention_of(model.config.vision_config)) == (
+            "other",
+            "sdpa",
+        )
+    with loss_function_replaced(model, print):
+        assert model.loss_function is print and not has_standard_loss(model)
+    assert has_standard_loss(model)
+    model.activation_checkpointing_enable()
+    assert "_gradient_checkpointing_func" in vars(model.model.language_model.layers[0])
+    assert "_get_name()" in inspect.getsource(transformers.Trainer.compute_loss)
+    assert "speed_metrics(" in inspect.getsource(transformers.Trainer.evaluate)
+    assert "def _all_reduce_grad" in inspect.getsource(ReplicatedWithGradAllReduce)
+    assert isinstance(
+        inspect.getattr_static(transformers.TrainingArguments, "_setup_devices").func, type(test_torch_names)
+    )
+
+
+def test_accelerate_internals():
+    parallelism = ParallelismConfig()
+    set_sizes(parallelism, dp_shard=3)
+    assert parallelism.dp_shard_size == parallelism.total_size == 3
+    assert "_cp_context" in inspect.getsource(Accelerator._prepare_cp)
+
+
+@pytest.mark.parametrize("order", ["out, dout, lse", "dout, out, lse"])
+def test_flash_attention_4_is_left_out_if_its_arguments_change(order, monkeypatch):
+    options = ", ".join(flash_attn._OPTIONS)
+    release = SimpleNamespace(
+        _flash_attn_fwd=eval(f"lambda q, k, v, return_lse, {options}: None"),
+        _flash_attn_bwd=eval(f"lambda q, k, v, {order}, {options}: None"),
+    )
+    monkeypatch.setattr(flash_attn, "is_installed", lambda *_: True)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", SimpleNamespace(interface=release))
+    assert flash_attn.has_flash4.__wrapped__() == order.startswith("out")
+
+
+@pytest.mark.parametrize("kind", [ContextParallelTrainer, SftSupport, DpoSupport, KtoSupport])
+def test_each_private_override_still_overrides_something(kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("hf_cp_trainer")]
+    upstream = next(base for base in kind.__mro__ if base not in ours)
+    for name, method in (pair for base in ours for pair in vars(base).items()):
+        if inspect.isfunction(method) and not name.startswith(("_cp", "__")):
+            kinds = inspect.signature(method).parameters.values()
+            leading = [p.name for p in kinds if p.kind is p.POSITIONAL_OR_KEYWORD]
+            assert list(inspect.signature(getattr(upstream, name)).parameters)[: len(leading)] == leading, name
