@@ -104,7 +104,7 @@ def _width(config: Any, name: str) -> int:
 
 
 def _media_bytes(parts: ModelParts, tokens: float, cp: int) -> tuple[float, float]:
-    """What the vision tower keeps for backward, and the whole rows that exist before the cut."""
+    """What the vision tower keeps for backward, and the whole rows that exist before they are sharded."""
     outer = parts.outer.config
     if (vision := getattr(outer, "vision_config", None)) is None:
         return 0, 0

@@ -4,7 +4,6 @@ Each file here has a subclass of one of TRL's trainers. `class X(ContextParallel
 base, so that it stands just before TRL's class. To support another trainer, add a file and a line to `SUPPORT`.
 """
 
-from functools import cache
 from importlib import import_module
 
 from hf_cp_trainer.errors import UnsupportedError
