@@ -7,6 +7,7 @@ ordinary `Trainer` script: only the name of the class is special.
 """
 
 import json
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,7 +60,9 @@ def load(options: Options, args: transformers.TrainingArguments) -> tuple[Any, A
     mappings = (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING)
     found = (kind for kind, mapping in zip(kinds, mappings, strict=True) if type(config) in mapping)
     kind = next(found, transformers.AutoModelForCausalLM)
-    model = kind.from_pretrained(options.model, dtype="bfloat16" if args.bf16 and options.lora else "float32")
+    # Only the first rank reads the weights. The trainer sends them to the others as it shards them.
+    device_map = "meta" if args.process_index and os.environ.get("ACCELERATE_USE_FSDP") == "true" else None
+    model = kind.from_pretrained(options.model, dtype="bfloat16" if args.bf16 else "float32", device_map=device_map)
     return model, transformers.AutoProcessor.from_pretrained(options.model, **settings)
 
 

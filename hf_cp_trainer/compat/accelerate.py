@@ -67,3 +67,18 @@ def prepared_optimizers(accelerator: Accelerator) -> list[Any]:
 def processes_counted_as(count: int) -> AbstractContextManager:
     """A context in which a prepared scheduler takes the job for one of `count` processes."""
     return patched(accelerate.scheduler, "AcceleratorState", partial(SimpleNamespace, num_processes=count))
+
+
+def weights_left_alone() -> AbstractContextManager:
+    """A context in which `prepare` neither casts nor reloads the weights before it shards them.
+
+    It would make a whole fp32 copy on every rank's host, and its RAM-efficient loading ties weights that were untied.
+    """
+    prepare_model = accelerate.accelerator.fsdp2_prepare_model
+
+    def fsdp2_prepare_model(accelerator: Accelerator, model: nn.Module) -> nn.Module:
+        state = accelerator.state
+        with patched(state, "_mixed_precision", "no"), patched(state.fsdp_plugin, "cpu_ram_efficient_loading", False):
+            return prepare_model(accelerator, model)
+
+    return patched(accelerate.accelerator, "fsdp2_prepare_model", fsdp2_prepare_model)

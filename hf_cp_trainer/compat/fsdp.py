@@ -1,16 +1,19 @@
 """FSDP2."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch.distributed.fsdp
-from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch import Tensor, nn
+from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper, CheckpointWrapper
 from torch.distributed.fsdp import FSDPModule
 
 from hf_cp_trainer.compat.python import defining_module, patched
+from hf_cp_trainer.compat.torch import forward_hooks
 
 
 def is_fsdp_code(function: Callable) -> bool:
@@ -18,18 +21,85 @@ def is_fsdp_code(function: Callable) -> bool:
 
 
 @contextmanager
-def only_fsdp_units(allowed: Callable[[nn.Module], bool]) -> Iterator[None]:
-    """Make Accelerate skip the FSDP units that are not `allowed`. Their parameters join the enclosing unit."""
+def only_fsdp_units(allowed: Callable[[nn.Module], bool], before: Callable[[nn.Module], None]) -> Iterator[None]:
+    """Skip the units that are not `allowed`, whose parameters join the enclosing unit. Call `before` on the rest."""
     fully_shard = torch.distributed.fsdp.fully_shard
 
     def filtered(target: Any, **kwargs: Any) -> Any:
-        if isinstance(target, list):
-            target = [module for module in target if allowed(module)]
-            return fully_shard(target, **kwargs) if target else None
-        return fully_shard(target, **kwargs) if allowed(target) else target
+        modules = list(filter(allowed, target if isinstance(target, list) else [target]))
+        for module in modules:
+            before(module)
+        if modules:
+            fully_shard(modules if isinstance(target, list) else target, **kwargs)
+        return target
 
     with patched(torch.distributed.fsdp, "fully_shard", filtered):
         yield
+
+
+@contextmanager
+def fsdp_pre_forward_wrapped(unit: nn.Module, around: Callable[..., Any]) -> Iterator[None]:
+    """Call `around(hook, module, args, kwargs)` in place of the hook by which FSDP2 prepares a unit's call."""
+    hooks = unit._forward_pre_hooks
+    own = {key: hook for key, hook in hooks.items() if is_fsdp_code(hook)}
+    hooks.update({key: wraps(hook)(lambda *args, hook=hook: around(hook, *args)) for key, hook in own.items()})
+    try:
+        yield
+    finally:
+        unit._forward_pre_hooks.update(own)
+
+
+def _parameters_of(model: nn.Module) -> Iterator[Any]:
+    """FSDP2's own record of each parameter."""
+    states = dict.fromkeys(module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
+    for state in states:
+        yield from state._fsdp_param_group.fsdp_params if state._fsdp_param_group else ()
+
+
+def discard_unreduced_gradients(model: nn.Module, only: Container[Tensor] | None = None) -> None:
+    for record in _parameters_of(model):
+        if only is None or record.sharded_param in only:
+            record.unsharded_accumulated_grad = None
+            if hasattr(record, "_unsharded_param"):
+                record._unsharded_param.grad = None
+
+
+def class_unsharded(module: nn.Module) -> type:
+    """FSDP2 gives each unit a subclass of its own class."""
+    return type(module).__bases__[1] if isinstance(module, FSDPModule) else type(module)
+
+
+@contextmanager
+def classes_unsharded(model: nn.Module) -> Iterator[None]:
+    """transformers takes FSDP2's subclass for custom code, and would not give its weights their names on disk."""
+    units = {module: type(module) for module in model.modules() if isinstance(module, FSDPModule)}
+    for unit in units:
+        unit.__class__ = class_unsharded(unit)
+    try:
+        yield
+    finally:
+        for unit, kind in units.items():
+            unit.__class__ = kind
+
+
+def remove_fsdp(model: nn.Module, via: torch.device, to: torch.device) -> None:
+    """Undo `fully_shard` and Accelerate's checkpoint wrappers. Weights are gathered `via` one device `to` another."""
+    for record in _parameters_of(model):
+        shard = record.sharded_param
+        record._setattr_on_modules(nn.Parameter(shard.detach().to(via).full_tensor().to(to), shard.requires_grad))
+        record._post_load_hook_handle.remove()
+    for module in list(model.modules()):
+        for hooks in (*forward_hooks(module).values(), module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
+            for key in [key for key, hook in hooks.items() if is_fsdp_code(vars(hook).get("hook", hook))]:
+                del hooks[key]
+        for name in (STATE_KEY, REGISTRY_KEY, "_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+            vars(module).pop(name, None)
+        _module_state_mapping.pop(module, None)
+        module.__class__ = class_unsharded(module)
+    for name, module in reversed(list(model.named_modules())):
+        if isinstance(module, ActivationWrapper):
+            model.set_submodule(name, module._checkpoint_wrapped_module)
+    model.to(to)
 
 
 def in_fsdp_forward(root: FSDPModule) -> bool:

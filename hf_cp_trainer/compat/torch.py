@@ -3,7 +3,8 @@
 import atexit
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint import _nested_dict
+from torch.distributed.tensor.experimental._context_parallel import _attention
 from torch.nn import functional as F
 from torch.utils import _pytree
 
@@ -107,9 +109,14 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def checkpoints_bound(modules: Iterable[nn.Module], bind: Callable[[Callable], Callable]) -> Iterator[None]:
-    """Make both kinds of activation checkpointing run, and later recompute, `bind(function)` for `function`."""
+    """Make both kinds of activation checkpointing run, and later recompute, `bind(function)` for `function`.
+
+    Neither is reentrant then. That kind loses the gradient of what layers pass on the side, such as shared keys.
+    """
 
     def run(checkpoint: Callable, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(checkpoint, "keywords", {}).get("use_reentrant"):
+            kwargs["use_reentrant"] = False
         return checkpoint(bind(function), *args, **kwargs)
 
     with ExitStack() as stack:
@@ -132,8 +139,22 @@ def buffers_sharded(context_parallel: Callable[..., Any], buffers: list[Tensor],
     sdpa = F.scaled_dot_product_attention
     context = context_parallel(buffers=buffers, buffer_seq_dims=dims, no_restore_buffers=set(buffers))
     context.__enter__()
+    replacement = F.scaled_dot_product_attention
     try:
         with patched(F, "scaled_dot_product_attention", sdpa):
             yield
     finally:
         context.__exit__(None, None, None)  # torch 2.11 restores nothing if it is shown an exception
+        _attention._replaced_functions.pop(replacement, None)  # torch would keep each step's for ever
+
+
+def job_store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def groups_timing_out_after(timeout: timedelta | None) -> AbstractContextManager:
+    """A context in which new process groups get this timeout. A device mesh gives its groups torch's default."""
+    if timeout is None:
+        return nullcontext()
+    return patched(dist.distributed_c10d, "_get_default_timeout", lambda _: timeout)

@@ -1,6 +1,6 @@
 """transformers' models and configs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -37,3 +37,8 @@ def has_standard_loss(model: nn.Module) -> bool:
 
 def loss_function_replaced(model: nn.Module, function: Callable[..., Tensor]) -> Any:
     return patched(model, "_loss_function", function)
+
+
+def never_saved(model: nn.Module) -> Iterable[str]:
+    """The weights that `save_pretrained` leaves out."""
+    return getattr(model, "_keys_to_ignore_on_save", None) or ()

@@ -1,11 +1,15 @@
 """Errors that every rank raises together, so that none is left waiting in a collective."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
+from hf_cp_trainer.compat.torch import job_store
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.errors import is_shareable
+from hf_cp_trainer.errors import UnsupportedError, is_shareable
+
+PATIENCE = 15  # seconds
 
 
 def agree(group: Group, error: BaseException | None = None, offer: int = 0) -> int:
@@ -48,3 +52,22 @@ def together(group: Group) -> Iterator[None]:
     with Rendezvous(group) as rendezvous:
         yield
         rendezvous.meet()
+
+
+def expect_every_rank(world: Group, call: str) -> None:
+    """Before a collective that scripts often run on the first rank alone: raise there, and do not hang."""
+    if world.size == 1:
+        return
+    store, key, deadline = job_store(), "hf_cp_trainer/waiting", time.monotonic() + PATIENCE
+    if world.rank:
+        store.add(key, 1)
+        return
+    while store.add(key, 0) < world.size - 1:
+        if time.monotonic() > deadline:
+            raise UnsupportedError(
+                f"Every rank must call {call}, because each holds a part of the weights, and the others did not "
+                f"within {PATIENCE} s. Take it out of `if is_world_process_zero()` or `if is_main_process`. If they "
+                "are only late, call `accelerator.wait_for_everyone()` first."
+            )
+        time.sleep(0.01)
+    store.add(key, 1 - world.size)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -26,9 +27,12 @@ class Mesh:
     peers: Group  # the ranks that share a batch: `cp`, times tensor parallelism
     replicas: Group  # one rank of each CP group: those that have different batches
     device_mesh: DeviceMesh | None = None
+    timeout: timedelta | None = None  # for the groups that are made later
 
     @classmethod
-    def of(cls, device_mesh: DeviceMesh | None, device: torch.device, world_size: int) -> "Mesh":
+    def of(
+        cls, device_mesh: DeviceMesh | None, device: torch.device, world_size: int, timeout: timedelta | None = None
+    ) -> "Mesh":
         """Read the axes named `dp_replicate`, `dp_shard`, `cp` and `tp`. With no mesh, each rank is a replica."""
         alone = Group(device)
         world = Group.of(dist.group.WORLD, device) if world_size > 1 else alone
@@ -37,9 +41,9 @@ class Mesh:
             return cls(world, alone, alone, world)
         cp = peers = Group.of(device_mesh["cp"].get_group(), device) if "cp" in names else alone
         if "tp" in names:
-            peers = Group.of(dist.new_subgroups(cp.size * device_mesh["tp"].size())[0], device)
+            peers = Group.of(dist.new_subgroups(cp.size * device_mesh["tp"].size(), timeout=timeout)[0], device)
         replicas = Group.of(device_mesh["dp"].get_group(), device) if peers.size < world.size else alone
-        return cls(world, cp, peers, replicas, device_mesh)
+        return cls(world, cp, peers, replicas, device_mesh, timeout)
 
     @property
     def device(self) -> torch.device:
@@ -68,5 +72,7 @@ class Mesh:
         assert self.device_mesh is not None and self.device_mesh.mesh_dim_names is not None
         axis = self.device_mesh.mesh_dim_names.index("cp")
         ranks = self.device_mesh.mesh.movedim(axis, -1).reshape(-1, self.cp.size // inner, inner)
-        near, across = (dist.new_subgroups_by_enumeration(r.flatten(0, 1).tolist())[0] for r in (ranks, ranks.mT))
+        near, across = (
+            dist.new_subgroups_by_enumeration(r.flatten(0, 1).tolist(), self.timeout)[0] for r in (ranks, ranks.mT)
+        )
         return Group.of(near, self.device), Group.of(across, self.device)

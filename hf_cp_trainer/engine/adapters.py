@@ -12,11 +12,20 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from torch import nn
 
 from hf_cp_trainer.compat.fsdp import checkpoint_rng_preserved
-from hf_cp_trainer.engine.fsdp import counts_unrounded, fsdp_method, gradients_completed
+from hf_cp_trainer.engine.fsdp.gradients import gradients_completed, zero_grad_clearing_all
+from hf_cp_trainer.engine.fsdp.units import inputs_unrounded
+from hf_cp_trainer.engine.fsdp.usable import (
+    generation_gathered,
+    loading_whole,
+    resharded_after_use,
+    saving_whole,
+    unsharded_for_peft,
+)
 from hf_cp_trainer.layers.attention.interface import attention_across_ranks
 from hf_cp_trainer.layers.mlp import chunked_mlps, dense_mlps
 from hf_cp_trainer.layers.recurrent import exchanging, scan_functions
 from hf_cp_trainer.layers.rope import depends_on_length, whole_sequence_rope
+from hf_cp_trainer.loss.scale import COUNT
 from hf_cp_trainer.media.kernels import (
     attending_by_length,
     batch_norms,
@@ -66,28 +75,53 @@ def _has_method(name: str) -> Callable[["ShardedModel"], bool]:
     return lambda model: any(hasattr(type(module), name) for module in model.parts.chain)
 
 
-def _under_fsdp(model: "ShardedModel") -> bool:
-    return model.job.fsdp
-
-
-FSDP_ADAPTERS: list[Adapter["ShardedModel"]] = [
+# For a model whose FSDP2 units we choose.
+UNIT_ADAPTERS: list[Adapter["ShardedModel"]] = [
     Adapter(
         "gradient_agreement",
         "Gives zero gradients to towers and experts that only other ranks used",
         lambda model: gradients_completed(model.parts.model, model.job.mesh.world),
-        _under_fsdp,
     ),
     Adapter(
         "checkpoint_dropout",
         "Makes FSDP's activation checkpointing redraw the same dropout masks",
         lambda model: checkpoint_rng_preserved(model.parts.model),
-        _under_fsdp,
+    ),
+    Adapter(
+        "whole_saving",
+        "Makes `save_pretrained` gather the weights, and keep their names",
+        lambda model: saving_whole(model.parts.model, model.job.mesh.world),
+        lambda model: hasattr(model.parts.model, "save_pretrained"),
+    ),
+    Adapter(
+        "whole_loading",
+        "Lets `load_state_dict` and `load_adapter` take whole tensors",
+        lambda model: loading_whole(model.parts.model),
+    ),
+    Adapter(
+        "peft_changes",
+        "Unshards the model before `get_peft_model` and `merge_and_unload`",
+        lambda model: unsharded_for_peft(model.parts.model),
+    ),
+]
+
+# For any model under FSDP2, also one that was sharded as it loaded.
+FSDP_ADAPTERS: list[Adapter["ShardedModel"]] = [
+    Adapter(
+        "resharding",
+        "Reshards the weights after a call outside a step",
+        lambda model: resharded_after_use(model.parts.model),
     ),
     Adapter(
         "gathered_generation",
         "Gathers the root's weights for `generate()`",
-        lambda model: fsdp_method(model.parts.model, "generate"),
-        lambda model: _under_fsdp(model) and hasattr(model.parts.model, "generate"),
+        lambda model: generation_gathered(model.parts.model),
+        lambda model: hasattr(model.parts.model, "generate"),
+    ),
+    Adapter(
+        "zero_grad",
+        "Makes `zero_grad` clear an unfinished accumulation too",
+        lambda model: zero_grad_clearing_all(model.parts.model),
     ),
 ]
 
@@ -153,8 +187,8 @@ STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
     ),
     Adapter(
         "unrounded_inputs",
-        "Keeps FSDP2 from rounding the token count to 16 bits",
-        lambda model: counts_unrounded(model.parts.model),
+        "Keeps FSDP2 from rounding positions and the token count to 16 bits",
+        lambda model: inputs_unrounded(model.parts.model, ("position_ids", COUNT), model.job.mesh.device),
     ),
     Adapter(
         "plain_generation",
@@ -223,8 +257,9 @@ DECODER_ADAPTERS: list[Adapter["DecoderCall"]] = [
     Adapter("recomputation", "Recomputes checkpointed layers on the same shard", lambda call: call.checkpoints_bound()),
 ]
 
+UNDER_FSDP = "while FSDP2 holds the weights"
 LIFETIMES: dict[str, list[Adapter[Any]]] = {
-    "while FSDP2 holds the weights": FSDP_ADAPTERS,
+    UNDER_FSDP: [*UNIT_ADAPTERS, *FSDP_ADAPTERS],
     "during a step": STEP_ADAPTERS,
     "during a call": [*ENTRY_ADAPTERS, *CALL_ADAPTERS, *DECODER_ADAPTERS],
 }

@@ -16,7 +16,7 @@ from hf_cp_trainer.distributed.batches import fingerprint
 from hf_cp_trainer.engine.adapters import CALL_ADAPTERS, ENTRY_ADAPTERS, applied
 from hf_cp_trainer.engine.checks import check_no_cache
 from hf_cp_trainer.engine.decoder import run_decoder
-from hf_cp_trainer.engine.fsdp import check_same_media
+from hf_cp_trainer.engine.fsdp.units import check_same_media
 from hf_cp_trainer.engine.step import Step
 from hf_cp_trainer.loss.scale import COUNT, LossScale, count_targets
 from hf_cp_trainer.loss.standard import StandardLoss
@@ -24,6 +24,7 @@ from hf_cp_trainer.media.merge import merge_media
 from hf_cp_trainer.media.mrope import prepare_mrope
 from hf_cp_trainer.media.towers import SharedTowers
 from hf_cp_trainer.model.introspection import accepts, is_custom, named
+from hf_cp_trainer.model.parts import vocabulary
 from hf_cp_trainer.sequence.batch import OWN_KEYS, Batch, Inputs, parse_batch
 
 if TYPE_CHECKING:
@@ -165,5 +166,5 @@ def _prepare(entry: Entry, batch: Batch, request: Request) -> Call:
     loss = None
     if parts.has_standard_loss and batch.targets is not None:
         loss = StandardLoss(parts, batch, scale, entry.step.randomness, job.liger)
-    loss_only = request.loss_only and loss is not None and hasattr(parts.head, "weight")
+    loss_only = request.loss_only and loss is not None and vocabulary(parts.head) > 0
     return Call(entry, batch, mrope, loss, loss_only, frees_rows=loss_only and owns_rows)

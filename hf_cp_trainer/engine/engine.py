@@ -9,7 +9,7 @@ from torch import nn
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import wait_for_gloo_at_exit
 from hf_cp_trainer.distributed.randomness import RankRandomness
-from hf_cp_trainer.engine.fsdp import average_gradients
+from hf_cp_trainer.engine.fsdp.gradients import average_gradients
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job, Step
 from hf_cp_trainer.layers.attention.transformer_engine import check_transformer_engine
@@ -44,8 +44,10 @@ class Engine:
     def knows(self, model: nn.Module) -> bool:
         return model in self._models
 
-    def forget_models(self) -> None:
-        self._models.clear()
+    def forget(self, *models: nn.Module) -> None:
+        """Forget these models, or else all."""
+        for model in models or list(self._models):
+            del self._models[model]
 
     @contextmanager
     def step(

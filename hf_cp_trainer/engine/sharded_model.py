@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from hf_cp_trainer.compat.fsdp import recover_fsdp
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, in_backward
-from hf_cp_trainer.engine.adapters import FSDP_ADAPTERS, LIFETIMES, STEP_ADAPTERS, applied
+from hf_cp_trainer.engine.adapters import FSDP_ADAPTERS, LIFETIMES, STEP_ADAPTERS, UNDER_FSDP, UNIT_ADAPTERS, applied
 from hf_cp_trainer.engine.call import REQUEST, Request, run_call
-from hf_cp_trainer.engine.fsdp import inside_root, keep_until_unsharded, safe_units
+from hf_cp_trainer.engine.fsdp.units import inside_root, safe_units
+from hf_cp_trainer.engine.fsdp.usable import keep_until_unsharded, kept_gathered
 from hf_cp_trainer.engine.step import Job, Step
 from hf_cp_trainer.errors import is_shareable
 from hf_cp_trainer.model.introspection import named
@@ -46,6 +48,8 @@ class ShardedModel:
         self.step: Step | None = None  # while the step's adapters are applied
         self._adapted = ExitStack()
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}  # behind the entrances
+        if isinstance(model, FSDPModule):
+            keep_until_unsharded(model, job.mesh.world, False, applied(FSDP_ADAPTERS, self, self))
 
     def __str__(self) -> str:
         parts, names = self.parts, {module: name for name, module in self.parts.model.named_modules()}
@@ -60,21 +64,23 @@ class ShardedModel:
             f"  strategy: {self.job.strategy(parts)}",
         ]
         for lifetime, adapters in LIFETIMES.items():
-            if needed := [adapter for adapter in adapters if adapter.needed(self)]:
+            needed = [adapter for adapter in adapters if adapter.needed(self)]
+            if lifetime != UNDER_FSDP or self.job.fsdp:
                 lines += [f"  adapters, {lifetime}:", *(f"    {x.name:20}{x.description}" for x in needed)]
         return "\n".join(lines)
 
     @contextmanager
     def sharding_weights(self, head_is_called: bool) -> Iterator[None]:
         """Wrap the code that calls `fully_shard` on the model, so that no batch can hang its units."""
-        with safe_units(self.parts, head_is_called):
+        world, in_fp32 = self.job.mesh.world, self.job.dtype is not None
+        with safe_units(self.parts, world, in_fp32, head_is_called):
             yield
-        keep_until_unsharded(self.parts.model, applied(FSDP_ADAPTERS, self, self))
+        keep_until_unsharded(self.parts.model, world, True, applied([*UNIT_ADAPTERS, *FSDP_ADAPTERS], self, self))
 
     @contextmanager
     def during(self, step: Step) -> Iterator[None]:
         """Apply the step's adapters, and undo them on the way out."""
-        with self._adapted:
+        with kept_gathered(self.parts.model), self._adapted:
             self._adapt(step)
             try:
                 yield

@@ -1,8 +1,8 @@
 """The engine for people who write their own training loop."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from accelerate import Accelerator, PartialState
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import InitProcessGroupKwargs, parse_flag_from_env
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from hf_cp_trainer.compat.accelerate import (
@@ -19,12 +20,13 @@ from hf_cp_trainer.compat.accelerate import (
     prepared_optimizers,
     processes_counted_as,
 )
+from hf_cp_trainer.compat.fsdp import discard_unreduced_gradients
 from hf_cp_trainer.config import ContextParallelConfig, config_or_default
 from hf_cp_trainer.distributed.randomness import digest, share_random_state
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.errors import UnsupportedError, warn_once
-from hf_cp_trainer.integrations.checkpoints import load_optimizer
-from hf_cp_trainer.integrations.launch import check_backend, job_parallelism, sharded_at_load
+from hf_cp_trainer.integrations.checkpoint_files import load_optimizer
+from hf_cp_trainer.integrations.launch import as_parallelism_config, check_backend, job_parallelism, sharded_at_load
 from hf_cp_trainer.integrations.loaders import Dispatcher, GroupLoader, dispatching_by_replica
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator, without_compilation
 from hf_cp_trainer.model.introspection import trainable
@@ -52,8 +54,9 @@ class ContextParallelAccelerator(ReplicaAccelerator):
         deepspeed = arguments.get("deepspeed_plugin") or arguments.get("deepspeed_plugins")
         check_backend(bool(deepspeed), getattr(arguments.get("fsdp_plugin"), "fsdp_version", None))
         ranks = _join_ranks(arguments)
-        parallelism = job_parallelism(arguments.pop("parallelism_config", None), ranks.num_processes, None)
-        super().__init__(parallelism, cp_config, **arguments)
+        sizes = as_parallelism_config(arguments.pop("parallelism_config", None))
+        parallelism = job_parallelism(sizes, ranks.num_processes, None)
+        super().__init__(parallelism, cp_config, timeout=_group_options(arguments).get("timeout"), **arguments)
         self._language_models: list[nn.Module] = []
         self._last_forward_was_split = False
 
@@ -69,19 +72,11 @@ class ContextParallelAccelerator(ReplicaAccelerator):
     @contextmanager
     def context_parallel(self) -> Iterator[None]:
         """Split the rows in every call of the prepared models. Run the forward and the backward inside it."""
-        model = self.sharded_model.parts.model
-        if self.engine.open_step is not None:
-            yield
-            return
-        training = torch.is_grad_enabled()
-        optimizer = next(iter(prepared_optimizers(self)), None)
-        share_random_state(self.mesh.peers)
-        with self.engine.step(
-            *self._language_models,
-            training=training,
-            name=(digest(torch.get_rng_state().numpy().tobytes()), self.step),  # `load_state` restores both
-            reserved_bytes=self.reserved_bytes(model, optimizer) if training else 0,
-        ):
+        models = [self.sharded_model.parts.model, *self._language_models]
+        if self.engine.open_step is None:
+            share_random_state(self.mesh.peers)
+        name = digest(torch.get_rng_state().numpy().tobytes()), self.step  # `load_state` restores both
+        with self.step_of_engine(models, next(iter(prepared_optimizers(self)), None), torch.is_grad_enabled(), name):
             yield
 
     def prepare(self, *objects: Any, **kwargs: Any) -> Any:
@@ -103,6 +98,20 @@ class ContextParallelAccelerator(ReplicaAccelerator):
             return dataloader.skipping(num_batches)
         return self._for_group(partial(super().skip_first_batches, dataloader, num_batches))
 
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        if self.is_fsdp2 and prepared is not optimizer:
+            prepared.zero_grad = partial(self._zero_grad, prepared)
+        return prepared
+
+    def _zero_grad(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """Also clear an accumulation that was given up, whose gradients FSDP2 has not handed to the optimizer."""
+        if self.sync_gradients:
+            own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+            for model in self._language_models:
+                discard_unreduced_gradients(model, only=own)
+        type(optimizer).zero_grad(optimizer, *args, **kwargs)
+
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
         if type(prepared) is AcceleratedScheduler and not prepared.split_batches and self.mesh.peers.size > 1:
@@ -110,7 +119,13 @@ class ContextParallelAccelerator(ReplicaAccelerator):
         return prepared
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        with self.context_parallel() if self._last_forward_was_split else nullcontext():
+        if self.engine.open_step is not None or not self._last_forward_was_split:
+            super().backward(loss, **kwargs)
+            return
+        with self.context_parallel():  # the block has ended, and resharded weights that the loss may have read
+            for model in self._language_models:
+                if isinstance(model, FSDPModule):
+                    model.unshard()
             super().backward(loss, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
@@ -119,7 +134,7 @@ class ContextParallelAccelerator(ReplicaAccelerator):
 
     def free_memory(self, *objects: Any) -> Any:
         self._language_models.clear()
-        self.engine.forget_models()
+        self.engine.forget()
         return super().free_memory(*objects)
 
     def _adopt(self, model: nn.Module) -> nn.Module:
@@ -167,7 +182,11 @@ class _ReplicaScheduler(AcceleratedScheduler):
 
 def _join_ranks(arguments: dict[str, Any]) -> PartialState:
     """Start the process group, since the mesh's sizes depend on it. With no GPU in sight, the ranks use the CPU."""
-    handlers = [x for x in arguments.get("kwargs_handlers") or () if isinstance(x, InitProcessGroupKwargs)]
     on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
     arguments["cpu"] = arguments.get("cpu", False) or on_cpu
-    return PartialState(arguments["cpu"], **handlers[0].to_kwargs() if handlers else {})
+    return PartialState(arguments["cpu"], **_group_options(arguments))
+
+
+def _group_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    handlers = arguments.get("kwargs_handlers") or ()
+    return next((x.to_kwargs() for x in handlers if isinstance(x, InitProcessGroupKwargs)), {})

@@ -1,112 +1,152 @@
-"""Resuming at any `cp_size`, 1 included. `Trainer` reads only the kind of checkpoint that it would write."""
+"""`Trainer`'s checkpoints: whole or passed over, and resumed at any `cp_size` from either kind of state dict."""
 
-from collections.abc import Mapping
+import json
+import re
+import shutil
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import StateDictType
-from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import Trainer
 
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import plain_name, unflatten_state_dict
+from hf_cp_trainer.distributed.agreement import agree, expect_every_rank, together
+from hf_cp_trainer.distributed.mesh import is_sharded
+from hf_cp_trainer.integrations.checkpoint_files import (
+    FSDP_WEIGHTS,
+    MODEL_WEIGHTS,
+    OPTIMIZER_STATE,
+    load_optimizer,
+    load_weights,
+    newest,
+)
+from hf_cp_trainer.integrations.optimizers import FACTORED
+from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
 
-FSDP_WEIGHTS = "pytorch_model_fsdp"
+STATE, UNFINISHED = "trainer_state.json", "checkpoint-is-incomplete.txt"  # both are `Trainer`'s
+REPLACED = "replaced-"  # before the name of a checkpoint while another is written in its place
+OWN_FILES = (
+    *FSDP_WEIGHTS, *MODEL_WEIGHTS, *OPTIMIZER_STATE, "adapter_model.*", "*.index.json", "rng_state*.pth",
+    "scheduler.pt", "scaler.pt", STATE, UNFINISHED,
+)  # fmt: skip
+
+
+def is_whole(folder: Path) -> bool:
+    """`Trainer` writes its state last."""
+    try:
+        json.loads((folder / STATE).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return not (folder / UNFINISHED).exists()
+
+
+def last_whole_checkpoint(output_dir: Path) -> Path | None:
+    found = {}
+    for folder in output_dir.glob("*checkpoint-*"):
+        if (match := re.fullmatch(rf"({REPLACED})?checkpoint-(\d+)", folder.name)) and is_whole(folder):
+            found[int(match[2]), not match[1]] = folder
+    return found[max(found)] if found else None
+
+
+def make_room(folder: Path) -> None:
+    """Leave none of an earlier checkpoint's files in `folder`. If it is whole, keep it aside for `drop_replaced`."""
+    if is_whole(folder):
+        drop_replaced(folder)
+        aside = folder.rename(folder.with_name(REPLACED + folder.name))
+        shutil.copytree(aside, folder, ignore=shutil.ignore_patterns(*OWN_FILES))  # a script's own files stay
+    for path in [path for pattern in OWN_FILES for path in folder.glob(pattern)]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def drop_replaced(folder: Path) -> None:
+    aside = folder.with_name(REPLACED + folder.name)
+    (aside / STATE).unlink(missing_ok=True)
+    shutil.rmtree(aside, ignore_errors=True)
 
 
 class PortableCheckpoints(Trainer):
     """Writes what `Trainer` writes, and reads checkpoints written with or without FSDP2."""
 
+    accelerator: ReplicaAccelerator
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        world = self.accelerator.mesh.world
+        if resume_from_checkpoint is True:
+            last = world.broadcast_object(last_whole_checkpoint(Path(self.args.output_dir)))
+            if last is None:
+                raise ValueError(
+                    f"No valid checkpoint found in output directory ({self.args.output_dir}). Train without "
+                    "`resume_from_checkpoint`."
+                )
+            resume_from_checkpoint = str(last)
+        if resume_from_checkpoint:
+            with together(world):
+                if not is_whole(Path(resume_from_checkpoint)):
+                    raise ValueError(
+                        f"{resume_from_checkpoint} is not a whole checkpoint: it has no finished `{STATE}`. Give an "
+                        "earlier one, or `resume_from_checkpoint=True` for the last that is whole."
+                    )
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """With sharded state dicts, `Trainer` would write nothing here."""
-        plugin = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled and not _internal_call else None
+        if _internal_call or not is_sharded(self.model):
+            super().save_model(output_dir, _internal_call)
+            return
+        world = self.accelerator.mesh.world
+        expect_every_rank(world, "`save_model()`")
+        plugin = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
+        # With sharded state dicts, `Trainer` would write nothing.
         with patched(plugin, "state_dict_type", StateDictType.FULL_STATE_DICT) if plugin else nullcontext():
             super().save_model(output_dir, _internal_call)
+        agree(world)  # so that every rank can read the files
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        if self.is_fsdp_enabled and self._cp_is_other_kind(resume_from_checkpoint):
-            with patched(self, "is_fsdp_enabled", False), self.model.register_load_state_dict_pre_hook(_place_weights):
-                super()._load_from_checkpoint(resume_from_checkpoint)
-        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        world = self.accelerator.mesh.world
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        for is_turn in (world.rank == 0, world.rank > 0):  # the nodes may share a disk
+            with together(world):
+                if is_turn and self.args.should_save:
+                    make_room(folder)
+        super()._save_checkpoint(model, trial)
+        if self.args.should_save:
+            drop_replaced(folder)
+        self.state.best_model_checkpoint = world.broadcast_object(self.state.best_model_checkpoint)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The last file that each rank writes. Wait for all, before the first rank writes the state."""
+        with together(self.accelerator.mesh.world):
+            super()._save_rng_state(output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not self._cp_is_other_kind(resume_from_checkpoint):
+        if self.is_distributed_loading_by_transformers:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
-        elif not self.is_fsdp_enabled:
-            weights = _read(Path(resume_from_checkpoint), FSDP_WEIGHTS, "model", {})
-            if hasattr(self.model, "peft_config") and not weights.keys() <= self.model.state_dict().keys():
-                from peft import set_peft_model_state_dict
+        else:
+            load_weights(Path(resume_from_checkpoint), self.model)
 
-                result = set_peft_model_state_dict(self.model, weights, self.model.active_adapter)
-            else:
-                result = self.model.load_state_dict(weights, strict=not hasattr(self.model, "peft_config"))
-            if result.unexpected_keys:
-                raise ValueError(f"{resume_from_checkpoint} is not this model's: it has `{result.unexpected_keys[0]}`.")
+    def _load_best_model(self) -> None:
+        if self.is_distributed_loading_by_transformers:
+            super()._load_best_model()
+            return
+        load_weights(Path(self.state.best_model_checkpoint), self.model)
+        agree(self.accelerator.mesh.world)  # before the first rank deletes checkpoints
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
-        # FSDP2's own loader fails on a parameter that has no state yet, such as a tower that has met no media.
-        elementwise = self.is_fsdp_enabled and isinstance(optimizer, torch.optim.Adam | torch.optim.SGD)
-        folder = Path(checkpoint or "")
-        if not (checkpoint and any(folder.glob("optimizer*")) and (elementwise or self._cp_is_other_kind(checkpoint))):
+        source = newest(Path(checkpoint), OPTIMIZER_STATE) if checkpoint else None
+        if source is None or self._cp_stock_loads_optimizer(source):
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        load_optimizer(folder, self.model, optimizer)
-        self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
+        load_optimizer(source.parent, self.model, self.optimizer)
+        self.lr_scheduler.load_state_dict(torch.load(source.parent / "scheduler.pt", weights_only=True))
 
-    def _cp_is_other_kind(self, checkpoint: str | None) -> bool:
-        return checkpoint is not None and any(Path(checkpoint).glob(f"{FSDP_WEIGHTS}*")) != self.is_fsdp_enabled
-
-
-def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, index: int = 0) -> None:
-    """Load the state of a folder's `index`th optimizer, whole or sharded, into one for any sharding of the model."""
-    optimizer = getattr(optimizer, "optimizer", optimizer)
-    by_name = {plain_name(name): parameter for name, parameter in model.named_parameters()}
-    saved = _read(folder, "optimizer", "optimizer", by_name, index)
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if len(keys) != len(parameters) or any(by_name.get(k, p) is not p for k, p in zip(keys, parameters, strict=True)):
-        raise ValueError(f"The optimizer in {folder} trained other parameters. Freeze and adapt the same ones.")
-    owners = dict(zip(keys, parameters, strict=True))
-    saved["state"] = {
-        key: {name: _placed(value, owners[key]) for name, value in state.items()}
-        for key, state in saved.get("state", {}).items()
-    }
-    optimizer.load_state_dict(saved)
-
-
-def _place_weights(model: nn.Module, weights: dict[str, Any], *_: Any) -> None:
-    """For a model that an evaluation has sharded already."""
-    for name, own in model.state_dict().items():
-        if name in weights and isinstance(own, DTensor):
-            weights[name] = _placed(weights[name], own)
-
-
-def _placed(value: Any, parameter: Tensor) -> Any:
-    """Shard a whole tensor as its parameter is, without communication."""
-    if type(value) is not Tensor:
-        return value
-    if isinstance(parameter, DTensor) and value.shape == parameter.shape:
-        return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None).clone()
-    return value.clone()  # not a view of the file
-
-
-def _read(folder: Path, stem: str, root: str, parameters: Mapping[str, Tensor], index: int = 0) -> dict[str, Any]:
-    """Read a whole or a sharded state dict. Of a sharded one, each rank reads only its part of `parameters`' state."""
-    whole = f"{stem}_{index}" if index else stem
-    for file in (folder / f"{whole}.bin", folder / f"{whole}.pt"):
-        if file.exists():
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    reader = dcp.FileSystemReader(folder / f"{stem}_{index}")
-    metadata, flat = reader.read_metadata(), dict[str, Any]()
-    for key, stored in metadata.state_dict_metadata.items():
-        owner, flat[key] = parameters.get(metadata.planner_data[key][-2]), None
-        if isinstance(stored, dcp.TensorStorageMetadata):
-            like = owner if isinstance(owner, DTensor) and owner.shape == stored.size else torch.empty(stored.size)
-            flat[key] = torch.empty_like(like, dtype=stored.properties.dtype)
-    dcp.load(flat, storage_reader=reader)
-    return unflatten_state_dict(flat, metadata.planner_data)[root]
+    def _cp_stock_loads_optimizer(self, source: Path) -> bool:
+        """`Trainer` reads only what it would write, and under FSDP2 fails on a parameter that has no state yet."""
+        if not self.is_fsdp_enabled:
+            return source.name == "optimizer.pt"
+        if isinstance(self.optimizer.optimizer, (torch.optim.Adam, torch.optim.SGD, *FACTORED)):
+            return False
+        is_full = self.accelerator.state.fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT
+        return source.name == ("optimizer.bin" if is_full else "optimizer_0")

@@ -1,12 +1,11 @@
 """`Trainer`'s evaluation, with each row predicted once."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from transformers import Trainer
 from transformers.utils import ModelOutput
 
@@ -14,8 +13,8 @@ from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import steps_counted_over
 from hf_cp_trainer.distributed.batches import same_for_group
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.engine.fsdp import optimizer_following
 from hf_cp_trainer.integrations.loaders import dispatching_by_replica
+from hf_cp_trainer.integrations.optimizers import optimizers_following
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
 
 TOWER_STATES = ("image_hidden_states", "video_hidden_states", "audio_hidden_states")
@@ -78,15 +77,6 @@ class ReplicaEvaluation(Trainer):
         with (
             patched(self, "prediction_step", sharded_step),
             self.model.register_forward_hook(rows_only.mark),
-            self._cp_optimizer_following(),
+            optimizers_following(filter(None, [self.optimizer]), self.model),  # the loop may shard the model
         ):
-            output = super().evaluation_loop(dispatching_by_replica(dataloader, mesh), *args, **kwargs)
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):  # without a backward, the root and the head stay gathered
-                module.reshard()
-        return output
-
-    def _cp_optimizer_following(self) -> AbstractContextManager:
-        """An evaluation before training shards the model without its optimizer."""
-        shards_now = self.is_fsdp_enabled and not isinstance(self.model, FSDPModule)
-        return optimizer_following(self.optimizer, self.model) if shards_now and self.optimizer else nullcontext()
+            return super().evaluation_loop(dispatching_by_replica(dataloader, mesh), *args, **kwargs)

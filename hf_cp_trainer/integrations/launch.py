@@ -1,6 +1,7 @@
 """Checking how the job was launched, and filling in what context parallelism implies."""
 
 import os
+from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import psutil
 import torch
 import yaml
 from accelerate import ParallelismConfig
-from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
+from accelerate.utils import FullyShardedDataParallelPlugin, TorchContextParallelConfig, parse_flag_from_env
 from transformers import TrainingArguments
 
 from hf_cp_trainer.compat.accelerate import set_sizes
@@ -30,6 +31,19 @@ def check_backend(deepspeed: bool, fsdp_version: int | str | None) -> None:
 def is_launched_on_cpu(device: torch.device, world_size: int) -> bool:
     """Whether several CPU ranks were launched, and Accelerate took each for a job of its own for want of `use_cpu`."""
     return world_size == 1 and device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def as_parallelism_config(given: Any) -> ParallelismConfig | None:
+    """A YAML or JSON file gives a dict, whose keys may be spelled as in Accelerate's launch config."""
+    if not isinstance(given, Mapping):
+        return given
+    sizes = {key.removeprefix("parallelism_config_"): value for key, value in given.items()}
+    if strategy := sizes.pop("cp_comm_strategy", None):
+        sizes["cp_handler"] = TorchContextParallelConfig(strategy)
+    try:
+        return ParallelismConfig(**sizes)
+    except TypeError as error:
+        raise ValueError(f"`parallelism_config` is {given}. Give integer sizes such as `cp_size`: {error}") from error
 
 
 def job_parallelism(parallelism: ParallelismConfig | None, world_size: int, loaded: Any) -> ParallelismConfig | None:

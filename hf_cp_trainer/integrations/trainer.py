@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -21,8 +23,11 @@ from hf_cp_trainer.distributed.batches import like, same_for_group
 from hf_cp_trainer.engine.call import REQUEST, Request
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.integrations.checkpoints import PortableCheckpoints
+from hf_cp_trainer.integrations.control import AgreedControl
+from hf_cp_trainer.integrations.ddp_losses import DdpWatch
 from hf_cp_trainer.integrations.evaluation import ReplicaEvaluation
 from hf_cp_trainer.integrations.launch import (
+    as_parallelism_config,
     check_backend,
     check_training_arguments,
     is_launched_on_cpu,
@@ -32,13 +37,13 @@ from hf_cp_trainer.integrations.launch import (
 from hf_cp_trainer.integrations.loaders import Dispatcher, WholeBatches, dispatching_by_replica
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator, without_compilation
 from hf_cp_trainer.integrations.trl import with_trl_support
-from hf_cp_trainer.loss.scale import LossScale, count_targets
+from hf_cp_trainer.loss.scale import COUNT, LossScale, count_targets
 from hf_cp_trainer.media.merge import MERGE_HOOK
 from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.sequence.batch import OWN_KEYS, Conventions, Inputs, has_tokens, parse_batch, targets_of
 
 
-class ContextParallelTrainer(ReplicaEvaluation, PortableCheckpoints):
+class ContextParallelTrainer(ReplicaEvaluation, AgreedControl, PortableCheckpoints):
     """A `Trainer` that splits each row over the `cp_size` ranks of Accelerate's `ParallelismConfig`.
 
     It takes the arguments of `Trainer`, or of the trainer that follows it in a class's bases, and `cp_config`.
@@ -76,11 +81,17 @@ class ContextParallelTrainer(ReplicaEvaluation, PortableCheckpoints):
         check_backend(bool(args.deepspeed), (args.fsdp_plugin_args or {}).get("fsdp_version"))
         if is_launched_on_cpu(args.device, args.world_size):
             use_cpu_ranks(args)
+        args.parallelism_config = as_parallelism_config(args.parallelism_config)
         parallelism = job_parallelism(args.parallelism_config, args.world_size, loaded)
         check_training_arguments(args, parallelism)
 
         def build(parallelism_config: Any = None, **arguments: Any) -> ReplicaAccelerator:
-            options = bool(loaded), self._cp_has_stock_loss(), _wants_liger_loss(args)
+            options = (
+                bool(loaded),
+                self._cp_has_stock_loss(),
+                _wants_liger_loss(args),
+                timedelta(seconds=args.ddp_timeout),
+            )
             return ReplicaAccelerator(parallelism, self.cp_config, *options, **arguments)
 
         # `Trainer` would overwrite the sizes of the config that it is shown.
@@ -90,7 +101,7 @@ class ContextParallelTrainer(ReplicaEvaluation, PortableCheckpoints):
     def call_model_init(self, trial: Any = None) -> nn.Module:
         model = without_compilation(super().call_model_init(trial))
         if hasattr(self, "accelerator"):
-            self.accelerator.engine.forget_models()
+            self.accelerator.engine.forget()
             self.accelerator.sharded(model)
         return model
 
@@ -107,10 +118,13 @@ class ContextParallelTrainer(ReplicaEvaluation, PortableCheckpoints):
             with self._cp_step():
                 return training_step(*args, **kwargs)
 
+        watched_loss = partial(self._cp_watched_loss, self.compute_loss)
+        is_watched = mesh.replicas.size > 1 and not self._cp_has_stock_loss()
         # Liger's fused loss would need the whole row. Ours is chunked too.
         liger = {**(self.args.liger_kernel_config or {}), "fused_linear_cross_entropy": False}
         with (
             patched(self, "training_step", sharded_step),
+            patched(self, "compute_loss", watched_loss) if is_watched else nullcontext(),
             patched(self, "get_train_dataloader", lambda: dispatching_by_replica(get_loader(), mesh)),
             patched(self.args, "liger_kernel_config", liger) if self.args.use_liger_kernel else nullcontext(),
         ):
@@ -127,19 +141,23 @@ class ContextParallelTrainer(ReplicaEvaluation, PortableCheckpoints):
 
     @contextmanager
     def _cp_step(self, training: bool = True) -> Iterator[None]:
-        accelerator = self.accelerator
-        is_new = accelerator.engine.open_step is None
+        args, accelerator = self.args, self.accelerator
         models = [x for x in (self.model, getattr(self, "ref_model", None)) if isinstance(x, nn.Module)]
         with (
-            patched(self.args, "average_tokens_across_devices", False),  # see `LossScale`
-            accelerator.engine.step(
-                *(accelerator.sharded(model).parts.model for model in models),
-                training=training,
-                name=(self.args.seed, self.state.global_step),
-                reserved_bytes=accelerator.reserved_bytes(self.model, self.optimizer) if training and is_new else 0,
-            ),
+            accelerator.step_of_engine(models, self.optimizer, training, (args.seed, self.state.global_step)),
+            patched(args, "average_tokens_across_devices", False),  # see `LossScale`
+            patched(type(args), "world_size", property(lambda _: accelerator.num_processes)),
         ):
             yield
+
+    def _cp_watched_loss(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(kwargs.get(COUNT), Tensor):
+            return compute_loss(*args, **kwargs)
+        watch = DdpWatch()
+        with self.accelerator.processes_shown_as(watch.processes(self.accelerator.num_processes)):
+            loss = compute_loss(*args, **kwargs | {COUNT: watch.count(kwargs[COUNT])})
+        watch.check()
+        return loss
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -178,6 +196,7 @@ class ContextParallelTrainer(ReplicaEvaluation, PortableCheckpoints):
         mesh = self.accelerator.mesh
         batches = same_for_group(mesh.peers, list(islice(epoch_iterator, num_batches)))
         (count,) = mesh.world.least([len(batches)])  # a stream may run out on one replica first
+        self.control.should_epoch_stop |= count == 0  # or `Trainer` asks again for each step up to `max_steps`
         return super().get_batch_samples(iter(batches), count, device)
 
     def _get_num_items_in_batch(self, batch_samples: list[Inputs], device: torch.device) -> Any:
@@ -236,9 +255,12 @@ def _labels(inputs: Mapping[str, Any]) -> Tensor | None:
 
 def _read_labels(inputs: Mapping[str, Any], conventions: Conventions) -> tuple[Tensor | None, Tensor | None]:
     """Return a batch's labels as `compute_loss` will get them, and those that are scored."""
-    inputs = parse_batch(inputs, conventions).labelled if has_tokens(inputs) else inputs
-    labels = _labels(inputs)
-    return labels, targets_of(inputs) if labels is not None and conventions.shifts(inputs) else labels
+    if not has_tokens(inputs):
+        labels = _labels(inputs)
+        return labels, targets_of(inputs) if labels is not None and conventions.shifts(inputs) else labels
+    batch = parse_batch(inputs, conventions)
+    labels = _labels(batch.labelled)
+    return labels, labels if batch.targets is None else batch.targets
 
 
 def _wants_liger_loss(args: Any) -> bool:

@@ -44,15 +44,20 @@ class Footprint:
         )
 
 
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return UNLIMITED
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def spare_bytes(
     parts: ModelParts, tokens: int, options: ContextParallelConfig, device: torch.device, dtype: torch.dtype | None
 ) -> int:
     """Estimate what will be left of the device's memory at the peak of the call that begins now."""
     if options.keep_attention is not None or device.type != "cuda":
         return 0 if options.keep_attention is False else UNLIMITED
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     need = Footprint.of(parts, tokens, options, size=(dtype or next(parts.layers.parameters()).dtype).itemsize)
-    return int(USABLE * free) - (need.checkpoints + need.layer + need.head + need.loss)
+    return int(USABLE * free_bytes(device)) - (need.checkpoints + need.layer + need.head + need.loss)
 
 
 def peak_bytes(parts: ModelParts, length: int, cp: int, ranks: int, lora: bool, media: float) -> dict[str, float]:

@@ -52,3 +52,12 @@ def is_running(modules: Iterable[nn.Module]) -> bool:
     """Whether this thread is inside a method of one of the modules."""
     callers = {id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(inspect.currentframe())}
     return any(id(module) in callers for module in modules)
+
+
+def is_peft_code(module: nn.Module) -> bool:
+    return any(base.__module__.startswith("peft.") for base in type(module).__mro__)
+
+
+def is_peft_tuner(module: nn.Module) -> bool:
+    """Whether it is what PEFT puts around a model to inject adapters, such as `LoraModel`."""
+    return is_peft_code(module) and hasattr(type(module), "inject_adapter")

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from hf_cp_trainer.compat.transformers import has_standard_loss, shifts_labels
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.model.families import Family, family_of
-from hf_cp_trainer.model.introspection import is_custom, parameters
+from hf_cp_trainer.model.introspection import is_custom, is_peft_code, parameters
 from hf_cp_trainer.sequence.batch import Conventions
 
 
@@ -94,7 +94,7 @@ class ModelParts:
     def wrappers(self) -> list[nn.Module]:
         """The user's own modules around the model. What they do with labels and outputs is unknown."""
         above = self.chain[: self.chain.index(self.outer)]
-        return [module for module in above if not any(c.__module__.startswith("peft.") for c in type(module).__mro__)]
+        return [module for module in above if not is_peft_code(module)]
 
     @property
     def has_standard_loss(self) -> bool:
@@ -131,6 +131,8 @@ class ModelParts:
 
 def vocabulary(table: Any) -> int:
     """The size of a head or an embedding, or 0 if unknown. Replacing its weight leaves its attributes behind."""
+    if isinstance(table, nn.Module) and is_peft_code(table):  # whose `weight` may compute, on sharded tensors
+        table = next(x for x in table.modules() if not (is_peft_code(x) or isinstance(x, nn.ModuleDict)))
     shape: Any = getattr(getattr(table, "weight", None), "shape", ())
     rows = shape[0] if len(shape) == 2 and shape[1] > 1 else 0  # a quantized weight is one column
     return max(rows, getattr(table, "out_features", None) or getattr(table, "num_embeddings", 0))

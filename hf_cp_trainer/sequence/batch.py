@@ -12,6 +12,7 @@ from hf_cp_trainer.sequence.documents import PACKING_KEYS, Documents, read_docum
 
 IGNORE = -100
 OWN_KEYS = ("loss_mask", "padding_mask", *PACKING_KEYS)  # read here, and not shown to transformers' models
+LABEL_KEYS = ("labels", "shift_labels", "loss_mask")
 # What our own padding holds. Every other key repeats its row's last token, which is always a valid value.
 FILLS = {"labels": IGNORE, "shift_labels": IGNORE, "attention_mask": 0, "loss_mask": 0, "padding_mask": True}
 
@@ -30,9 +31,10 @@ class Conventions:
     def shifts(self, inputs: Mapping[str, Any]) -> bool:
         """Whether these labels are next-token targets."""
         labels, tokens = inputs.get("labels"), tokens_of(inputs)
-        if self.any_labels and isinstance(labels, Tensor) and tokens is not None:
-            return self.next_token and labels.shape == tokens.shape[:2]
-        return self.next_token and getattr(labels, "ndim", 2) == 2
+        if not isinstance(labels, Tensor) or tokens is None:
+            return self.next_token and getattr(labels, "ndim", 2) == 2
+        one_for_each_token = labels.numel() == tokens.shape[:2].numel() and labels.shape[-1:] >= tokens.shape[1:2]
+        return self.next_token and (one_for_each_token or (labels.ndim == 2 and not self.any_labels))
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ def parse_batch(given: Mapping[str, Any], conventions: Conventions) -> Batch:
     if conventions.own_padding_mask and mask is not None and mask.shape != tokens.shape[:2]:
         of_sound["padding_mask"] = labelled.pop("padding_mask")
     documents, shifts = documents_of(labelled), conventions.shifts(given)
+    flat = {key: labelled[key].shape for key in LABEL_KEYS if shifts and _is_flat(labelled.get(key), documents)}
+    labelled |= {key: labelled[key].reshape(documents.real.shape) for key in flat}
     if shifts:
         labelled |= _masked_labels(labelled, documents, conventions.scores_padding)
     elif labelled.get("loss_mask") is not None and labelled.get("labels") is not None:
@@ -65,7 +69,15 @@ def parse_batch(given: Mapping[str, Any], conventions: Conventions) -> Batch:
         inputs["attention_mask"] = documents.real.to(tokens.device, torch.long)
     if documents.packed and inputs.get("position_ids") is None:
         inputs["position_ids"] = documents.offsets.clamp(min=0).to(tokens.device)
-    return Batch(inputs | of_sound, labelled | of_sound, documents, targets_of(labelled) if shifts else None)
+    targets = targets_of(labelled) if shifts else None
+    as_given = {key: labelled[key].reshape(shape) for key, shape in flat.items()}
+    inputs |= as_given if conventions.any_labels else {}
+    return Batch(inputs | of_sound, labelled | of_sound | as_given, documents, targets)
+
+
+def _is_flat(labels: Any, documents: Documents) -> bool:
+    """Whether there is a label for each token, in another shape, such as `[length]`."""
+    return isinstance(labels, Tensor) and labels.ndim != 2 and labels.numel() == documents.real.numel()
 
 
 def has_tokens(inputs: Mapping[str, Any]) -> bool:
@@ -109,7 +121,7 @@ def check_range(name: str, ids: Tensor, size: int) -> None:
 
 def shift(labels: Tensor, fill: int = IGNORE) -> Tensor:
     """Align each label with the token that predicts it."""
-    return F.pad(labels[:, 1:], (0, 1), value=fill)
+    return F.pad(labels[..., 1:], (0, 1), value=fill)
 
 
 def targets_of(batch: Mapping[str, Any]) -> Tensor | None:
@@ -131,7 +143,7 @@ def _masked_labels(batch: Mapping[str, Any], documents: Documents, scores_paddin
         hidden = hidden | ((documents.offsets == 0) & ~documents.real[:, :1])
     if not scores_padding or any(batch.get(key) is not None for key in OWN_KEYS if key != "loss_mask"):
         hidden = hidden | ~documents.real
-    for name in ("labels", "shift_labels", "loss_mask"):
+    for name in LABEL_KEYS:
         if batch.get(name) is not None and batch[name].shape != hidden.shape:
             raise ValueError(
                 f"`{name}` has shape {tuple(batch[name].shape)}, but the tokens have {tuple(hidden.shape)}. "

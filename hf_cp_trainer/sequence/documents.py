@@ -121,11 +121,19 @@ def _restarts(positions: Tensor, real: Tensor, skips_count: bool) -> Tensor:
             f"`position_ids` has shape {tuple(positions.shape)}, but the tokens have {tuple(real.shape)}. "
             "Give [rows, length], or [3 or 4, rows, length] for mRoPE."
         )
+    if not real.any():
+        return real
     if positions.ndim == 3 and len(positions) != 4:  # mRoPE goes back inside images, but to zero only at a start
         return (positions == 0).all(0).expand_as(real)
     positions = (positions[0] if positions.ndim == 3 else positions).expand_as(real)
     step = positions - positions.gather(1, _previous_real(real))
-    return step != 1 if skips_count else step < 1  # as in transformers, a skip ends a document only without a mask
+    follows = real & (real.cumsum(1) > 1)
+    rises = step[follows & (step > 0)]
+    goes_on = F.pad(step[:, 1:] > 0, (0, 1))
+    if (follows & (step == 0) & goes_on & (positions > positions[real].min())).any():  # neighbours share positions
+        return step < 0
+    counts_tokens = 2 * (rises == 1).sum() > len(rises)
+    return step != 1 if skips_count and counts_tokens else step <= 0  # as in transformers, a mask makes skips harmless
 
 
 def _read_cumulative(batch: Mapping[str, Any], real: Tensor) -> tuple[str, Tensor, Tensor] | None:

@@ -1,10 +1,12 @@
 """Running a function on CPU ranks of this machine."""
 
 import datetime
+import faulthandler
 import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
@@ -20,10 +22,10 @@ T = TypeVar("T")
 
 
 class RankError(RuntimeError):
-    """A rank raised, died or hung. The message holds its traceback, and `summary` one line."""
+    """A rank raised, died or hung. The message holds its traceback or else each rank's log, and `summary` one line."""
 
-    def __init__(self, summary: str, details: str = "") -> None:
-        super().__init__(f"{summary}\n{details}")
+    def __init__(self, summary: str, details: str = "", logs: str = "") -> None:
+        super().__init__(f"{summary}\n{details}{logs}")
         self.summary, self.details = summary, details
 
 
@@ -47,17 +49,29 @@ def run_ranks(size: int, function: Callable[[], T], timeout: float, start_method
         finally:
             for process in ranks:
                 if process.is_alive():
+                    process.terminate()  # it writes where its threads are
+                    process.join(1)
                     process.kill()
                     process.join()
         if errors := sorted(Path(folder).glob("*.error"), key=lambda file: file.stat().st_mtime_ns):
             raise RankError(*errors[0].read_text().split("\n", 1))
         if any(code != 0 for code in codes):
-            raise RankError(f"The ranks died, or did not finish in {timeout:.0f} s. Their exit codes: {codes}")
+            logs = "".join(
+                f"\n--- {log.name}\n{log.read_text(errors='replace')[-4000:]}"
+                for log in sorted(Path(folder).glob("*.log"))
+            )
+            raise RankError(
+                f"The ranks died, or did not finish in {timeout:.0f} s. Their exit codes: {codes}", logs=logs
+            )
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(size)]
 
 
 def _main(function: Callable[[], Any], rank: int, size: int, folder: str, timeout: float) -> None:
     gc.freeze()  # or each collection would copy all the memory shared with the parent
+    log = os.open(Path(folder, f"{rank}.log"), os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 2)  # what native code says as it aborts
+    faulthandler.enable(log)
+    faulthandler.register(signal.SIGTERM, log, chain=True)
     torch.set_num_threads(1)
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     try:

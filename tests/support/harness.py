@@ -87,6 +87,34 @@ def gradients(model):
     return {_plain(name): whole(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in trainable}
 
 
+def on(**hooks):
+    """A callback. `on(step_end=f)` calls `f(state, control, model)` in `on_step_end`."""
+
+    def method(hook):
+        def call(self, args, state, control, model=None, **_):
+            hook(state, control, model)
+
+        return call
+
+    return type("Hooks", (transformers.TrainerCallback,), {f"on_{name}": method(x) for name, x in hooks.items()})()
+
+
+def fit(job, model, *callbacks, resume=None, kind=None, rows=None, collate=None, optimizers=(None, None), **args):
+    """Train for three steps, and return the trainer."""
+    rows = rows or rows_of(8)
+    settings = job.arguments(**{"max_steps": 3} | args)
+    trainer = (kind or job.kind())(
+        model, settings, collate or pad_rows, rows, rows_of(2), callbacks=list(callbacks), optimizers=optimizers
+    )
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+def outcome(trainer):
+    """The losses, the gradients' norms and the weights."""
+    return [(log["loss"], log["grad_norm"]) for log in logs(trainer) if "loss" in log], weights(trainer.model)
+
+
 class Recorder(transformers.TrainerCallback):
     def __init__(self):
         self.gradients = []

@@ -140,7 +140,8 @@ def _query_factor(module: nn.Module, context: ShardContext) -> Tensor | None:
     assert context.query_scale is not None
 
     def numbers() -> Tensor:
-        whole = torch.arange(context.layout.length) - context.documents.first
+        documents = context.documents  # an unpacked row's left padding counts, as it does on one process
+        whole = documents.offsets.clamp(min=0) if documents.packed else torch.arange(context.layout.length)[None]
         return upload(context.layout.shard(whole), context.cp.device)
 
     true = context.query_scale(module, context.once("token numbers", numbers))

@@ -107,3 +107,31 @@ def twice_the_same_backward(folder):
 def test_tensor_parallelism_still_sums_earlier_gradients_again(tmp_path):
     FAMILIES["qwen3"].build().save_pretrained(tmp_path)
     assert run(2, twice_the_same_backward, tmp_path)[0] == pytest.approx(3)
+
+
+@on_ranks(2)
+def test_torch_still_leaks_its_sdpa_replacements_and_ignores_the_jobs_timeout():
+    from torch.distributed.tensor.experimental._context_parallel import _attention
+
+    accelerator = stock_accelerator()
+    accelerator.prepare(FAMILIES["llama"].build())
+    with accelerator.maybe_context_parallel([torch.zeros(1, 4)], [1]):
+        pass
+    assert _attention._replaced_functions
+    subgroup = torch.distributed.new_group([0, 1])
+    timeouts = [
+        group._get_backend(torch.device("cpu")).options._timeout for group in (subgroup, torch.distributed.group.WORLD)
+    ]
+    assert timeouts[0] != timeouts[1]
+
+
+@on_ranks(2)
+def test_fsdp_still_hides_a_models_names_on_disk_and_accelerate_still_casts_it_whole():
+    def fully_shard(*args, shard=torch.distributed.fsdp.fully_shard, **kwargs):
+        seen.append(model.lm_head.weight.dtype)
+        return shard(*args, **kwargs)
+
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+    model, seen, torch.distributed.fsdp.fully_shard = FAMILIES["llama"].build().bfloat16(), [], fully_shard
+    stock_accelerator().prepare(model)
+    assert seen[0] == torch.float32 and model.is_custom_code()

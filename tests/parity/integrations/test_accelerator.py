@@ -18,6 +18,7 @@ from harness import (
     plain_step,
     rank,
     rows_of,
+    text,
     weights,
     whole,
     with_lora,
@@ -172,3 +173,14 @@ def test_mistakes_are_named():
     accelerator = make_accelerator(Job(ours=True))
     with pytest.raises(ValueError, match="Give the model to `prepare` first"), accelerator.context_parallel():
         pass
+
+
+@on_ranks(2)
+def test_zero_grad_clears_an_accumulation_that_was_given_up():
+    accelerator, model, optimizer, *_ = prepared(Job(ours=True), "llama")
+    with accelerator.no_sync(model), accelerator.context_parallel():
+        model(**text(20, seed=1)).loss.backward()
+    optimizer.zero_grad()
+    with accelerator.context_parallel():
+        (loss := model(**text(30)).loss).backward()
+    assert_same_step((loss.item(), gradients(model)), plain_step(FAMILIES["llama"].build(), [text(30)]))

@@ -1,13 +1,31 @@
 """Saving, resuming, and loading without this package."""
 
+import os
+import signal
+
 import peft
 import pytest
 import torch
 import transformers
-from harness import Job, both_ways, logs, pad_rows, rows_of, run, weights, with_lora, world_size
+from harness import (
+    Job,
+    both_ways,
+    logs,
+    make_trainer,
+    on,
+    on_ranks,
+    pad_rows,
+    rows_of,
+    run,
+    text,
+    weights,
+    with_lora,
+    world_size,
+)
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
+from hf_cp_trainer.verification.ranks import RankError
 
 
 def train(folder, steps, lora=False, state_dict="FULL", resume=False, name="llava", dp=1, evaluate=False, **args):
@@ -78,6 +96,7 @@ def test_resume_with_dropout_draws_the_same_masks(tmp_path):
 
 
 def best_model(job, folder, lora):
+    sharded = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
     model = with_lora(FAMILIES["llama"].build()) if lora else FAMILIES["llama"].build()
     args = job.arguments(
         output_dir=str(folder / str(job.ours)),
@@ -89,6 +108,7 @@ def best_model(job, folder, lora):
         load_best_model_at_end=True,
         metric_for_best_model="loss",
         greater_is_better=True,
+        **sharded if job.ours and not lora else {},
     )
     trainer = job.kind()(model, args, pad_rows, rows_of(4), rows_of(4))
     trainer.train()
@@ -104,3 +124,56 @@ def test_evaluate_and_save_on_one_step_and_load_the_best(tmp_path, lora):
 @pytest.mark.parametrize("lora", [False, True])
 def test_resume_from_one_process_after_an_evaluation(tmp_path, lora):
     assert_resumes(tmp_path, 1, 2, lora=lora, name="llama", evaluate=True)
+
+
+def test_either_kind_of_state_dict_resumes_from_the_other(tmp_path):
+    (want,) = run(1, train, tmp_path / "straight", 6, name="llama")
+    for steps, state_dict in ((2, "SHARDED"), (4, "FULL"), (6, "SHARDED")):
+        got = run(2, train, tmp_path, steps, state_dict=state_dict, resume=steps > 2, name="llama")[0]
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("second", "name"), [(1, "qwen2_5_vl"), (2, "qwen3_moe")])
+def test_resume_from_weights_that_were_renamed_on_disk(tmp_path, second, name):
+    assert_resumes(tmp_path, 1, second, name=name)
+
+
+@pytest.mark.parametrize(("ranks", "state_dict"), [(1, "FULL"), (2, "SHARDED")])
+def test_an_earlier_runs_files_are_not_resumed(tmp_path, ranks, state_dict):
+    run(2, train, tmp_path, 2, name="llama", weight_decay=50.0)
+    (tmp_path / "checkpoint-2/notes.txt").write_text("mine")
+    assert_resumes(tmp_path, ranks, ranks, name="llama", state_dict=state_dict)
+    assert (tmp_path / "checkpoint-2/notes.txt").exists() and not list(tmp_path.glob("replaced*"))
+    assert not (tmp_path / "checkpoint-2/optimizer.bin").exists()
+
+
+def killed(folder, step):
+    def kill(*_):
+        if trainer.state.global_step == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    trainer = make_trainer(
+        FAMILIES["llama"].build(),
+        [text(9)],
+        args={"output_dir": folder, "max_steps": 4, "save_strategy": "steps", "save_steps": 2},
+    )
+    trainer._save_scaler = kill  # the weights and the optimizer are written by then
+    trainer.train()
+
+
+@on_ranks(2)
+def resumed_at(folder):
+    steps = []
+    trainer = make_trainer(FAMILIES["llama"].build(), [text(9)], args={"output_dir": folder, "max_steps": 3})
+    trainer.add_callback(on(train_begin=lambda state, *_: steps.append(state.global_step)))
+    with pytest.raises(ValueError, match="not a whole checkpoint"):
+        trainer.train(f"{folder}/checkpoint-4")
+    trainer.train(resume_from_checkpoint=True)
+    assert steps == [2]
+
+
+def test_a_save_that_is_killed_is_passed_over_and_spoils_no_earlier_one(tmp_path):
+    for step in (4, 2):  # the second run dies as it writes over the only whole checkpoint
+        with pytest.raises(RankError, match="died"):
+            run(2, killed, str(tmp_path), step)
+        resumed_at(folder=str(tmp_path))

@@ -64,3 +64,13 @@ def test_prompt_and_prefix_tuning_are_refused():
     for kind in (peft.PromptTuningConfig, peft.PrefixTuningConfig):
         with pytest.raises(ValueError, match="Use LoRA"):
             train_step(peft.get_peft_model(LLAMA.build(), kind(task_type="CAUSAL_LM", num_virtual_tokens=3)), [text(9)])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@on_ranks(2)
+def test_trainable_tokens(tied):
+    def build(attention):
+        model = LLAMA.build(attention, tie_word_embeddings=tied)
+        return with_lora(model, trainable_token_indices=list(range(100, 160)))
+
+    check(build, [LLAMA.batch(0, 61)])

@@ -13,7 +13,7 @@ from zoo import FAMILIES
 LLAMA = FAMILIES["llama"]
 
 
-def fit(job, model, kind=None, rows=None, collate=pad_rows, optimizers=(None, None), **args):
+def result_of(job, model, kind=None, rows=None, collate=pad_rows, optimizers=(None, None), **args):
     rows = rows or rows_of(4, lambda row: 15 if row % 3 else 40)
     trainer = (kind or job.kind())(model, job.arguments(**args), collate, rows, optimizers=optimizers)
     if any(optimizers):
@@ -38,7 +38,7 @@ class Wrapper(torch.nn.Module):
 
 
 def wrapped_model(job):
-    return fit(job, Wrapper(), gradient_accumulation_steps=2)
+    return result_of(job, Wrapper(), gradient_accumulation_steps=2)
 
 
 def own_loss_function(job):
@@ -49,7 +49,7 @@ def own_loss_function(job):
 
     model = LLAMA.build()
     model.loss_function = lambda *args, **kwargs: 2 * ForCausalLMLoss(*args, **kwargs)
-    return fit(job, model, collate=collate)
+    return result_of(job, model, collate=collate)
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -68,7 +68,7 @@ def own_loader_and_random_masking(job):
             ids = inputs["input_ids"].index_fill(1, torch.tensor(random.sample(range(20), 8)), 3)
             return model(**inputs | {"input_ids": ids}).loss
 
-    return fit(job, LLAMA.build(), Own, Stream(), max_steps=3)
+    return result_of(job, LLAMA.build(), Own, Stream(), max_steps=3)
 
 
 def adversarial_embeddings(job):
@@ -80,12 +80,12 @@ def adversarial_embeddings(job):
             model.zero_grad()
             return model(inputs_embeds=embeds + probe.grad / probe.grad.norm(), labels=inputs.labels).loss
 
-    return fit(job, LLAMA.build(), Own, collate=lambda rows: transformers.BatchEncoding(pad_rows(rows)))
+    return result_of(job, LLAMA.build(), Own, collate=lambda rows: transformers.BatchEncoding(pad_rows(rows)))
 
 
 def own_optimizer(job):
     model = LLAMA.build()
-    return fit(job, model, optimizers=(torch.optim.SGD(model.parameters(), 0.1), None), max_steps=2)
+    return result_of(job, model, optimizers=(torch.optim.SGD(model.parameters(), 0.1), None), max_steps=2)
 
 
 def generation_in_prediction_step(job):
@@ -120,7 +120,7 @@ def test_script(script):
 
 
 def without_a_mesh(job):
-    return fit(job, LLAMA.build(), parallelism_config=None, max_steps=2)
+    return result_of(job, LLAMA.build(), parallelism_config=None, max_steps=2)
 
 
 def test_plain_data_parallelism():
@@ -134,4 +134,4 @@ def test_ranks_that_call_the_model_with_different_tokens_are_stopped():
             return model(**text(9, seed=rank())).loss
 
     with pytest.raises(ValueError, match="different `input_ids`"):
-        fit(Job(), LLAMA.build(), Own)
+        result_of(Job(), LLAMA.build(), Own)

@@ -6,10 +6,11 @@ import pytest
 import torch
 import transformers
 from accelerate import ParallelismConfig
-from harness import arguments, assert_same_tensors, check, make_trainer, on_ranks, text, train_step, weights
+from harness import arguments, assert_same_tensors, check, make_trainer, on_ranks, run, text, train_step, weights
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
+from hf_cp_trainer.verification.ranks import RankError
 
 LLAMA = FAMILIES["llama"]
 MISTAKES = {
@@ -113,3 +114,25 @@ def test_layerdrop_and_unsharded_trainable_weights_are_refused():
     trainer.accelerator.state.fsdp_plugin.ignored_modules = [model.model.norm]
     with pytest.raises(ValueError, match="ignored_modules"):
         trainer.train()
+
+
+@on_ranks(4)
+def test_sizes_as_a_dict_and_the_timeout_of_the_meshs_groups():
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    trainer = make_trainer(LLAMA.build(), [text(9)], args={"parallelism_config": {"cp_size": 4}, "ddp_timeout": 77})
+    job = trainer.sharded_model.job
+    groups = [group.handle for group in (job.mesh.cp, *job.attention_groups(trainer.sharded_model.parts))]
+    groups.append(job.mesh.device_mesh["dp_shard_cp"].get_group())
+    assert {group._get_backend(torch.device("cpu")).options._timeout.seconds for group in groups} == {77}
+    with pytest.raises(ValueError, match="cp_sise"):
+        make_trainer(LLAMA.build(), [text(9)], args={"parallelism_config": {"cp_sise": 4}})
+
+
+def crash():
+    os.write(2, b"last words\n")
+    os.abort()
+
+
+def test_a_lost_ranks_log_and_threads_are_shown():
+    with pytest.raises(RankError, match=r"(?s)last words.*in crash"):
+        run(2, crash)

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
-from harness import both_ways, check, logs, on_ranks, pad_rows, rows_of, text, weights
+from harness import Job, both_ways, check, fit, logs, on_ranks, outcome, pad_rows, rows_of, text, weights
 from torch.nn import functional as F
 from zoo import FAMILIES
 
@@ -94,3 +94,28 @@ def test_ligers_cross_entropy_under_tritons_interpreter():
         kernel.reset_mock()
         check("gemma2", [text(61)])  # its soft cap comes between the head and the loss
         assert not kernel.called
+
+
+def written_for_ddp(job, way):
+    class Own(job.kind()):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            losses = token_losses(model(inputs["input_ids"], inputs["attention_mask"]).logits, inputs["labels"])
+            processes = self.args.world_size if way == "world_size" else self.accelerator.num_processes
+            if way == "own count":
+                num_items_in_batch = self.accelerator.gather((inputs["labels"][:, 1:] != -100).sum()).sum()
+            elif way == "guarded" and not self.args.average_tokens_across_devices:
+                processes = 1
+            return losses.sum() / num_items_in_batch * processes
+
+    return outcome(fit(job, FAMILIES["llama"].build(), kind=Own))
+
+
+@pytest.mark.parametrize(("way", "dp"), [("num_processes", 1), ("world_size", 1), ("own count", 2), ("guarded", 2)])
+def test_a_loss_that_multiplies_by_the_number_of_processes(way, dp):
+    both_ways(written_for_ddp, dp=dp, way=way)
+
+
+@on_ranks(4)
+def test_with_replicas_and_the_trainers_count_it_is_refused():
+    with pytest.raises(ValueError, match="num_processes"):
+        written_for_ddp(Job(2, ours=True), "num_processes")

@@ -10,6 +10,7 @@ from harness import (
     gradients,
     make_trainer,
     on_ranks,
+    pack,
     plain_step,
     rank,
     text,
@@ -244,3 +245,41 @@ def test_compiled_layers(kind):
     got = train_step(model, [batch], args=args | CHECKPOINTING[kind])
     assert_same_step(got, plain_step(LLAMA.build(), [batch]))
     assert counts[1] == len(products) >= 7, (counts, len(products))
+
+
+POSITIONS = {
+    "fractional": torch.arange(52) / 2,
+    "strided": torch.arange(52) * 3,
+    "shared by neighbours": torch.arange(52) // 2,
+}
+
+
+@on_ranks(2)
+def test_positions_that_do_not_count_tokens_are_one_document():
+    for positions in POSITIONS.values():
+        batch = text(52) | {"position_ids": positions[None]}
+        masked = batch | {"attention_mask": torch.ones(1, 52, dtype=torch.long)}
+        check("llama", [batch, masked], [masked, masked])
+
+
+@on_ranks(2)
+def test_float_positions_are_not_rounded_in_bf16():
+    def step(positions):
+        return train_step(LLAMA.build(), [text(600) | {"position_ids": positions[None]}], args={"bf16": True})
+
+    assert_same_step(step(torch.arange(600.0)), step(torch.arange(600)))
+
+
+@on_ranks(2)
+def test_flat_labels():
+    row, documents = pack([9, 20])
+    check(
+        "llama",
+        [text(30) | {"labels": text(30)["labels"][0]}, row | {"labels": row["labels"][0]}],
+        [text(30), *documents],
+    )
+
+
+@on_ranks(2)
+def test_keys_that_layers_share_keep_their_gradient_under_reentrant_checkpointing():
+    check("gemma4", [FAMILIES["gemma4"].batch(0, 61)], args=CHECKPOINTING["reentrant"])

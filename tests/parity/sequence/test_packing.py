@@ -189,9 +189,10 @@ def test_packed_media_are_refused_if_mrope_cannot_be_computed_by_document():
         train_step(model, [row | {"position_ids": torch.arange(61).repeat(1, 2)}])
 
 
+@pytest.mark.parametrize("name", ["llama", "llama4_text"])
 @on_ranks(2)
-def test_no_document_is_scored_from_left_padding():
-    row, documents = pack([7, 20])
+def test_left_padding_neither_scores_nor_shifts_a_packed_document(name):
+    row, documents = pack([27, 20])
     row["attention_mask"] = torch.ones_like(row["input_ids"])
     padded = {key: torch.nn.functional.pad(x, (4, 0), value=-100 * (key == "labels")) for key, x in row.items()}
-    check("llama", [padded], documents)
+    check(name, [padded], documents)

@@ -11,6 +11,7 @@ import torch
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.layers.attention.kernels import choice, cudnn
 from hf_cp_trainer.layers.attention.kernels.base import Scores
+from hf_cp_trainer.layers.attention.kernels.by_heads import ByHeads
 from hf_cp_trainer.layers.attention.kernels.choice import Problem, choose_kernels
 from hf_cp_trainer.layers.attention.kernels.lse import merge_into
 from hf_cp_trainer.layers.attention.ring import ring_backward, ring_forward
@@ -116,3 +117,56 @@ def test_merging_by_log_sum_exp_gives_the_softmax_over_all_keys():
     merge_into(out, lse, *attend(slice(3, 8)))
     merge_into(out, lse, None, scores[..., 8])
     torch.testing.assert_close((out, lse), attend(slice(9)))
+
+
+@pytest.mark.parametrize(("most", "key_heads"), [(1, 2), (3, 1), (4, 4), (5, 2)])
+@pytest.mark.parametrize("kind", ["packed", "blocks"])
+def test_a_large_launch_is_split_by_heads(kind, most, key_heads):
+    rng, scores = torch.Generator().manual_seed(0), Scores(0.2)
+    problem = Problem(scores, 8, (64, 64), DTYPE, DEVICE)
+    launch = choose_kernels(*make_ranges(kind, LENGTH, rng), problem)[0]
+    sizes = [(launch.queries, 8), (launch.keys, key_heads), (launch.keys, key_heads), (launch.queries, 8)]
+    *qkv, dout = (torch.randn(at.stop - at.start, n, 64, generator=rng).to(DEVICE, DTYPE) for at, n in sizes)
+    results = []
+    for kernel in (launch.kernel, ByHeads(launch.kernel, most)):
+        result = kernel.forward(*qkv)
+        results.append([*result[:2], *kernel.backward(dout, *qkv, result)])
+    for got, want in zip(*results, strict=True):
+        assert (got - want).norm() / want.norm() < (1e-2 if ON_GPU else 1e-5)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs 40 GiB of GPU memory")
+@pytest.mark.parametrize("kind", ["varlen", "window", "soft cap", "cuDNN squares", "rectangle", "flash rectangle"])
+def test_kernels_past_two_to_the_31_elements(kind, monkeypatch):
+    """The first and the last queries against dense attention. Others have no gradient, so they add none to the keys."""
+    length, size, index = 2**19 + 2**13, 2**13 if kind == "cuDNN squares" else 2**10, torch.arange(2**19 + 2**13)
+    low, high = index // size * size, index + 1
+    if kind == "window":
+        low = low.maximum(index - 100)
+    elif "rectangle" in kind:
+        low, high = torch.zeros_like(index), torch.full_like(index, 256)
+        monkeypatch.setattr(choice, "CUDNN_RECTANGLE", 2**62 if "flash" in kind else 0)
+    scores, ends = Scores(0.09, 2.0 if kind == "soft cap" else None), torch.cat([index[:512], index[-512:]])
+    q, k, v = (torch.randn(length, heads, 128, device=DEVICE, dtype=DTYPE) for heads in (32, 8, 8))
+    dout = torch.zeros_like(q)
+    dout[ends] = torch.randn_like(q[ends])
+    out, dq, dk, dv = run(q, k, v, dout, low, high, scores)
+    keys = torch.cat([index[:512], index[-size:]])
+    exact = [x.float().requires_grad_() for x in (q[ends], k[keys], v[keys])]
+    want = dense(*exact, *(torch.searchsorted(keys, edge[ends]) for edge in (low, high)), scores)
+    wanted = want, *torch.autograd.grad(want, exact, dout[ends].float())
+    for got, want in zip((out[ends], dq[ends], dk[keys], dv[keys]), wanted, strict=True):
+        assert (got - want).norm() / want.norm() < 1e-2
+
+
+@pytest.mark.skipif(not ON_GPU, reason="cuDNN runs on GPUs")
+def test_cudnn_is_chosen_only_where_torch_would_allow_it(monkeypatch):
+    problem = Problem(Scores(0.1), 8, (128, 128), DTYPE, DEVICE)
+    assert problem.has_cudnn == (torch.cuda.get_device_capability()[0] >= 9)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert not problem.has_cudnn
+    finally:
+        torch.use_deterministic_algorithms(False)
+    monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda _: False)
+    assert not problem.has_cudnn

@@ -1,15 +1,18 @@
 """Covering a mask with kernel launches, each of the fastest kernel that can express its part."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_cp_trainer.compat.flash_attn import has_flash4
 from hf_cp_trainer.compat.transformer_engine import fused_attention
+from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.kernels.base import Kernel, Scores
+from hf_cp_trainer.layers.attention.kernels.by_heads import MOST_ELEMENTS, ByHeads
 from hf_cp_trainer.layers.attention.kernels.cpu import Cpu
 from hf_cp_trainer.layers.attention.kernels.cudnn import Cudnn
 from hf_cp_trainer.layers.attention.kernels.cudnn_varlen import CudnnVarlen
@@ -41,12 +44,21 @@ class Problem:
     @property
     def has_cudnn(self) -> bool:
         fits = self.dims == (192, 128) or all(dim <= 128 and dim % 8 == 0 for dim in self.dims)
-        return fits and self._generation >= 9 and not self.scores.dropout and torch.backends.cuda.cudnn_sdp_enabled()
+        plain = not (self.scores.dropout or torch.are_deterministic_algorithms_enabled())
+        return fits and plain and self._generation >= 9 and self._passes(torch.backends.cuda.can_use_cudnn_attention)
 
     @property
     def has_flash4(self) -> bool:
         plain = not (self.scores.dropout or torch.are_deterministic_algorithms_enabled())
         return plain and self._generation == 9 and self.dims in FLASH4_DIMS and has_flash4()
+
+    def _passes(self, check: Callable[[Any], bool]) -> bool:
+        """Ask torch, which knows the cards, builds and settings for which a kernel is wrong or missing."""
+        with torch.inference_mode(False), torch.enable_grad():  # so that it asks of the backward too
+            k, v = (
+                torch.empty(1, 1, 128, n, dtype=self.dtype, device=self.device, requires_grad=True) for n in self.dims
+            )
+            return check(torch.backends.cuda.SDPAParams(k, k, v, None, 0.0, True, False))
 
     @property
     def _generation(self) -> int:
@@ -72,8 +84,21 @@ def choose_kernels(
         first = int(low[start:stop].min())
         for launch in _choose(low[start:stop] - first, high[start:stop] - first, problem):
             queries, keys = _moved(launch.queries, query_start + start), _moved(launch.keys, key_start + first)
-            launches.append(Launch(queries, keys, launch.kernel))
+            launches.append(Launch(queries, keys, _within_32_bits(launch, problem)))
     return launches
+
+
+def _within_32_bits(launch: Launch, problem: Problem) -> Kernel:
+    edges = getattr(launch.kernel, "edges", None)
+    tokens = max(span.stop - span.start for span in (launch.queries, launch.keys))
+    tokens += 0 if edges is None else 128 * len(edges)  # varlen kernels pad each document in their buffers
+    each_head = tokens * -(-max(problem.dims) // 32) * 32
+    if each_head >= 2**31:
+        raise UnsupportedError(
+            f"One attention head over {tokens:,} tokens is more than a kernel can index. Use `strategy='ring'`."
+        )
+    most = max(1, MOST_ELEMENTS // each_head)
+    return launch.kernel if most >= problem.heads else ByHeads(launch.kernel, most)
 
 
 def _moved(span: slice, by: int) -> slice:

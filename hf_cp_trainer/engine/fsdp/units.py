@@ -1,0 +1,130 @@
+"""Preparing a model for FSDP2 so that no batch can make the ranks disagree about collectives.
+
+FSDP2 gathers a unit's weights over all ranks when the unit is called, and reduces whichever gradients exist. A tower
+that only some replicas call would hang it. So towers belong to the root unit, which every rank enters exactly once, and
+the ranks agree on which of the root's parameters have gradients.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from hf_cp_trainer.compat.fsdp import (
+    fsdp_pre_forward_wrapped,
+    in_fsdp_forward,
+    is_fsdp_code,
+    only_fsdp_units,
+)
+from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.torch import call_with_hooks, forward_hooks, hooks_filtered, tree_map_only
+from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us
+from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.media.merge import has_merge_hook
+from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.sequence.batch import Inputs
+
+
+@contextmanager
+def safe_units(parts: ModelParts, world: Group, in_fp32: bool, head_is_called: bool) -> Iterator[None]:
+    """Wrap the code that calls `fully_shard`.
+
+    Args:
+        parts: The model.
+        world: All ranks.
+        in_fp32: Keep the trainable weights in fp32.
+        head_is_called: No loss reads the head's weight without calling the head.
+    """
+    if any(isinstance(module, FSDPModule) for module in parts.chain):
+        raise UnsupportedError(
+            "Other code has sharded a part of this model with FSDP2. Give the model unsharded, or shard its root too."
+        )
+    ends = {parts.head if head_is_called else None, None if parts.towers() else parts.embedding}
+    if parts.custom or any(map(has_merge_hook, parts.chain)):  # might read their weights
+        ends = set()
+    shared = _sharing_weights(parts.model)
+
+    def allowed(module: nn.Module) -> bool:
+        if module is parts.model:
+            return True
+        in_layers = module is not parts.layers and module in parts.layers.modules()
+        return (in_layers or module in ends) and shared.isdisjoint(module.modules())
+
+    with only_fsdp_units(allowed, before=partial(_take_first_ranks, world, in_fp32, set())):
+        yield
+    for name, parameter in parts.model.named_parameters():
+        if parameter.requires_grad and not isinstance(parameter, DTensor):
+            raise UnsupportedError(
+                f"FSDP2 did not shard `{name}`, so each rank would have only a part of its gradient. Freeze it, or "
+                "take it out of `ignored_modules`."
+            )
+
+
+def _take_first_ranks(world: Group, in_fp32: bool, done: set[int], unit: nn.Module) -> None:
+    """Put the first rank's values of a unit on every rank's device, just before the unit is sharded.
+
+    Ranks draw new weights before the seed is set, and may have loaded the model on the meta device. Going unit by unit
+    leaves a memory-mapped checkpoint untouched on the host, where the ranks share one copy of it.
+    """
+    for x in (*unit.parameters(), *unit.buffers()):
+        if type(x) not in (nn.Parameter, Tensor) or id(x) in done:  # sharded or quantized
+            continue
+        if x.is_meta and world.rank == 0:
+            raise UnsupportedError("The first rank's model is on the meta device. Load its weights there.")
+        value = torch.empty_like(x, device=world.device) if x.is_meta else x.detach().to(world.device, copy=True)
+        value = world.broadcast(value)
+        value = value.float() if in_fp32 and x.requires_grad else value
+        if x.is_meta:
+            torch.utils.swap_tensors(x, nn.Parameter(value, x.requires_grad) if type(x) is nn.Parameter else value)
+        else:
+            x.data = value
+    done.update(map(id, unit.buffers()))
+
+
+def inside_root(root: nn.Module, module: nn.Module, run: Callable[[], Any]) -> Any:
+    """Run `module`'s work. FSDP2 must see every call begin at the root, which also holds the towers' weights."""
+    if module is root or not isinstance(root, FSDPModule) or in_fsdp_forward(root):
+        return run()
+    with patched(root, "forward", run), hooks_filtered(root, forward_hooks(root), is_fsdp_code):
+        return call_with_hooks(root)
+
+
+def _sharing_weights(model: nn.Module) -> set[nn.Module]:
+    """The modules that have a tied weight. It can be in only one unit, so they stay in the root."""
+    owned = [(m, p) for _, m in model.named_modules(remove_duplicate=False) for p in m.parameters(recurse=False)]
+    uses = Counter(id(parameter) for _, parameter in owned)
+    return {module for module, parameter in owned if uses[id(parameter)] > 1}
+
+
+def check_same_media(parts: ModelParts, world: Group, batch: Mapping[str, Any]) -> None:
+    """For a model that was sharded by other code, which may have made towers into units that every rank must call."""
+    modules = [] if is_sharded_by_us(parts.model) else parts.tower_modules()
+    learning = isinstance(parts.model, FSDPModule) and any(p.requires_grad for m in modules for p in m.parameters())
+    if (learning and parts.model.training) or any(isinstance(module, FSDPModule) for module in modules):
+        media = sorted(
+            key for key, x in batch.items() if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1
+        )
+        if not world.all_equal(zlib.crc32(repr(media).encode())):
+            raise UnsupportedError(
+                f"The replicas' batches hold different kinds of media (here: {media or 'none'}), which hangs a model "
+                "that was sharded as it loaded. Load it without `distributed_config`, or give all batches the same."
+            )
+
+
+def inputs_unrounded(root: nn.Module, keys: Container[str], device: torch.device) -> AbstractContextManager:
+    """Keep FSDP2's hook from casting these keyword arguments of the root to 16 bits."""
+
+    def around(hook: Callable[..., Any], module: nn.Module, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs]:
+        exact = {key: x for key, x in kwargs.items() if key in keys}
+        args, rest = hook(module, args, {key: x for key, x in kwargs.items() if key not in exact})
+        return args, rest | tree_map_only(Tensor, lambda x: x.to(device), exact)
+
+    return fsdp_pre_forward_wrapped(root, around)

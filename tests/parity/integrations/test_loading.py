@@ -1,0 +1,50 @@
+"""Getting a checkpoint's weights onto the ranks."""
+
+import os
+
+import psutil
+import pytest
+import torch
+import transformers
+from harness import both_ways, fit, make_trainer, outcome, rank, run, text, with_lora
+from zoo import FAMILIES
+
+LLAMA = FAMILIES["llama"]
+
+
+def loaded(job, folder, way):
+    fsdp = {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": way == "flag"}} if job.ours else {}
+    os.environ["ACCELERATE_USE_FSDP"] = str(job.ours)
+    job.arguments(**fsdp)  # it sets the variable that `from_pretrained` reads
+    device_map = "meta" if way == "meta" and rank() else None
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=device_map)
+    torch.manual_seed(rank())
+    model.resize_token_embeddings(264, mean_resizing=False)
+    return outcome(fit(job, with_lora(model, modules_to_save=["embed_tokens", "lm_head"]), **fsdp))
+
+
+@pytest.mark.parametrize("way", ["flag", "meta"])
+def test_resized_tied_embeddings_that_only_the_first_rank_loaded(tmp_path, way):
+    LLAMA.build(tie_word_embeddings=True).save_pretrained(tmp_path)
+    both_ways(loaded, folder=tmp_path, way=way)
+
+
+def private_bytes_while_sharding(folder):
+    def private():
+        return psutil.Process().memory_info().rss - psutil.Process().memory_info().shared
+
+    def measured(*args, fully_shard=torch.distributed.fsdp.fully_shard, **kwargs):
+        sizes.append(private() - start)
+        return fully_shard(*args, **kwargs)
+
+    make_trainer(LLAMA.build(), [text(9)], args={"bf16": True}).train()  # so that the imports are done
+    torch.distributed.fsdp.fully_shard, start, sizes = measured, private(), []
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    make_trainer(model, [text(9)], args={"bf16": True}).accelerator.prepare(model)
+    assert all(parameter.dtype == torch.float32 for parameter in model.parameters())
+    return max(sizes) / (4 * model.num_parameters())
+
+
+def test_no_rank_holds_the_whole_model_in_fp32(tmp_path):
+    LLAMA.build(hidden_size=512, intermediate_size=2048, num_hidden_layers=16).bfloat16().save_pretrained(tmp_path)
+    assert max(run(4, private_bytes_while_sharding, tmp_path)) < 0.6  # a quarter is its shard
