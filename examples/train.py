@@ -61,8 +61,9 @@ def load(options: Options, args: transformers.TrainingArguments) -> tuple[Any, A
     found = (kind for kind, mapping in zip(kinds, mappings, strict=True) if type(config) in mapping)
     kind = next(found, transformers.AutoModelForCausalLM)
     # Only the first rank reads the weights. The trainer sends them to the others as it shards them.
-    device_map = "meta" if args.process_index and os.environ.get("ACCELERATE_USE_FSDP") == "true" else None
-    model = kind.from_pretrained(options.model, dtype="bfloat16" if args.bf16 else "float32", device_map=device_map)
+    is_sent = args.process_index > 0 and os.environ.get("ACCELERATE_USE_FSDP") == "true"
+    empty = {"device_map": "meta", "use_kernels": False} if is_sent else {}
+    model = kind.from_pretrained(options.model, dtype="bfloat16" if args.bf16 else "float32", **empty)
     return model, transformers.AutoProcessor.from_pretrained(options.model, **settings)
 
 

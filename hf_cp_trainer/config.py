@@ -19,8 +19,10 @@ class ContextParallelConfig:
             once. `None` keeps it for as many layers as fit in memory.
         head_groups: Ulysses a rank's heads in this many groups, so that one group's transfer overlaps another's
             compute. `None` uses two for long rows when a rank has at least two key/value heads.
-        loss_chunk_tokens: How many tokens' logits exist at once in the standard loss.
+        loss_chunk_tokens: How many tokens' logits exist at once.
         mlp_chunk_tokens: A rank with more tokens than this runs its MLPs in chunks of this size.
+        shard_logits: Keep the logits sharded under any loss. With `False`, only the model's own loss does, and other
+            callers get ordinary tensors of the whole rows.
     """
 
     strategy: str = "auto"
@@ -28,12 +30,15 @@ class ContextParallelConfig:
     head_groups: int | None = None
     loss_chunk_tokens: int = 2048
     mlp_chunk_tokens: int = 32768
+    shard_logits: bool = True
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
             raise ValueError(f"`strategy` is {self.strategy!r}. Choose one of {', '.join(STRATEGIES)}.")
         if not isinstance(self.keep_attention, bool | None):
             raise ValueError(f"`keep_attention` is {self.keep_attention!r}. Give True, False or None.")
+        if not isinstance(self.shard_logits, bool):
+            raise ValueError(f"`shard_logits` is {self.shard_logits!r}. Give True or False.")
         for name in ("head_groups", "loss_chunk_tokens", "mlp_chunk_tokens"):
             value = getattr(self, name)
             if not (type(value) is int and value > 0) and not (name == "head_groups" and value is None):

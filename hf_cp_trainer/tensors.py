@@ -1,5 +1,6 @@
-"""Small tensor functions that every package uses."""
+"""Small functions on tensors and devices that every package uses."""
 
+import psutil
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -26,3 +27,9 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
 
 def spans(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -69,16 +69,39 @@ def processes_counted_as(count: int) -> AbstractContextManager:
     return patched(accelerate.scheduler, "AcceleratorState", partial(SimpleNamespace, num_processes=count))
 
 
-def weights_left_alone() -> AbstractContextManager:
-    """A context in which `prepare` neither casts nor reloads the weights before it shards them.
+@contextmanager
+def only_sharding(plugin: Any) -> Iterator[None]:
+    """A context in which `prepare` shards the model, and neither casts, reloads nor checkpoints it.
 
     It would make a whole fp32 copy on every rank's host, and its RAM-efficient loading ties weights that were untied.
+    Its checkpoint wrappers draw new dropout masks when they recompute, and rename the modules inside them.
     """
     prepare_model = accelerate.accelerator.fsdp2_prepare_model
 
     def fsdp2_prepare_model(accelerator: Accelerator, model: nn.Module) -> nn.Module:
-        state = accelerator.state
-        with patched(state, "_mixed_precision", "no"), patched(state.fsdp_plugin, "cpu_ram_efficient_loading", False):
+        with patched(accelerator.state, "_mixed_precision", "no"):
             return prepare_model(accelerator, model)
 
-    return patched(accelerate.accelerator, "fsdp2_prepare_model", fsdp2_prepare_model)
+    with (
+        patched(accelerate.accelerator, "fsdp2_prepare_model", fsdp2_prepare_model),
+        patched(plugin, "cpu_ram_efficient_loading", False),
+        patched(plugin, "activation_checkpointing", False),
+    ):
+        yield
+
+
+def modules_to_checkpoint(plugin: Any, model: nn.Module) -> list[nn.Module]:
+    """Those that FSDP's `activation_checkpointing` means."""
+    if not plugin.activation_checkpointing:
+        return []
+    plugin.set_auto_wrap_policy(model)
+    is_unit = accelerate.utils.fsdp_utils.fsdp2_prepare_auto_wrap_policy(plugin, model)
+    return [module for module in model.modules() if module is not model and is_unit and is_unit(module)]
+
+
+@contextmanager
+def gathering_by(tensors: Callable[[Any], Any], objects: Callable[[Any], list]) -> Iterator[None]:
+    """A context in which `accelerate.utils.gather` and `gather_object` call these, wherever they were imported."""
+    operations = accelerate.utils.operations
+    with patched(operations, "_gpu_gather", tensors), patched(operations, "_gpu_gather_object", objects):
+        yield

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import torch.distributed.fsdp
 from torch import Tensor, nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._composable_state import _module_state_mapping
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper, CheckpointWrapper
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import forward_hooks
@@ -21,16 +21,17 @@ def is_fsdp_code(function: Callable) -> bool:
 
 
 @contextmanager
-def only_fsdp_units(allowed: Callable[[nn.Module], bool], before: Callable[[nn.Module], None]) -> Iterator[None]:
-    """Skip the units that are not `allowed`, whose parameters join the enclosing unit. Call `before` on the rest."""
+def only_fsdp_units(allowed: Callable[[nn.Module], bool], around: Callable[[nn.Module], Any]) -> Iterator[None]:
+    """Skip the units that are not `allowed`, whose weights join the enclosing unit. Shard the rest inside `around`."""
     fully_shard = torch.distributed.fsdp.fully_shard
 
     def filtered(target: Any, **kwargs: Any) -> Any:
         modules = list(filter(allowed, target if isinstance(target, list) else [target]))
-        for module in modules:
-            before(module)
-        if modules:
-            fully_shard(modules if isinstance(target, list) else target, **kwargs)
+        with ExitStack() as stack:
+            for module in modules:
+                stack.enter_context(around(module))
+            if modules:
+                fully_shard(modules if isinstance(target, list) else target, **kwargs)
         return target
 
     with patched(torch.distributed.fsdp, "fully_shard", filtered):
@@ -83,7 +84,7 @@ def classes_unsharded(model: nn.Module) -> Iterator[None]:
 
 
 def remove_fsdp(model: nn.Module, via: torch.device, to: torch.device) -> None:
-    """Undo `fully_shard` and Accelerate's checkpoint wrappers. Weights are gathered `via` one device `to` another."""
+    """Undo `fully_shard`. Weights are gathered `via` one device `to` another."""
     for record in _parameters_of(model):
         shard = record.sharded_param
         record._setattr_on_modules(nn.Parameter(shard.detach().to(via).full_tensor().to(to), shard.requires_grad))
@@ -96,9 +97,6 @@ def remove_fsdp(model: nn.Module, via: torch.device, to: torch.device) -> None:
             vars(module).pop(name, None)
         _module_state_mapping.pop(module, None)
         module.__class__ = class_unsharded(module)
-    for name, module in reversed(list(model.named_modules())):
-        if isinstance(module, ActivationWrapper):
-            model.set_submodule(name, module._checkpoint_wrapped_module)
     model.to(to)
 
 
@@ -133,12 +131,34 @@ def before_gradient_reduction(unit: FSDPModule, hook: Callable[[list[nn.Paramete
     return patched(group, "post_backward", hooked)
 
 
+def whole_tensor(x: Any) -> Tensor:
+    """Gather a sharded tensor, also one that was moved to the host."""
+    if not isinstance(x, DTensor):
+        return x
+    return x.to(x.device_mesh.device_type).full_tensor().to(x.device)
+
+
+def weight_shards(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
+    """The sharded parameter behind each module's attribute, also while a gathered one stands there."""
+    shards = {}
+    for record in _parameters_of(model):
+        info = record._module_info
+        for place in [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]:
+            shards[place] = record.sharded_param
+    return shards
+
+
 @contextmanager
-def checkpoint_rng_preserved(model: nn.Module) -> Iterator[None]:
-    """Accelerate's checkpoint wrappers draw new dropout masks when they recompute, which gives wrong gradients."""
+def all_units_gathered(root: Any) -> Iterator[None]:
+    """Keep every weight gathered, so that any one rank can run the model on its own."""
+    root._get_fsdp_state()._lazy_init()
+    units = [module for module in root.modules() if isinstance(module, FSDPModule)]
+    groups = {unit._get_fsdp_state()._fsdp_param_group for unit in units} - {None}
     with ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, CheckpointWrapper):
-                preserving = partial(module.checkpoint_fn, preserve_rng_state=True)
-                stack.enter_context(patched(module, "checkpoint_fn", preserving))
+        for unit in units:
+            unit.unshard()
+            stack.callback(unit.reshard)
+        for group in groups:
+            for name in ("reshard", "_record_post_forward"):
+                stack.enter_context(patched(group, name, lambda: None))
         yield

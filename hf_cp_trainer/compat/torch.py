@@ -18,7 +18,7 @@ from torch.utils import _pytree
 
 from hf_cp_trainer.compat.python import patched
 
-tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten, tree_leaves, tree_map_only = _pytree.tree_flatten, _pytree.tree_leaves, _pytree.tree_map_only
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
 unflatten_state_dict = _nested_dict.unflatten_state_dict
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -149,8 +149,11 @@ def buffers_sharded(context_parallel: Callable[..., Any], buffers: list[Tensor],
 
 
 def job_store() -> Any:
-    """The key-value store through which the ranks found each other."""
-    return dist.distributed_c10d._get_default_store()
+    """The key-value store through which the ranks found each other, or `None` if it lies inside this process."""
+    store = inner = dist.distributed_c10d._get_default_store()
+    while isinstance(inner, dist.PrefixStore):
+        inner = inner.underlying_store
+    return None if isinstance(inner, dist.HashStore) else store
 
 
 def groups_timing_out_after(timeout: timedelta | None) -> AbstractContextManager:
@@ -158,3 +161,13 @@ def groups_timing_out_after(timeout: timedelta | None) -> AbstractContextManager
     if timeout is None:
         return nullcontext()
     return patched(dist.distributed_c10d, "_get_default_timeout", lambda _: timeout)
+
+
+def autograd_functions_wrapped(around: Callable[..., Any]) -> AbstractContextManager:
+    """Call `around(kind, apply, args, kwargs)` for `kind.apply(...)`, which tensor subclasses cannot intercept."""
+    stock = vars(torch.autograd.Function)["apply"]
+
+    def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+        return around(kind, stock.__get__(None, kind), args, kwargs)
+
+    return patched(torch.autograd.Function, "apply", classmethod(apply))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_cp_trainer.compat.torch import tree_leaves, tree_map_only
+from hf_cp_trainer.compat.torch import tree_flatten, tree_leaves, tree_map_only
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.randomness import share_random_state
 from hf_cp_trainer.tensors import as_bytes, pad_rows
@@ -78,3 +78,15 @@ def _plain(value: Any, ordered: bool = False) -> Any:
 def like(original: Any, batch: Any) -> Any:
     """Give `batch` the class of `original`, such as `BatchEncoding`."""
     return type(original)(batch) if isinstance(original, UserDict) else batch
+
+
+def broadcast_keeping_devices(group: Group, value: Any) -> Any:
+    """The first rank's value. A tensor on its device comes to this rank's, not to the one that pickle would name."""
+    is_on_device = [isinstance(x, Tensor) and x.device.type != "cpu" for x in tree_leaves(value)]
+    on_host, is_on_device = group.broadcast_object((tree_map_only(Tensor, Tensor.cpu, value), is_on_device))
+    if group.rank == 0:
+        return value
+    leaves, structure = tree_flatten(on_host)
+    return structure.unflatten(
+        [x.to(group.device) if moves else x for x, moves in zip(leaves, is_on_device, strict=True)]
+    )

@@ -59,7 +59,9 @@ class Group:
 
     def repeated(self, x: Tensor) -> Tensor:
         """Mark a value that all ranks have, so that each gets its whole gradient and not `size` times a part."""
-        return x if self.size == 1 else _Linear.apply(x, lambda y: y.view_as(y), lambda y: self._sum(y) / self.size)
+        if self.size == 1 or not x.requires_grad:
+            return x
+        return _Linear.apply(x, lambda y: y.view_as(y), lambda y: self._sum(y) / self.size)
 
     # The rest is not differentiable.
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch import nn
 
-from hf_cp_trainer.compat.fsdp import checkpoint_rng_preserved
 from hf_cp_trainer.engine.fsdp.gradients import gradients_completed, zero_grad_clearing_all
 from hf_cp_trainer.engine.fsdp.units import inputs_unrounded
 from hf_cp_trainer.engine.fsdp.usable import (
@@ -21,10 +20,12 @@ from hf_cp_trainer.engine.fsdp.usable import (
     saving_whole,
     unsharded_for_peft,
 )
+from hf_cp_trainer.engine.head import head_recorded
 from hf_cp_trainer.layers.attention.interface import attention_across_ranks
 from hf_cp_trainer.layers.mlp import chunked_mlps, dense_mlps
 from hf_cp_trainer.layers.recurrent import exchanging, scan_functions
 from hf_cp_trainer.layers.rope import depends_on_length, whole_sequence_rope
+from hf_cp_trainer.loss.logits.functions import gathering_for_functions
 from hf_cp_trainer.loss.scale import COUNT
 from hf_cp_trainer.media.kernels import (
     attending_by_length,
@@ -39,6 +40,7 @@ from hf_cp_trainer.media.mrope import mrope_on_host
 from hf_cp_trainer.media.rotary import rotary_files, rotating_in_two_passes
 from hf_cp_trainer.media.towers import frozen_without_autograd
 from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.model.parts import vocabulary
 
 if TYPE_CHECKING:
     from hf_cp_trainer.engine.call import Call, Entry
@@ -83,9 +85,10 @@ UNIT_ADAPTERS: list[Adapter["ShardedModel"]] = [
         lambda model: gradients_completed(model.parts.model, model.job.mesh.world),
     ),
     Adapter(
-        "checkpoint_dropout",
-        "Makes FSDP's activation checkpointing redraw the same dropout masks",
-        lambda model: checkpoint_rng_preserved(model.parts.model),
+        "checkpointing",
+        "Recomputes the layers in backward, as the FSDP config asks",
+        lambda model: model.checkpointing.applied(model.job.mesh.device),  # type: ignore[has-type]
+        lambda model: model.checkpointing.modules,
     ),
     Adapter(
         "whole_saving",
@@ -184,6 +187,18 @@ STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
         "entrances",
         "Reads and checks the batch, wherever the model is called",
         lambda model: model.entrances(),  # type: ignore[has-type]
+    ),
+    Adapter(
+        "sharded_logits",
+        "Records the head's call, to run it later on each rank's own tokens",
+        head_recorded,
+        lambda model: vocabulary(model.parts.head),
+    ),
+    Adapter(
+        "autograd_functions",
+        "Gives custom autograd functions real tensors in place of sharded logits",
+        lambda model: gathering_for_functions(model.job.tokenwise),
+        lambda model: vocabulary(model.parts.head),
     ),
     Adapter(
         "unrounded_inputs",

@@ -18,6 +18,7 @@ from hf_cp_trainer.engine.checks import check_no_cache
 from hf_cp_trainer.engine.decoder import run_decoder
 from hf_cp_trainer.engine.fsdp.units import check_same_media
 from hf_cp_trainer.engine.step import Step
+from hf_cp_trainer.loss.logits.tensor import made_whole
 from hf_cp_trainer.loss.scale import COUNT, LossScale, count_targets
 from hf_cp_trainer.loss.standard import StandardLoss
 from hf_cp_trainer.media.merge import merge_media
@@ -81,7 +82,7 @@ class Call:
     batch: Batch
     mrope: AbstractContextManager  # in which the model computes each document's own positions
     loss: StandardLoss | None
-    loss_only: bool  # the standard loss is all that is wanted, so the decoder's output may stay sharded
+    loss_only: bool  # the standard loss is all that is wanted
     frees_rows: bool  # nothing will read the whole rows' embeddings and features once they are sharded
 
     def decoder_sharded(self) -> AbstractContextManager:
@@ -107,7 +108,7 @@ def run_call(model: "ShardedModel", module: nn.Module, inputs: Inputs, request: 
     step, parts = model.step, model.parts
     assert step is not None
     modules, lockstep = parts.below(module), step.job.mesh.lockstep(parts.model)
-    batch = _read(model, step, modules, inputs)
+    batch = _read(model, step, modules, made_whole(inputs, "forward"))
     if module in parts.wrappers:  # each call that it makes is read on its own
         with together(lockstep):
             batch, _ = _merge(model, [module], batch, request)
@@ -165,6 +166,6 @@ def _prepare(entry: Entry, batch: Batch, request: Request) -> Call:
     batch, mrope = prepare_mrope(entry.modules, batch)
     loss = None
     if parts.has_standard_loss and batch.targets is not None:
-        loss = StandardLoss(parts, batch, scale, entry.step.randomness, job.liger)
+        loss = StandardLoss(parts, batch, scale, job.liger)
     loss_only = request.loss_only and loss is not None and vocabulary(parts.head) > 0
     return Call(entry, batch, mrope, loss, loss_only, frees_rows=loss_only and owns_rows)

@@ -14,14 +14,16 @@ from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.adapters import DECODER_ADAPTERS, applied
 from hf_cp_trainer.engine.checks import check_decoder_call, without_empty_cache
 from hf_cp_trainer.engine.shards import shard_inputs, unshard_output, whole_positions, with_defaults
+from hf_cp_trainer.engine.step import Findings
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.interface import prepare_schedules
 from hf_cp_trainer.layers.context import Budget, ShardContext
-from hf_cp_trainer.loss.deferred import Deferred
+from hf_cp_trainer.loss.logits.graph import Lazy, Shard
+from hf_cp_trainer.loss.logits.tensor import ShardedLogits
 from hf_cp_trainer.memory.estimate import spare_bytes
 from hf_cp_trainer.memory.release import release
 from hf_cp_trainer.model.introspection import trainable
-from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.parts import ModelParts, vocabulary
 from hf_cp_trainer.model.probe import PROBE_ROWS, PROBE_TOKENS, changing_hooks, probe
 from hf_cp_trainer.sequence.batch import OWN_KEYS, Inputs, documents_of, tokens_of
 from hf_cp_trainer.sequence.documents import Documents, real_tokens
@@ -133,7 +135,7 @@ def _context(
         positions=positions,
         query_scale=model.parts.family.query_scale,
         passed_keys=keys,
-        padding_matters=_scores_padding(call) or not (call.loss_only and model.findings.stays_sharded),
+        padding_matters=_scores_padding(call) or not (call.loss_only and model.findings.reads_only_targets),
         gather_keys=job.gather_keys,
         budget=budget,
     )  # fmt: skip
@@ -175,8 +177,12 @@ def _joining_backward(parts: ModelParts, local: Inputs) -> Inputs:
 
 
 def _whole_hidden(call: "Call", context: ShardContext, hidden: Tensor) -> Tensor:
-    if not call.loss_only:
+    model, layout = call.entry.model, context.layout
+    if not (call.loss_only or model.shards_logits) or hidden.ndim != 3:
         return context.gather(hidden)
-    findings = call.entry.model.findings
-    findings.stays_sharded = True
-    return Deferred.of(context, hidden, on_gather=partial(setattr, findings, "stays_sharded", False))
+    findings = model.findings if call.loss_only else Findings()  # other calls say nothing of the model's own needs
+    findings.reads_only_targets = True
+    shard = Shard(
+        context, hidden, vocabulary(model.parts.head), partial(setattr, findings, "reads_only_targets", False)
+    )
+    return ShardedLogits.of(Lazy.of(shard, (layout.rows, layout.length), 2))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from weakref import WeakSet
 
 import torch.distributed as dist
 from torch import nn
@@ -12,7 +13,10 @@ from hf_cp_trainer.distributed.randomness import RankRandomness
 from hf_cp_trainer.engine.fsdp.gradients import average_gradients
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job, Step
+from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.transformer_engine import check_transformer_engine
+from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.probe import check_model
 
 
 class Engine:
@@ -33,6 +37,8 @@ class Engine:
         self.job = job
         self.open_step: Step | None = None
         self._models: dict[nn.Module, ShardedModel] = {}
+        self._examined: WeakSet[nn.Module] = WeakSet()
+        self._open: list[ShardedModel] = []
         self._randomness = RankRandomness(job.mesh)
 
     def prepare(self, model: nn.Module) -> ShardedModel:
@@ -48,6 +54,29 @@ class Engine:
         """Forget these models, or else all."""
         for model in models or list(self._models):
             del self._models[model]
+            self._examined.discard(model)
+
+    def can_split(self, model: nn.Module) -> bool:
+        """Whether a model beside the trained one, such as a teacher, is a decoder that a step can take."""
+        if model not in self._models and model not in self._examined:
+            try:
+                parts = ModelParts.of(model)
+                check_model(parts)
+                is_causal = any(getattr(module, "is_causal", False) for module in parts.layers.modules())
+                if is_causal or parts.outer.can_generate():
+                    self.prepare(model)
+            except UnsupportedError:
+                pass
+            self._examined.add(model)
+        return model in self._models and next(model.parameters()).device.type == self.job.mesh.device.type
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Make the open step's models ordinary ones for a while."""
+        with ExitStack() as stack:
+            for model in self._open[::-1]:
+                stack.enter_context(model.paused())
+            yield
 
     @contextmanager
     def step(
@@ -67,10 +96,11 @@ class Engine:
         if name != self._randomness.name:
             self._randomness = RankRandomness(self.job.mesh, name)
         with ExitStack() as exits:
-            step = Step(self.job, training, self._randomness, reserved_bytes, exits)
+            step = Step(self.job, models[0], training, self._randomness, reserved_bytes, exits)
             exits.enter_context(patched(self, "open_step", step))
-            for model in dict.fromkeys(models):
-                exits.enter_context(self.prepare(model).during(step))
+            exits.enter_context(patched(self, "_open", [self.prepare(model) for model in dict.fromkeys(models)]))
+            for sharded in self._open:
+                exits.enter_context(sharded.during(step))
             yield step
         for model in models if training else ():
             average_gradients(model, self.job.mesh.cp)

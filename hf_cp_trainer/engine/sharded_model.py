@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 
@@ -15,22 +14,15 @@ from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, in_backward
 from hf_cp_trainer.engine.adapters import FSDP_ADAPTERS, LIFETIMES, STEP_ADAPTERS, UNDER_FSDP, UNIT_ADAPTERS, applied
 from hf_cp_trainer.engine.call import REQUEST, Request, run_call
+from hf_cp_trainer.engine.fsdp.checkpointing import Checkpointing
 from hf_cp_trainer.engine.fsdp.units import inside_root, safe_units
 from hf_cp_trainer.engine.fsdp.usable import keep_until_unsharded, kept_gathered
-from hf_cp_trainer.engine.step import Job, Step
-from hf_cp_trainer.errors import is_shareable
+from hf_cp_trainer.engine.step import Findings, Job, Step
+from hf_cp_trainer.errors import is_shareable, warn_once
 from hf_cp_trainer.model.introspection import named
-from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.parts import ModelParts, vocabulary
 from hf_cp_trainer.model.probe import check_model
-from hf_cp_trainer.sequence.batch import has_tokens
-
-
-@dataclass
-class Findings:
-    """What running the decoder has shown."""
-
-    positions_skip_padding: bool | None = None  # known once the probe has passed
-    stays_sharded: bool = False  # a call has shown that the model needs no whole row after the decoder
+from hf_cp_trainer.sequence.batch import Inputs, has_tokens
 
 
 class ShardedModel:
@@ -44,12 +36,21 @@ class ShardedModel:
         self.parts: ModelParts = ModelParts.of(model)
         self.job: Job = job
         self.findings = Findings()
+        self.checkpointing: Checkpointing = Checkpointing()
         check_model(self.parts)
         self.step: Step | None = None  # while the step's adapters are applied
         self._adapted = ExitStack()
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}  # behind the entrances
         if isinstance(model, FSDPModule):
             keep_until_unsharded(model, job.mesh.world, False, applied(FSDP_ADAPTERS, self, self))
+
+    @property
+    def shards_logits(self) -> bool:
+        """Whether any caller gets sharded logits. DDP and a model's own FSDP2 must see the head inside the call."""
+        job, mesh = self.job, self.job.mesh
+        is_ddp = mesh.cp.size == 1 and mesh.world.size > 1
+        can = job.fsdp or not (is_ddp or isinstance(self.parts.model, FSDPModule) or mesh.tp_size > 1)
+        return job.config.shard_logits and can and vocabulary(self.parts.head) > 0
 
     def __str__(self) -> str:
         parts, names = self.parts, {module: name for name, module in self.parts.model.named_modules()}
@@ -70,8 +71,9 @@ class ShardedModel:
         return "\n".join(lines)
 
     @contextmanager
-    def sharding_weights(self, head_is_called: bool) -> Iterator[None]:
+    def sharding_weights(self, head_is_called: bool, checkpointing: Checkpointing | None = None) -> Iterator[None]:
         """Wrap the code that calls `fully_shard` on the model, so that no batch can hang its units."""
+        self.checkpointing = checkpointing or Checkpointing()
         world, in_fp32 = self.job.mesh.world, self.job.dtype is not None
         with safe_units(self.parts, world, in_fp32, head_is_called):
             yield
@@ -88,6 +90,17 @@ class ShardedModel:
                 if is_shareable(error):
                     recover_fsdp(self.parts.model)
                 raise
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Make it the ordinary model for a while."""
+        step = self.step
+        self._adapted.close()
+        try:
+            yield
+        finally:
+            if step is not None:
+                self._adapt(step)
 
     def _adapt(self, step: Step) -> None:
         self._adapted.enter_context(patched(self, "step", step))
@@ -109,13 +122,8 @@ class ShardedModel:
         """Make every rank generate on its own, with the ordinary model."""
 
         def generate(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            step = self.step
-            assert step is not None
-            self._adapted.close()
-            try:
+            with self.paused():
                 return module.generate(*args, **kwargs)
-            finally:
-                self._adapt(step)
 
         with ExitStack() as stack:
             for module in self.parts.chain:
@@ -137,9 +145,21 @@ class ShardedModel:
             if module is not self.parts.decoder and (inputs is None or not has_tokens(inputs)):
                 return forward(*args, **kwargs)
             assert inputs is not None
-            return inside_root(self.parts.model, module, partial(run_call, self, module, inputs, request))
+            return inside_root(self.parts.model, module, partial(self._call, module, inputs, request))
 
         return wraps(forward)(torch.compiler.disable(entrance))
+
+    def _call(self, module: nn.Module, inputs: Inputs, request: Request) -> Any:
+        if self.step is None or self.parts.model is self.step.trained:
+            return run_call(self, module, inputs, request)
+        try:
+            return run_call(self, module, inputs, request)
+        except ValueError as error:
+            reason = str(error).split(". ")[0]
+        warn_once(f"A second model, {type(self.parts.outer).__name__}, runs whole rows on every rank. {reason}.")
+        forward = self.forward_of(module)
+        with self.paused():
+            return forward(**inputs)
 
     def _encode(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         run = partial(call_with_hooks, part, *args, **kwargs)

@@ -1,6 +1,6 @@
 """What all the calls of a job, and of one step, have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,6 +31,7 @@ class Job:
     fsdp: bool = False  # FSDP2 is to shard the weights, in the units of `ShardedModel.sharding_weights`
     gather_keys: bool = False  # the ring all-gathers keys and values
     liger: bool = False  # the standard loss may use Liger's kernel
+    tokenwise: dict[type, Sequence[int]] = field(default_factory=dict)  # see `gathering_for_functions`
     _attention_groups: dict[int, tuple[Group, Group]] = field(default_factory=dict)
 
     def ulysses_size(self, parts: ModelParts) -> int:
@@ -65,8 +66,17 @@ class Step:
     """One micro-batch's forward and backward, or one batch of an evaluation. All its models are sharded throughout."""
 
     job: Job
+    trained: nn.Module  # any other model of the step runs unsplit if it must
     training: bool
     randomness: RankRandomness
     reserved_bytes: int  # device memory that the optimizer will need, and does not hold yet
     exits: ExitStack  # closes with the step
     asked_for_cache: set[nn.Module] = field(default_factory=set)  # the models whose calls had `use_cache`
+
+
+@dataclass
+class Findings:
+    """What running the decoder has shown."""
+
+    positions_skip_padding: bool | None = None  # known once the probe has passed
+    reads_only_targets: bool = False  # for its own loss, the model reads no token that has no target

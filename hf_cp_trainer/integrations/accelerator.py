@@ -70,9 +70,9 @@ class ContextParallelAccelerator(ReplicaAccelerator):
         return self.sharded(self._language_models[0])
 
     @contextmanager
-    def context_parallel(self) -> Iterator[None]:
-        """Split the rows in every call of the prepared models. Run the forward and the backward inside it."""
-        models = [self.sharded_model.parts.model, *self._language_models]
+    def context_parallel(self, *others: nn.Module) -> Iterator[None]:
+        """Split the rows in every call of the prepared models, and of `others`, such as a teacher."""
+        models = [self.sharded_model.parts.model, *self._language_models, *others]
         if self.engine.open_step is None:
             share_random_state(self.mesh.peers)
         name = digest(torch.get_rng_state().numpy().tobytes()), self.step  # `load_state` restores both

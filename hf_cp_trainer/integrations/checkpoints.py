@@ -13,7 +13,7 @@ from torch.distributed.fsdp import StateDictType
 from transformers import Trainer
 
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.distributed.agreement import agree, expect_every_rank, together
+from hf_cp_trainer.distributed.agreement import agree, expect_all_for_weights, together
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.integrations.checkpoint_files import (
     FSDP_WEIGHTS,
@@ -97,7 +97,7 @@ class PortableCheckpoints(Trainer):
             super().save_model(output_dir, _internal_call)
             return
         world = self.accelerator.mesh.world
-        expect_every_rank(world, "`save_model()`")
+        expect_all_for_weights(world, "`save_model()`")
         plugin = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
         # With sharded state dicts, `Trainer` would write nothing.
         with patched(plugin, "state_dict_type", StateDictType.FULL_STATE_DICT) if plugin else nullcontext():

@@ -34,16 +34,14 @@ class RowsOnly:
     def mark(self, _: Any, __: Any, output: Any) -> None:
         """A forward hook for the model. Some give the towers' features as plain tensors."""
         named = output.items() if isinstance(output, Mapping) else ()
-        self._marked = {x.data_ptr() for name, x in named if name in TOWER_STATES and isinstance(x, Tensor)}
+        self._marked = {x.data_ptr() for name, x in named if name in TOWER_STATES and type(x) is Tensor}
 
     def __call__(self, outputs: Any) -> Any:
         if outputs is None or self.world.size == 1:
             return outputs
         parts = outputs if isinstance(outputs, tuple) else (outputs,)
         rows = [
-            x
-            for x in parts
-            if not (x.data_ptr() in self._marked if isinstance(x, Tensor) else isinstance(x, ModelOutput))
+            x for x in parts if not (x.data_ptr() in self._marked if type(x) is Tensor else isinstance(x, ModelOutput))
         ] or list(parts)
         if self.count is None:
             self.count = max(self.world.gather_ints(len(parts) - len(rows)))
@@ -70,7 +68,7 @@ class ReplicaEvaluation(Trainer):
 
         def sharded_step(model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
             (inputs,) = same_for_group(mesh.peers, [inputs])
-            with patched(self, "_cp_drops_predictions", bool(prediction_loss_only)), self._cp_step(training=False):
+            with self._cp_step(training=False):
                 loss, logits, labels = prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
             return loss, rows_only(logits), labels
 

@@ -7,10 +7,14 @@ from typing import Any
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard, DataLoaderStateMixin
 from accelerate.state import GradientState
 from accelerate.utils import find_batch_size
+from torch.utils.data import IterableDataset
+from transformers import Trainer
 
+from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.distributed.batches import broadcast_batches, same_for_group
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import Mesh
+from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
 
 
 def dispatching_by_replica(loader: Any, mesh: Mesh) -> Any:
@@ -81,3 +85,36 @@ class WholeBatches(BatchSamplerShard):
         batches = iter(self.batch_sampler)
         while dealt := list(islice(batches, self.num_processes)):
             yield dealt[self.process_index % len(dealt)]
+
+
+class ReplicaLoaders(Trainer):
+    """`Trainer`'s loaders, by replica. In evaluation, the replicas get one process's batches, unchanged."""
+
+    accelerator: ReplicaAccelerator
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        get_loader, mesh = self.get_train_dataloader, self.accelerator.mesh  # a subclass may have replaced the method
+        with patched(self, "get_train_dataloader", lambda: dispatching_by_replica(get_loader(), mesh)):
+            return super().train(*args, **kwargs)
+
+    def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
+        mesh, settings = self.accelerator.mesh, self.accelerator.dataloader_config
+        dispatch = settings.dispatch_batches
+        is_exact = not (is_training or getattr(self, "_cp_needs_even_batches", False))
+        if mesh.peers.size > 1 and mesh.replicas.size > 1:
+            if settings.split_batches:
+                dispatch = False
+            elif isinstance(dataset, IterableDataset) and is_exact:
+                dispatch = True  # only a dispatcher knows where a stream's last rows are
+        with patched(settings, "dispatch_batches", dispatch):
+            loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
+        sampler: Any = getattr(loader, "batch_sampler", None)
+        if mesh.peers.size > 1 and is_exact and type(sampler) is BatchSamplerShard:
+            if not (sampler.split_batches or sampler.drop_last):
+                sampler.__class__, sampler.even_batches = WholeBatches, True
+        return dispatching_by_replica(loader, mesh)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, Dispatcher):
+            return dataloader.skipping(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)

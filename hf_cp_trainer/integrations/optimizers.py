@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.optimization import Adafactor
 
+from hf_cp_trainer.compat.fsdp import whole_tensor
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import plain_name
-from hf_cp_trainer.engine.fsdp.mixing import whole_tensor
 from hf_cp_trainer.engine.fsdp.usable import sharded_like
 from hf_cp_trainer.errors import UnsupportedError
 

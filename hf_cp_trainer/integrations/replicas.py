@@ -1,6 +1,6 @@
 """An `Accelerator` for which a CP group is one data-parallel replica. Both faces of the engine stand on it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -12,24 +12,30 @@ from accelerate.utils import DynamoBackend, TorchDynamoPlugin, parse_flag_from_e
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.nn import functional as F
 
 from hf_cp_trainer.compat.accelerate import (
     add_mesh,
     disarm_stock_context_parallel,
     fsdp_allowed_on_cpu,
-    weights_left_alone,
+    gathering_by,
+    modules_to_checkpoint,
+    only_sharding,
 )
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import groups_timing_out_after, uncompiled
+from hf_cp_trainer.compat.trl import logit_kernels_declining, tokenwise_functions
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.engine.engine import Engine
+from hf_cp_trainer.engine.fsdp.checkpointing import Checkpointing
 from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us, unshard_weights
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job
 from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.integrations.launch import job_fsdp_plugin
 from hf_cp_trainer.integrations.optimizers import adapt_optimizer, clip_offloaded, optimizers_following
+from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
 from hf_cp_trainer.memory.estimate import optimizer_bytes
 from hf_cp_trainer.model.introspection import trainable
 
@@ -43,20 +49,20 @@ class ReplicaAccelerator(Accelerator):
         parallelism_config: From `job_parallelism`.
         cp_config: The engine's options.
         weights_are_sharded: The model was sharded as it loaded, so the accelerator must bring no FSDP of its own.
-        head_is_called: No loss reads the head's weight without calling the head.
+        head_is_called: Whether the head runs only inside the model's own call, and so can be a unit of FSDP2.
         liger: The standard loss may use Liger's kernel.
         timeout: For the mesh's process groups.
         arguments: The others of `Accelerator`.
     """
 
-    _shown_processes: int | None = None
+    _shown: tuple[int, int] | None = None  # the number of processes and this one's index, while replicas are counted
 
     def __init__(
         self,
         parallelism_config: ParallelismConfig | None,
         cp_config: ContextParallelConfig,
         weights_are_sharded: bool = False,
-        head_is_called: bool = False,
+        head_is_called: Callable[[], bool] = lambda: False,
         liger: bool = False,
         timeout: timedelta | None = None,
         **arguments: Any,
@@ -109,8 +115,12 @@ class ReplicaAccelerator(Accelerator):
                 stack.enter_context(optimizers_following(optimizers, model))
                 self._unshard_if_changed(model, optimizers)
                 if not isinstance(model, FSDPModule):
-                    stack.enter_context(self.sharded(model).sharding_weights(self._head_is_called))
-                    stack.enter_context(weights_left_alone())
+                    plugin = self.state.fsdp_plugin
+                    layers = Checkpointing(
+                        modules_to_checkpoint(plugin, model), plugin.activation_checkpointing_offload
+                    )
+                    stack.enter_context(self.sharded(model).sharding_weights(self._head_is_called(), layers))
+                    stack.enter_context(only_sharding(plugin))
             return super().prepare(*objects, **kwargs)
 
     def _unshard_if_changed(self, model: nn.Module, optimizers: list[Any]) -> None:
@@ -135,27 +145,42 @@ class ReplicaAccelerator(Accelerator):
 
     @property
     def num_processes(self) -> int:
-        """Inside a step, the number of replicas: that is what a loss means by it, and what `gather` agrees with."""
-        return self.state.num_processes if self._shown_processes is None else self._shown_processes
+        return self._shown[0] if self._shown else self.state.num_processes
 
-    def processes_shown_as(self, count: int) -> AbstractContextManager:
-        return patched(self, "_shown_processes", count)
+    @property
+    def process_index(self) -> int:
+        return self._shown[1] if self._shown else self.state.process_index
+
+    def counting_replicas(self, wrap: Callable[[int], int] = int) -> AbstractContextManager:
+        """A context in which a CP group is one process, as it is for `gather`. That is what a loss means by one."""
+        mesh = self.mesh
+        index = mesh.replicas.rank * mesh.tp_size + mesh.peers.rank % mesh.tp_size
+        return patched(self, "_shown", (wrap(mesh.replicas.size * mesh.tp_size), index))
+
+    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+        with patched(self, "_shown", None):  # Accelerate works the replica out from the rank
+            return super().prepare_data_loader(*args, **kwargs)
 
     @contextmanager
     def step_of_engine(
         self, models: list[nn.Module], optimizer: Any, training: bool, name: tuple[int, ...]
     ) -> Iterator[None]:
-        """Open a step, or join the open one."""
+        """Open a step, or join the open one. `models` are the trained one, then any others."""
         if self.engine.open_step is not None:
             yield
             return
-        models = [self.sharded(model).parts.model for model in models]
+        trained = self.sharded(models[0]).parts.model
+        others = [x if self.engine.knows(x) else self.unwrap_model(x) for x in models[1:]]
+        others = [x for x in others if _is_apart(x, trained) and self.engine.can_split(x)]
         reserved = 0
         if training and self.device.type == "cuda":
-            reserved = optimizer_bytes(models[0], optimizer, self.is_fsdp2 and not self.sync_gradients)
+            reserved = optimizer_bytes(trained, optimizer, self.is_fsdp2 and not self.sync_gradients)
+        self.engine.job.tokenwise.update(tokenwise_functions())
         with (
-            self.processes_shown_as(self.mesh.world.size // self.mesh.cp.size),
-            self.engine.step(*models, training=training, name=name, reserved_bytes=reserved),
+            self.counting_replicas(),
+            gathering_by(self.gather, self._gather_objects) if self.mesh.peers.size > 1 else nullcontext(),
+            logit_kernels_declining(ShardedLogits),
+            self.engine.step(trained, *others, training=training, name=name, reserved_bytes=reserved),
         ):
             yield
 
@@ -167,22 +192,33 @@ class ReplicaAccelerator(Accelerator):
             for part in layer.children():
                 part.compile(**self._compile_options)
 
+    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
+        def pad(x: Tensor) -> Tensor:
+            if not isinstance(x, ShardedLogits) or not -x.ndim <= dim < x.ndim:
+                return Accelerator.pad_across_processes(self, x, dim, pad_index, pad_first)
+            missing = max(self.mesh.world.gather_ints(x.shape[dim])) - x.shape[dim]
+            sides = [0, 0] * (x.ndim - 1 - dim % x.ndim) + ([missing, 0] if pad_first else [0, missing])
+            return F.pad(x, sides, value=pad_index) if missing else x
+
+        return recursively_apply(pad, tensor, error_on_other_type=True)
+
     def gather(self, tensor: Any) -> Any:
+        tensor = made_whole(tensor, "gather")
         if self.mesh.peers.size == 1:
             return super().gather(tensor)
         return recursively_apply(self._gather_replicas, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        input_data = made_whole(input_data, "gather_for_metrics")
         if self.mesh.peers.size == 1:
             return super().gather_for_metrics(input_data, use_gather_object)
-        state, replicas = self.gradient_state, self.mesh.replicas
+        state = self.gradient_state
         loader = state.active_dataloader if state.end_of_dataloader else None
         kept = getattr(getattr(loader, "batch_sampler", loader), "last_round", None)  # a packed batch is only one row
         if not use_gather_object and _holds_only_tensors(input_data):
             with patched(self, "gather", partial(recursively_apply, self._gather_replicas, kept=kept)):
                 return super().gather_for_metrics(input_data)
-        if replicas.size > 1:
-            input_data = [item for items in replicas.gather_objects(input_data)[:kept] for item in items]
+        input_data = self._gather_objects(input_data, kept) if self.mesh.replicas.size > 1 else input_data
         return input_data[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else input_data
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
@@ -191,6 +227,9 @@ class ReplicaAccelerator(Accelerator):
             return total
         return recursively_apply(lambda x: (x / self.mesh.peers.size).to(x.dtype), total)
 
+    def _gather_objects(self, items: Any, kept: int | None = None) -> list[Any]:
+        return [item for replicas in self.mesh.replicas.gather_objects(items)[:kept] for item in replicas]
+
     def _gather_replicas(self, x: Tensor, kept: int | None = None) -> Tensor:
         replicas = self.mesh.replicas
         if replicas.size == 1:
@@ -198,6 +237,11 @@ class ReplicaAccelerator(Accelerator):
         x = torch.atleast_1d(x.detach())
         counts = replicas.gather_ints(len(x)) if self.gradient_state.end_of_dataloader else [len(x)] * replicas.size
         return torch.cat(replicas.all_gather_rows(x, counts)[:kept])
+
+
+def _is_apart(model: nn.Module, trained: nn.Module) -> bool:
+    """Whether neither model holds the other, or shares its layers."""
+    return model is not trained and set(model.modules()).isdisjoint(trained.modules())
 
 
 def _holds_only_tensors(data: Any) -> bool:

@@ -8,9 +8,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from accelerate.data_loader import BatchSamplerShard
 from torch import Tensor, nn
-from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from hf_cp_trainer.compat.liger import has_liger
@@ -34,7 +32,7 @@ from hf_cp_trainer.integrations.launch import (
     job_parallelism,
     sharded_at_load,
 )
-from hf_cp_trainer.integrations.loaders import Dispatcher, WholeBatches, dispatching_by_replica
+from hf_cp_trainer.integrations.loaders import ReplicaLoaders
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator, without_compilation
 from hf_cp_trainer.integrations.trl import with_trl_support
 from hf_cp_trainer.loss.scale import COUNT, LossScale, count_targets
@@ -43,14 +41,13 @@ from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.sequence.batch import OWN_KEYS, Conventions, Inputs, has_tokens, parse_batch, targets_of
 
 
-class ContextParallelTrainer(ReplicaEvaluation, AgreedControl, PortableCheckpoints):
+class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, PortableCheckpoints):
     """A `Trainer` that splits each row over the `cp_size` ranks of Accelerate's `ParallelismConfig`.
 
     It takes the arguments of `Trainer`, or of the trainer that follows it in a class's bases, and `cp_config`.
     """
 
     model: Any
-    _cp_drops_predictions = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return super().__new__(with_trl_support(cls, ContextParallelTrainer))
@@ -62,6 +59,7 @@ class ContextParallelTrainer(ReplicaEvaluation, AgreedControl, PortableCheckpoin
         optimizers = kwargs.pop("optimizers", (None, None))  # `Trainer` refuses them under FSDP; FSDP2 can take them
         if any(optimizers) and (kwargs.get("model_init") or kwargs.get("optimizer_cls_and_kwargs")):
             kwargs["optimizers"] = optimizers  # for `Trainer` to name the conflict
+        self._cp_own_optimizer = optimizers[0]
         super().__init__(*args, **kwargs)
         if any(optimizers):
             self.optimizer, self.lr_scheduler = optimizers
@@ -88,7 +86,7 @@ class ContextParallelTrainer(ReplicaEvaluation, AgreedControl, PortableCheckpoin
         def build(parallelism_config: Any = None, **arguments: Any) -> ReplicaAccelerator:
             options = (
                 bool(loaded),
-                self._cp_has_stock_loss(),
+                self._cp_head_is_called,
                 _wants_liger_loss(args),
                 timedelta(seconds=args.ddp_timeout),
             )
@@ -110,7 +108,7 @@ class ContextParallelTrainer(ReplicaEvaluation, AgreedControl, PortableCheckpoin
         return super()._prepare_for_training(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        training_step, get_loader, mesh = self.training_step, self.get_train_dataloader, self.accelerator.mesh
+        training_step, mesh = self.training_step, self.accelerator.mesh
 
         def sharded_step(*args: Any, **kwargs: Any) -> Tensor:  # also for a subclass that replaces the whole method
             if mesh.tp_size > 1:
@@ -125,7 +123,6 @@ class ContextParallelTrainer(ReplicaEvaluation, AgreedControl, PortableCheckpoin
         with (
             patched(self, "training_step", sharded_step),
             patched(self, "compute_loss", watched_loss) if is_watched else nullcontext(),
-            patched(self, "get_train_dataloader", lambda: dispatching_by_replica(get_loader(), mesh)),
             patched(self.args, "liger_kernel_config", liger) if self.args.use_liger_kernel else nullcontext(),
         ):
             return super().train(*args, **kwargs)
@@ -134,6 +131,8 @@ class ContextParallelTrainer(ReplicaEvaluation, AgreedControl, PortableCheckpoin
 
     def _prepare_context_parallel_inputs(self, model: nn.Module, inputs: Any) -> tuple[Callable[[], Any], Any]:
         """Return the context in which the model is sharded, and a copy of the batch, at its own length."""
+        if not isinstance(inputs, Mapping):  # prompts, from which the trainer will make the batch
+            return self._cp_step, inputs
         with together(self.accelerator.mesh.world):
             batch = self._prepare_input(dict(inputs))
             batch = parse_batch(batch, self.sharded_model.parts.conventions).labelled if has_tokens(batch) else batch
@@ -142,7 +141,7 @@ class ContextParallelTrainer(ReplicaEvaluation, AgreedControl, PortableCheckpoin
     @contextmanager
     def _cp_step(self, training: bool = True) -> Iterator[None]:
         args, accelerator = self.args, self.accelerator
-        models = [x for x in (self.model, getattr(self, "ref_model", None)) if isinstance(x, nn.Module)]
+        models = [self.model, *_modules_in(vars(self))]
         with (
             accelerator.step_of_engine(models, self.optimizer, training, (args.seed, self.state.global_step)),
             patched(args, "average_tokens_across_devices", False),  # see `LossScale`
@@ -154,7 +153,7 @@ class ContextParallelTrainer(ReplicaEvaluation, AgreedControl, PortableCheckpoin
         if not isinstance(kwargs.get(COUNT), Tensor):
             return compute_loss(*args, **kwargs)
         watch = DdpWatch()
-        with self.accelerator.processes_shown_as(watch.processes(self.accelerator.num_processes)):
+        with self.accelerator.counting_replicas(watch.processes):
             loss = compute_loss(*args, **kwargs | {COUNT: watch.count(kwargs[COUNT])})
         watch.check()
         return loss
@@ -167,14 +166,18 @@ class ContextParallelTrainer(ReplicaEvaluation, AgreedControl, PortableCheckpoin
             return compute_loss(model, inputs, return_outputs, num_items_in_batch)
         inputs = {key: value for key, value in inputs.items() if key != "skip_logits"}  # Liger's
         if self.accelerator.engine.open_step and model in (self.model, self.model_wrapped):
-            outputs_unread = not return_outputs or (self._cp_drops_predictions and self._cp_has_stock_loss())
-            inputs[REQUEST] = Request(self._cp_missing_scale(inputs), self._cp_uses_models_loss() and outputs_unread)
+            inputs[REQUEST] = Request(
+                self._cp_missing_scale(inputs), self._cp_uses_models_loss() and not return_outputs
+            )
         with named_as_unsharded(self.model):
             return compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
     def _cp_has_stock_loss(self) -> bool:
         is_overridden = type(self).compute_loss is not ContextParallelTrainer.compute_loss
         return not is_overridden and super().compute_loss.__func__ is Trainer.compute_loss
+
+    def _cp_head_is_called(self) -> bool:
+        return self._cp_has_stock_loss() and self._cp_uses_models_loss()
 
     def _cp_uses_models_loss(self) -> bool:
         return self.label_smoother is None and self.compute_loss_func is None
@@ -226,26 +229,14 @@ class ContextParallelTrainer(ReplicaEvaluation, AgreedControl, PortableCheckpoin
         wanted = ["shift_labels", *OWN_KEYS, *(parameters(hook) if hook else ())]
         self._signature_columns: list[str] = list(dict.fromkeys([*(self._signature_columns or ()), *wanted]))
 
-    def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
-        mesh, settings = self.accelerator.mesh, self.accelerator.dataloader_config
-        dispatch = settings.dispatch_batches
-        if mesh.peers.size > 1 and mesh.replicas.size > 1:
-            if settings.split_batches:
-                dispatch = False
-            elif isinstance(dataset, IterableDataset) and not is_training:
-                dispatch = True  # only a dispatcher knows where a stream's last rows are
-        with patched(settings, "dispatch_batches", dispatch):
-            loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
-        sampler: Any = getattr(loader, "batch_sampler", None)
-        if mesh.peers.size > 1 and not is_training and type(sampler) is BatchSamplerShard:
-            if not (sampler.split_batches or sampler.drop_last):
-                sampler.__class__, sampler.even_batches = WholeBatches, True
-        return dispatching_by_replica(loader, mesh)
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, Dispatcher):
-            return dataloader.skipping(num_batches)
-        return super().get_resumed_dataloader(dataloader, num_batches)
+def _modules_in(value: Any, depth: int = 2) -> Iterator[nn.Module]:
+    """A subclass may keep a teacher, a reference or a reward model under any name, or in a short list or dict."""
+    if isinstance(value, nn.Module):
+        yield value
+    elif depth and type(value) in (list, tuple, dict) and (depth == 2 or len(value) <= 64):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _modules_in(item, depth - 1)
 
 
 def _labels(inputs: Mapping[str, Any]) -> Tensor | None:

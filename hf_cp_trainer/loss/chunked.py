@@ -1,55 +1,46 @@
-"""The standard loss, computed on each rank's own tokens, a chunk of logits at a time."""
+"""The standard loss in one pass: each chunk's gradient is taken while its logits exist."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
-from hf_cp_trainer.compat.fsdp import is_fsdp_code
 from hf_cp_trainer.compat.liger import liger_cross_entropy
-from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import call_with_hooks, forward_hooks, hooks_filtered
 from hf_cp_trainer.layers.chunks import ChunkGradients
-from hf_cp_trainer.loss.deferred import Deferred, Transform
-from hf_cp_trainer.model.introspection import trainable
-from hf_cp_trainer.tensors import spans
+from hf_cp_trainer.loss.logits.chunks import WIDE_ELEMENTS
+from hf_cp_trainer.loss.logits.evaluate import Share
+from hf_cp_trainer.loss.logits.graph import Lazy, Map, Rows
+from hf_cp_trainer.tensors import pad_rows, spans
 
-SOFTMAX_ELEMENTS = 2**25  # the logits that are in fp32 at once
+Transform = Callable[[Tensor], Tensor]
 
 
-def summed_cross_entropy(logits: Deferred, targets: Tensor, ignore: int, liger: bool) -> Tensor:
-    """Return the sum over the whole rows."""
-    context, head, hidden = logits.context, logits.head, logits.local
-    assert head is not None
-    targets = targets.to(hidden.device).reshape(context.layout.rows, context.layout.length)
-    targets = context.layout.shard(targets, fill=ignore).flatten()
+def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int, liger: bool) -> Tensor | None:
+    """Return the sum over the whole rows, or `None` unless the logits are a head's, scaled or capped."""
+    targets = targets.flatten()
+    is_scored = targets != ignore
+    share = Share(Rows(logits.node, logits.rows.tokens[is_scored.cpu()]))
+    maps: list[Any] = [instruction.node for instruction in share.program[1:]]
+    if not maps or not all(isinstance(node, Map) and len(node.inputs) == 1 for node in maps):
+        return None
+    projection, *steps = maps
+    if projection.sample.dtype == torch.float16:  # the gradient must wait for the loss's scale, or it overflows
+        return None
     # A rank with no target still scores one ignored token, so that every rank has the same gradients to reduce.
-    scored = (targets != ignore).nonzero()[:, 0]
-    scored = scored if len(scored) else scored.new_zeros(1)
-    if len(scored) < len(targets):
-        hidden, targets = hidden.flatten(0, 1).index_select(0, scored), targets[scored]
-    project = head.forward
+    count = max(1, len(share.mine))
+    own = pad_rows(share.own(targets.to(share.cp.device)[is_scored]), count, ignore)
+    score = partial(_score_chunk, steps, ignore, liger)
+    size, learns = share.context.config.loss_chunk_tokens, logits.node.sample.requires_grad
 
-    def run(x: Tensor) -> Tensor:
-        with patched(head, "forward", project), _hooks(head, fsdp=False, every=hooks):
-            score = partial(_score_chunk, logits.steps, ignore, liger)
-            size = context.config.loss_chunk_tokens
-            return _ChunkedLoss.apply(head, score, targets, size, torch.is_grad_enabled(), x, *trainable(head))
+    def run(leaves: dict[int, Tensor], weights: list[Tensor]) -> Tensor:
+        return _ChunkedLoss.apply(projection, score, own, size, learns, pad_rows(leaves[0], count)[None], *weights)
 
-    # FSDP2 sees one call of the head, whatever the number of chunks. All other hooks see each chunk.
-    hooks = forward_hooks(head)
-    with patched(head, "forward", run), _hooks(head, fsdp=True, every=hooks):
-        local = call_with_hooks(head, hidden.reshape(1, -1, hidden.shape[-1]))
-    return context.cp.sum(local)
-
-
-def _hooks(head: nn.Module, fsdp: bool, every: Any) -> Any:
-    return hooks_filtered(head, every, lambda hook: is_fsdp_code(hook) == fsdp)
+    return share.cp.sum(share.with_heads(run, share.leaves()))
 
 
 def _score_chunk(
@@ -58,7 +49,7 @@ def _score_chunk(
     """Return the summed cross-entropy, and write its gradient into `grad`."""
     if liger and grad is not None and grad.is_contiguous() and not steps:
         return liger_cross_entropy(grad.copy_(logits.detach()), targets, ignore)  # the head may need `logits`
-    parts = spans(len(logits), max(1, SOFTMAX_ELEMENTS // logits.shape[-1]))
+    parts = spans(len(logits), max(1, WIDE_ELEMENTS // logits.shape[-1]))
     losses = [_score(steps, ignore, logits[at], targets[at], None if grad is None else grad[at]) for at in parts]
     return torch.stack(losses).sum()
 
@@ -87,16 +78,16 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, head: nn.Module, score: Callable, targets: Tensor, size: int, learn: bool, x: Tensor, *weights: Tensor
+        ctx: Any, head: Callable, score: Callable, targets: Tensor, size: int, learn: bool, x: Tensor, *weights: Tensor
     ) -> Tensor:
         total, chunks = x.new_zeros((), dtype=torch.float32), spans(len(targets), size)
         gradients = ChunkGradients(x, weights, len(chunks)) if learn else None
         for span in chunks:
             chunk = x[:, span].detach().requires_grad_(learn)
             with torch.set_grad_enabled(learn):
-                logits = call_with_hooks(head, chunk)
+                logits = head(chunk[0])
             grad = torch.empty_like(logits)
-            total += score(logits[0], targets[span], grad[0] if learn else None)
+            total += score(logits, targets[span], grad if learn else None)
             edge = get_gradient_edge(logits) if gradients else None
             del logits  # before the head's gradient is made
             if gradients and edge:

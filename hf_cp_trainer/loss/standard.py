@@ -9,15 +9,15 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
-from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, tensor_version
+from hf_cp_trainer.compat.torch import tensor_version
 from hf_cp_trainer.compat.transformers import has_standard_loss, loss_function_replaced
-from hf_cp_trainer.distributed.randomness import RankRandomness
 from hf_cp_trainer.loss.chunked import summed_cross_entropy
-from hf_cp_trainer.loss.deferred import Deferred
+from hf_cp_trainer.loss.logits.graph import Lazy
+from hf_cp_trainer.loss.logits.tensor import ShardedLogits
 from hf_cp_trainer.loss.scale import COUNT, LossScale
 from hf_cp_trainer.model.introspection import named
 from hf_cp_trainer.model.parts import ModelParts, vocabulary
-from hf_cp_trainer.sequence.batch import IGNORE, Batch, check_range, labels_for, shift
+from hf_cp_trainer.sequence.batch import IGNORE, Batch, Inputs, check_range, labels_for, shift
 
 
 class StandardLoss:
@@ -26,12 +26,10 @@ class StandardLoss:
     A loss that the user's `forward` changes, or takes over other labels, is left to be scaled as `Trainer` does.
     """
 
-    def __init__(
-        self, parts: ModelParts, batch: Batch, scale: LossScale, randomness: RankRandomness, liger: bool
-    ) -> None:
+    def __init__(self, parts: ModelParts, batch: Batch, scale: LossScale, liger: bool) -> None:
         assert parts.head is not None and batch.targets is not None
         self.parts, self.head, self.targets = parts, parts.head, batch.targets
-        self.scale, self.randomness, self.liger = scale, randomness, liger
+        self.scale, self.liger = scale, liger
         self.is_custom, self.scored = bool(parts.custom), (batch.targets != IGNORE).sum()
         self.inputs = {key: value for key, value in batch.inputs.items() if key != COUNT or self.is_custom}
         if self.inputs.get("shift_labels") is not None:  # models compute no loss without `labels`
@@ -49,7 +47,6 @@ class StandardLoss:
             for model in self.parts.chain:
                 if isinstance(model, PreTrainedModel) and has_standard_loss(model):
                     stack.enter_context(loss_function_replaced(model, self._loss_function))
-            stack.enter_context(calls_replaced(self.head, self._project))
             yield
 
     def run(self, forward: Callable[..., Any]) -> Any:
@@ -64,7 +61,7 @@ class StandardLoss:
         return output
 
     def run_for_loss(self, forward: Callable[..., Any]) -> Any:
-        """Return the loss alone. Nothing deferred may leave the call, after which FSDP2 reshards the head."""
+        """Return the loss alone."""
         if self.parts.family.inline_loss and not _overrides_forward(self.parts):
             logits = forward(**self.inputs | {"labels": None}).logits
             loss = self._loss_function(logits, self.inputs["labels"], logits.shape[-1], shift_labels=self.targets)
@@ -89,21 +86,23 @@ class StandardLoss:
             self.scale.tokens is not None and is_mean
         ):  # `run` rescales it, if the user's `forward` returns it as it is
             scale = LossScale.given(self.scored.clamp(min=1))
-        if isinstance(logits, Deferred) and logits.head is not None and logits.whole is None:
-            ignore, targets = given.get("ignore_index", IGNORE), given.get("shift_labels")
-            targets = shift(labels, ignore) if targets is None else targets
-            with self.randomness.own(self.head.training):
-                total = summed_cross_entropy(logits, targets, ignore, self.liger)
-            loss = scale.from_sum(total, (targets != ignore).sum())
-        else:
-            loss = ForCausalLMLoss(**given | {COUNT: scale.tokens})
+        loss = self._cross_entropy(given, scale)
         self._results.append((loss, _mark(loss) if is_mean else None))
         return loss
 
-    def _project(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if isinstance(hidden, Deferred) and hidden.head is None and hidden.whole is None and not (args or kwargs):
-            return hidden.through(self.head, vocabulary(self.head))
-        return call_with_hooks(self.head, hidden.resolve() if isinstance(hidden, Deferred) else hidden, *args, **kwargs)
+    def _cross_entropy(self, given: Inputs, scale: LossScale) -> Tensor:
+        logits, ignore, targets = given["logits"], given.get("ignore_index", IGNORE), given.get("shift_labels")
+        targets = shift(given["labels"], ignore) if targets is None else targets
+        if isinstance(logits, ShardedLogits) and _fits(logits.lazy, targets):
+            total = summed_cross_entropy(logits.lazy, targets, ignore, self.liger)
+            if total is not None:
+                return scale.from_sum(total, (targets != ignore).sum())
+        return ForCausalLMLoss(**given | {COUNT: scale.tokens})
+
+
+def _fits(logits: Lazy, targets: Tensor) -> bool:
+    is_last = logits.axis == logits.ndim - 1 and not logits.folded
+    return is_last and logits.node.context is not None and logits.tokens.numel() == targets.numel()
 
 
 def _mark(x: Tensor) -> object:

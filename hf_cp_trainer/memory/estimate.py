@@ -9,6 +9,7 @@ from torch import nn
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.tensors import free_bytes
 
 UNLIMITED = 2**62
 USABLE = 0.85  # of free memory; the rest is left for fragmentation and communication buffers
@@ -42,12 +43,6 @@ class Footprint:
             head=size * head,
             loss=size * (head * (1 + 2 * learning) + options.loss_chunk_tokens * config.vocab_size),
         )
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return UNLIMITED
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def spare_bytes(

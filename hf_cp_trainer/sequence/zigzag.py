@@ -48,6 +48,11 @@ class Zigzag:
         """`[ranks, rows * local]`: the address of each token that each rank holds."""
         return (self.columns[:, None] + torch.arange(self.rows)[:, None] * self.padded).flatten(1)
 
+    @cached_property
+    def holders(self) -> Tensor:
+        """`[rows, length]`: each token's place among all ranks' tokens, laid end to end."""
+        return inverse(self.addresses.flatten()).view(self.rows, -1)[:, : self.length]
+
     def pad(self, x: Tensor, dim: int = 1, fill: int | None = None) -> Tensor:
         """Return a copy of `x` at the padded length."""
         return self._take(x, torch.arange(self.padded), dim, fill)
@@ -60,7 +65,7 @@ class Zigzag:
         """`[ranks, rows, local, ...]` to `[rows, length, ...]`."""
         if self.size == 1:
             return parts[0]
-        order = inverse(self.addresses.flatten()).view(self.rows, -1)[:, : self.length]
+        order = self.holders
         return parts.flatten(0, 2).index_select(0, upload(order.flatten(), parts.device)).unflatten(0, order.shape)
 
     def _take(self, x: Tensor, columns: Tensor, dim: int, fill: int | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Running a function on CPU ranks of this machine."""
+"""Running a function on ranks of this machine."""
 
 import datetime
 import faulthandler
@@ -33,11 +33,18 @@ def summarize(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
-def run_ranks(size: int, function: Callable[[], T], timeout: float, start_method: str = "fork") -> list[T]:
-    """Return each rank's result. A single process gets no process group, like one that has no launcher."""
+def run_ranks(
+    size: int, function: Callable[[], T], timeout: float, start_method: str = "fork", gpu: bool = False
+) -> list[T]:
+    """Return each rank's result. A single process gets no process group, like one that has no launcher.
+
+    With `gpu`, the ranks share the first GPU, over NCCL.
+    """
     context: Any = multiprocessing.get_context(start_method)
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [context.Process(target=_main, args=(function, rank, size, folder, timeout)) for rank in range(size)]
+        ranks = [
+            context.Process(target=_main, args=(function, rank, size, folder, timeout, gpu)) for rank in range(size)
+        ]
         try:
             for process in ranks:
                 process.start()
@@ -66,23 +73,25 @@ def run_ranks(size: int, function: Callable[[], T], timeout: float, start_method
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(size)]
 
 
-def _main(function: Callable[[], Any], rank: int, size: int, folder: str, timeout: float) -> None:
+def _main(function: Callable[[], Any], rank: int, size: int, folder: str, timeout: float, gpu: bool) -> None:
     gc.freeze()  # or each collection would copy all the memory shared with the parent
     log = os.open(Path(folder, f"{rank}.log"), os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 2)  # what native code says as it aborts
     faulthandler.enable(log)
     faulthandler.register(signal.SIGTERM, log, chain=True)
     torch.set_num_threads(1)
-    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    os.environ.update(CUDA_VISIBLE_DEVICES="0" if gpu else "", OMP_NUM_THREADS="1")
+    if gpu:  # NCCL accepts ranks on one card if each poses as a host of its own
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     try:
         if size > 1:
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
             os.environ.update(MASTER_ADDR="127.0.0.1")
             limit = datetime.timedelta(seconds=timeout)
-            dist.init_process_group("gloo", f"file://{folder}/store", limit, size, rank)
+            dist.init_process_group("nccl" if gpu else "gloo", f"file://{folder}/store", limit, size, rank)
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function()))
         if size > 1:
-            dist.barrier()
+            dist.barrier(device_ids=[0] if gpu else None)
     except BaseException as error:
         Path(folder, f"{rank}.error").write_text(f"{summarize(error)}\nOn rank {rank}: {traceback.format_exc()}")
         os._exit(1)

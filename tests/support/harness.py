@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate import ParallelismConfig
-from zoo import FAMILIES
+from torch.utils._python_dispatch import TorchDispatchMode
+from zoo import FAMILIES, VOCAB
 
 from hf_cp_trainer import ContextParallelConfig, ContextParallelTrainer
 from hf_cp_trainer.verification.ranks import run_ranks
@@ -24,7 +25,7 @@ LOSS_TOLERANCE, GRADIENT_TOLERANCE = 2e-5, 2e-4
 def run(size, function, *args, **kwargs):
     """Return what a module-level function gives on each of `size` fresh ranks."""
     call = functools.partial(_call, function.__module__, function.__name__, args, kwargs)
-    return run_ranks(size, call, timeout=240, start_method="forkserver")
+    return run_ranks(size, call, timeout=240, start_method="forkserver", gpu=getattr(function, "on_gpu", False))
 
 
 def _call(module, name, args, kwargs):
@@ -49,6 +50,12 @@ def on_ranks(size=None):
     return decorate
 
 
+def on_gpu(function):
+    """Make `run` start this function's ranks on the GPU."""
+    function.on_gpu = True
+    return function
+
+
 def world_size():
     return dist.get_world_size() if dist.is_initialized() else 1
 
@@ -63,7 +70,7 @@ def arguments(dp=1, kind=transformers.TrainingArguments, **changes):
         "output_dir": "out", "max_steps": 1, "optim": "sgd", "learning_rate": 0.01, "lr_scheduler_type": "constant",
         "max_grad_norm": 1e9, "per_device_train_batch_size": 1, "train_sampling_strategy": "sequential",
         "logging_steps": 1, "logging_nan_inf_filter": False, "save_strategy": "no", "report_to": [], "bf16": False,
-        "disable_tqdm": True, "remove_unused_columns": False, "use_cpu": True, "dataloader_pin_memory": False,
+        "disable_tqdm": True, "remove_unused_columns": False, "use_cpu": not os.environ.get("CUDA_VISIBLE_DEVICES"), "dataloader_pin_memory": False,
     }  # fmt: skip
     if world_size() > 1:
         defaults["parallelism_config"] = ParallelismConfig(cp_size=world_size() // dp, dp_shard_size=dp)
@@ -71,7 +78,7 @@ def arguments(dp=1, kind=transformers.TrainingArguments, **changes):
 
 
 def whole(x):
-    return (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().clone()
+    return (x.to(x.device_mesh.device_type).full_tensor() if hasattr(x, "full_tensor") else x).detach().cpu().clone()
 
 
 def _plain(name):
@@ -227,7 +234,10 @@ def both_ways(script, cp=2, dp=1, **kwargs):
 def logs(trainer):
     """The logged numbers, apart from timings."""
     timing = ("runtime", "per_second", "_time")
-    return [{k: float(v) for k, v in log.items() if not k.endswith(timing)} for log in trainer.state.log_history]
+    return [
+        {k: float(v) for k, v in log.items() if not (k.endswith(timing) or k.startswith("profiling"))}
+        for log in trainer.state.log_history
+    ]
 
 
 def rows_of(count, length=lambda row: 20 + 3 * (row % 5)):
@@ -246,3 +256,20 @@ def pad_rows(rows):
 
 def draws(count=60):
     return [random.Random(seed) for seed in range(count)]
+
+
+def metrics(trainer, *counts):
+    """The logs without the counts that include padding, which differs when replicas pad their own rows."""
+    return [{key: x for key, x in log.items() if key not in ("total_flos", *counts)} for log in logs(trainer)]
+
+
+class HeadWork(TorchDispatchMode):
+    """Counts the tokens that are projected to the zoo's vocabulary."""
+
+    tokens = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket is torch.ops.aten.mm and result.shape[1] == VOCAB:
+            self.tokens += len(result)
+        return result

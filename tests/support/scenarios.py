@@ -1,8 +1,13 @@
-"""Kinds of batch and of checkpointing that several test files share."""
+"""Kinds of batch, of checkpointing and of engine that several test files share."""
 
 import torch
-from harness import check, pack, with_lora
+from harness import check, pack, with_lora, world_size
+from torch.distributed.device_mesh import init_device_mesh
 from zoo import FAMILIES
+
+from hf_cp_trainer.distributed.mesh import Mesh
+from hf_cp_trainer.engine.engine import Engine
+from hf_cp_trainer.engine.step import Job
 
 CHECKPOINTING = {
     "transformers": {"activation_checkpointing": True},
@@ -39,3 +44,15 @@ def check_scenario(name, scenario, dp=1, **kwargs):
         row, apart = pack([2, 7, 23, 1, 55])
         batches = [row] * dp
     check(build, batches, apart, dp=dp, **kwargs)
+
+
+def make_engine(dp=1, **options):
+    mesh = init_device_mesh("cpu", (dp, world_size() // dp), mesh_dim_names=("dp", "cp"))
+    return Engine(Job(Mesh.of(mesh, torch.device("cpu"), world_size()), **options))
+
+
+def shard_weights(engine, model, head_is_called=True):
+    sharded = engine.prepare(model)
+    with sharded.sharding_weights(head_is_called):
+        for module in (*sharded.parts.layers, model):
+            torch.distributed.fsdp.fully_shard(module)

@@ -28,3 +28,7 @@ def llava_processor():
 
 def sentence(seed, length):
     return " ".join(f"w{10 + (seed * 37 + i * i) % 200}" for i in range(length))
+
+
+def turn(role, seed, length):
+    return [{"role": role, "content": sentence(seed, length)}]

@@ -6,16 +6,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from hf_cp_trainer.distributed.agreement import expect_every_rank
+from hf_cp_trainer.compat.fsdp import whole_tensor
+from hf_cp_trainer.distributed.agreement import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.fsdp.usable import sharded_like
-
-
-def whole_tensor(x: Any) -> Tensor:
-    """Gather a sharded tensor, also one that was moved to the host."""
-    if not isinstance(x, DTensor):
-        return x
-    return x.to(x.device_mesh.device_type).full_tensor().to(x.device)
 
 
 class MixingShardedAndWhole(TorchFunctionMode):
@@ -39,6 +33,6 @@ class MixingShardedAndWhole(TorchFunctionMode):
         if isinstance(first, DTensor):
             return other if isinstance(other, DTensor) else sharded_like(first, other).to(first.device)
         if isinstance(other, DTensor) and not self.ranks_are_here:
-            expect_every_rank(self.world, "the callback that copies the model's weights")
+            expect_all_for_weights(self.world, "the callback that copies the model's weights")
             self.ranks_are_here = True
         return whole_tensor(other)

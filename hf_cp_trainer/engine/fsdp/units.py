@@ -17,12 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from hf_cp_trainer.compat.fsdp import (
-    fsdp_pre_forward_wrapped,
-    in_fsdp_forward,
-    is_fsdp_code,
-    only_fsdp_units,
-)
+from hf_cp_trainer.compat.fsdp import fsdp_pre_forward_wrapped, in_fsdp_forward, is_fsdp_code, only_fsdp_units
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import call_with_hooks, forward_hooks, hooks_filtered, tree_map_only
 from hf_cp_trainer.distributed.group import Group
@@ -58,7 +53,7 @@ def safe_units(parts: ModelParts, world: Group, in_fp32: bool, head_is_called: b
         in_layers = module is not parts.layers and module in parts.layers.modules()
         return (in_layers or module in ends) and shared.isdisjoint(module.modules())
 
-    with only_fsdp_units(allowed, before=partial(_take_first_ranks, world, in_fp32, set())):
+    with only_fsdp_units(allowed, around=partial(_with_first_ranks_values, world, in_fp32)):
         yield
     for name, parameter in parts.model.named_parameters():
         if parameter.requires_grad and not isinstance(parameter, DTensor):
@@ -68,25 +63,33 @@ def safe_units(parts: ModelParts, world: Group, in_fp32: bool, head_is_called: b
             )
 
 
-def _take_first_ranks(world: Group, in_fp32: bool, done: set[int], unit: nn.Module) -> None:
-    """Put the first rank's values of a unit on every rank's device, just before the unit is sharded.
+@contextmanager
+def _with_first_ranks_values(world: Group, in_fp32: bool, unit: nn.Module) -> Iterator[None]:
+    """Put the first rank's values of a unit on every rank's device, while the unit is sharded.
 
     Ranks draw new weights before the seed is set, and may have loaded the model on the meta device. Going unit by unit
     leaves a memory-mapped checkpoint untouched on the host, where the ranks share one copy of it.
     """
+    before = {}
     for x in (*unit.parameters(), *unit.buffers()):
-        if type(x) not in (nn.Parameter, Tensor) or id(x) in done:  # sharded or quantized
+        if type(x) not in (nn.Parameter, Tensor):  # sharded or quantized
             continue
-        if x.is_meta and world.rank == 0:
-            raise UnsupportedError("The first rank's model is on the meta device. Load its weights there.")
-        value = torch.empty_like(x, device=world.device) if x.is_meta else x.detach().to(world.device, copy=True)
-        value = world.broadcast(value)
-        value = value.float() if in_fp32 and x.requires_grad else value
         if x.is_meta:
-            torch.utils.swap_tensors(x, nn.Parameter(value, x.requires_grad) if type(x) is nn.Parameter else value)
-        else:
-            x.data = value
-    done.update(map(id, unit.buffers()))
+            _materialize(x, world)
+        before[x] = x.data
+        value = world.broadcast(x.detach().to(world.device, copy=True))
+        x.data = value.float() if in_fp32 and x.requires_grad else value
+    yield
+    for replaced in before.keys() - {*unit.parameters(), *unit.buffers()}:  # an optimizer may still name it
+        replaced.data = before[replaced]
+
+
+def _materialize(x: Tensor, world: Group) -> None:
+    """Turn a meta tensor into zeros that take no memory."""
+    if world.rank == 0:
+        raise UnsupportedError("The first rank's model is on the meta device. Load its weights there.")
+    blank = torch.zeros((), dtype=x.dtype).expand(x.shape)
+    torch.utils.swap_tensors(x, nn.Parameter(blank, x.requires_grad) if type(x) is nn.Parameter else blank)
 
 
 def inside_root(root: nn.Module, module: nn.Module, run: Callable[[], Any]) -> Any:

@@ -15,13 +15,15 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from hf_cp_trainer.compat.fsdp import classes_unsharded, in_fsdp_forward, remove_fsdp
+from hf_cp_trainer.compat.fsdp import all_units_gathered, classes_unsharded, in_fsdp_forward, remove_fsdp
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import in_backward
-from hf_cp_trainer.distributed.agreement import expect_every_rank, together
+from hf_cp_trainer.distributed.agreement import expect_all_for_weights, together
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.memory.estimate import USABLE, free_bytes
+from hf_cp_trainer.distributed.mesh import is_sharded
+from hf_cp_trainer.memory.estimate import USABLE
 from hf_cp_trainer.model.introspection import is_peft_tuner, named
+from hf_cp_trainer.tensors import free_bytes
 
 _CHANGES = "_cp_fsdp_changes"
 _KEPT_GATHERED: ContextVar[frozenset[nn.Module]] = ContextVar("kept gathered", default=frozenset())
@@ -49,7 +51,7 @@ def is_sharded_by_us(model: nn.Module) -> bool:
 def unshard_weights(model: nn.Module, reason: str) -> None:
     """Make a model that we sharded an ordinary one again: whole on every rank, on its device if it fits there."""
     world = vars(model)[_CHANGES].world
-    expect_every_rank(world, reason)
+    expect_all_for_weights(world, reason)
     vars(model).pop(_CHANGES).undo.close()
     size = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
     fits = world.all_true(size <= USABLE * free_bytes(world.device))
@@ -108,7 +110,7 @@ def saving_whole(model: Any, world: Group) -> AbstractContextManager:
     def save_pretrained(*args: Any, **kwargs: Any) -> None:
         gathers = (named(save, args, kwargs) or kwargs).get("state_dict") is None
         if gathers:
-            expect_every_rank(world, "`save_pretrained()`")
+            expect_all_for_weights(world, "`save_pretrained()`")
             options = StateDictOptions(full_state_dict=True, cpu_offload=True)
             kwargs["state_dict"] = get_model_state_dict(model, options=options)
         with together(world) if gathers else nullcontext():
@@ -160,3 +162,14 @@ def unsharded_for_peft(model: nn.Module) -> Iterator[None]:
 def _unload(model: nn.Module, tuner: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
     unshard_weights(model, f"`{name}()`")
     return getattr(tuner, name)(*args, **kwargs)
+
+
+@contextmanager
+def running_alone_if_it_fits(model: Any, world: Group, dtype: torch.dtype | None) -> Iterator[bool]:
+    """Gather all the weights, if they leave half of the free memory. Yield whether a rank can now generate alone."""
+    size = sum(x.numel() * (dtype or x.dtype).itemsize for x in model.parameters())
+    if not isinstance(model, FSDPModule) or not world.all_true(2 * size <= free_bytes(world.device)):
+        yield not is_sharded(model)
+        return
+    with all_units_gathered(model), patched(model, "generate", partial(model.generate, synced_gpus=False)):
+        yield True

@@ -3,14 +3,15 @@
 from contextlib import nullcontext
 from typing import Any
 
-from transformers import Trainer
-from trl import DPOTrainer, KTOTrainer
-
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.distributed.batches import same_for_group
+from hf_cp_trainer.integrations.optimizers import optimizers_following
+from hf_cp_trainer.integrations.trl.base import TrlSupport
 
 
-class _ReferenceSupport(Trainer):
+class ReferenceSupport(TrlSupport):
+    """Splits the rows of that pass, for DPO and KTO."""
+
     def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
         """TRL calls this outside any step."""
         *others, inputs = args
@@ -20,14 +21,9 @@ class _ReferenceSupport(Trainer):
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's first rank writes them to a cache for all, but a data set in memory has a cache for each process."""
+        if self.ref_model is None and self.is_fsdp_enabled:  # the model is its own reference, and is still on the host
+            with optimizers_following(filter(None, [self._cp_own_optimizer]), self.model):
+                self.accelerator.prepare(self.model)
         in_memory = not getattr(dataset, "cache_files", True)
         with patched(type(self.accelerator), "is_main_process", True) if in_memory else nullcontext():
             return super()._precompute_ref_logps(dataset, *args, **kwargs)
-
-
-class DpoSupport(_ReferenceSupport, DPOTrainer):
-    """Splits the rows of the reference pass."""
-
-
-class KtoSupport(_ReferenceSupport, KTOTrainer):
-    """Splits the rows of the reference pass."""

@@ -1,20 +1,15 @@
 """TRL's `SFTTrainer`."""
 
-from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
-from trl import SFTTrainer
 
 from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.integrations.trl.base import TrlSupport
 
 
-class SftSupport(SFTTrainer):
+class SftSupport(TrlSupport):
     """Lets it pack, and gives it the step's token count for every model."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        with ExitStack() as self._cp_construction:
-            super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()

@@ -18,7 +18,7 @@ from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.kernels.base import Scores
 from hf_cp_trainer.layers.attention.masks import Mask
 from hf_cp_trainer.layers.context import ShardContext
-from hf_cp_trainer.tensors import inverse, upload
+from hf_cp_trainer.tensors import upload
 
 USE_AUTO = "Use `strategy='auto'`."
 
@@ -92,7 +92,7 @@ class ByDocument:
         late = offset // chunk >= ranks
         to_rank = torch.where(late, 2 * ranks - 1 - offset // chunk, offset // chunk)
         to_slot = edges[document] + late * chunk + offset % chunk
-        held = inverse(layout.addresses.flatten()).view(layout.rows, -1)[:, : layout.length][real]
+        held = layout.holders[real]
         from_rank, from_slot = held // self.lengths[0], held % self.lengths[0]
 
         def side(rank: Tensor, slot: Tensor, peer: Tensor) -> tuple[Tensor, list[int]]:

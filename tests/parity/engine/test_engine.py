@@ -3,30 +3,14 @@
 import pytest
 import torch
 from accelerate import PartialState
-from harness import assert_same_step, gradients, on_ranks, plain_step, text, world_size
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from harness import assert_same_step, gradients, on_ranks, plain_step, text
+from scenarios import make_engine, shard_weights
 from zoo import FAMILIES
 
 from hf_cp_trainer.compat.torch import forward_hooks
-from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.engine.call import REQUEST, Request
-from hf_cp_trainer.engine.engine import Engine
-from hf_cp_trainer.engine.step import Job
 from hf_cp_trainer.loss.scale import LossScale
 from hf_cp_trainer.model.introspection import modeling_files
-
-
-def make_engine(dp=1, **options):
-    mesh = init_device_mesh("cpu", (dp, world_size() // dp), mesh_dim_names=("dp", "cp"))
-    return Engine(Job(Mesh.of(mesh, torch.device("cpu"), world_size()), **options))
-
-
-def shard_weights(engine, model):
-    sharded = engine.prepare(model)
-    with sharded.sharding_weights(head_is_called=True):
-        for module in (*sharded.parts.layers, model):
-            fully_shard(module)
 
 
 def snapshot(model):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -63,7 +64,7 @@ def test_tiny_nemotron_omni_on_images_video_audio_and_text(tmp_path):
     assert after < before
 
 
-@pytest.mark.parametrize("script", ["trl_sft.py", "trl_dpo.py"])
+@pytest.mark.parametrize("script", ["trl_sft.py", pytest.param("trl_dpo.py", marks=pytest.mark.full)])
 def test_trl_examples(tmp_path, script):
     FAMILIES["llama"].build().save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
@@ -80,6 +81,19 @@ def test_the_accelerate_loop_learns_and_its_model_loads(tmp_path):
     before, after = losses(output)
     assert after < before and "split over 2 rank" in output
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").num_parameters()
+
+
+@pytest.mark.full
+def test_the_grpo_examples_reward_rises(tmp_path):
+    output = finish(start(ROOT / "examples/trl_grpo.py", "--output_dir", tmp_path), timeout=900)
+    first, last = map(float, re.search(r"Reward: (\S+) at first, (\S+) at last", output).groups())
+    assert last > first + 0.1
+
+
+@pytest.mark.full
+def test_the_distillation_example_learns(tmp_path):
+    before, after = losses(finish(start(ROOT / "examples/distill.py", "--output_dir", tmp_path), timeout=900))
+    assert after < before / 2
 
 
 @pytest.mark.full

@@ -1,5 +1,6 @@
 """Getting a checkpoint's weights onto the ranks."""
 
+import ctypes
 import os
 
 import psutil
@@ -16,8 +17,8 @@ def loaded(job, folder, way):
     fsdp = {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": way == "flag"}} if job.ours else {}
     os.environ["ACCELERATE_USE_FSDP"] = str(job.ours)
     job.arguments(**fsdp)  # it sets the variable that `from_pretrained` reads
-    device_map = "meta" if way == "meta" and rank() else None
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=device_map)
+    empty = {"device_map": "meta", "use_kernels": False} if way == "meta" and rank() else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **empty)
     torch.manual_seed(rank())
     model.resize_token_embeddings(264, mean_resizing=False)
     return outcome(fit(job, with_lora(model, modules_to_save=["embed_tokens", "lm_head"]), **fsdp))
@@ -37,6 +38,7 @@ def private_bytes_while_sharding(folder):
         sizes.append(private() - start)
         return fully_shard(*args, **kwargs)
 
+    ctypes.CDLL(None).mallopt(-3, 2**16)  # so that glibc gives freed tensors back
     make_trainer(LLAMA.build(), [text(9)], args={"bf16": True}).train()  # so that the imports are done
     torch.distributed.fsdp.fully_shard, start, sizes = measured, private(), []
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)

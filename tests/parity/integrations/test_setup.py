@@ -123,6 +123,7 @@ def test_sizes_as_a_dict_and_the_timeout_of_the_meshs_groups():
     job = trainer.sharded_model.job
     groups = [group.handle for group in (job.mesh.cp, *job.attention_groups(trainer.sharded_model.parts))]
     groups.append(job.mesh.device_mesh["dp_shard_cp"].get_group())
+    groups = [group for group in groups if group is not torch.distributed.group.WORLD]  # which the harness made
     assert {group._get_backend(torch.device("cpu")).options._timeout.seconds for group in groups} == {77}
     with pytest.raises(ValueError, match="cp_sise"):
         make_trainer(LLAMA.build(), [text(9)], args={"parallelism_config": {"cp_sise": 4}})

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from zoo import FAMILIES
 
 from hf_cp_trainer.compat.liger import liger_cross_entropy
+from hf_cp_trainer.loss.logits import evaluate
 
 
 def token_losses(logits, labels):
@@ -119,3 +120,42 @@ def test_a_loss_that_multiplies_by_the_number_of_processes(way, dp):
 def test_with_replicas_and_the_trainers_count_it_is_refused():
     with pytest.raises(ValueError, match="num_processes"):
         written_for_ddp(Job(2, ours=True), "num_processes")
+
+
+def with_second_models(job, kind):
+    class Own(job.kind()):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.helpers = {"teacher": teacher}
+
+        def compute_loss(self, model, inputs, **_):
+            with torch.no_grad():
+                taught = self.helpers["teacher"](**inputs, output_attentions=kind == "asks for attention")
+            loss = F.mse_loss(model(**inputs).logits, taught.logits)
+            return loss + sum(x.mean() for x in taught.attentions or ())
+
+    teacher, seen = FAMILIES["qwen3_next" if kind == "hybrid" else "llama"].build("eager"), []
+    if kind == "mixes tokens":
+        teacher.model.layers[0].mlp.register_forward_hook(lambda _, __, x: x + x.roll(1, 1))
+    teacher.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+    result = outcome(fit(job, FAMILIES["llama"].build(), kind=Own, rows=rows_of(8, lambda _: 24)))
+    assert seen[-1] == (12 if job.ours and kind == "hybrid" else 24), seen
+    return result
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "asks for attention", "mixes tokens"])
+def test_a_second_model_is_split_if_it_can_be_and_else_runs_whole(kind):
+    both_ways(with_second_models, kind=kind)
+
+
+def predictions(job):
+    """The replicas' batches differ in length, so `Trainer` pads the logits before it shows them."""
+    trainer = job.kind()(FAMILIES["gemma2"].build(), job.arguments(per_device_eval_batch_size=1), pad_rows)
+    trainer.preprocess_logits_for_metrics = lambda logits, labels: logits.argmax(-1).where(labels != -100, -100)
+    found = trainer.predict(rows_of(4)).predictions
+    assert not evaluate._ANNOUNCED
+    return found
+
+
+def test_logits_stay_sharded_for_metrics():
+    both_ways(predictions, dp=2)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+import trl
 from accelerate import Accelerator, ParallelismConfig
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers.distributed.tensor_parallel import ReplicatedWithGradAllReduce
@@ -39,8 +40,8 @@ from hf_cp_trainer.compat.transformers import (
     has_standard_loss,
     loss_function_replaced,
 )
-from hf_cp_trainer.integrations.trl.reference import DpoSupport, KtoSupport
-from hf_cp_trainer.integrations.trl.sft import SftSupport
+from hf_cp_trainer.compat.trl import tokenwise_functions
+from hf_cp_trainer.integrations.trl import with_trl_support
 from hf_cp_trainer.layers.attention.kernels.flex import FLEX_BLOCK
 
 KERNELS = {
@@ -131,12 +132,22 @@ def test_flash_attention_4_is_left_out_if_its_arguments_change(order, monkeypatc
     assert flash_attn.has_flash4.__wrapped__() == order.startswith("out")
 
 
-@pytest.mark.parametrize("kind", [ContextParallelTrainer, SftSupport, DpoSupport, KtoSupport])
-def test_each_private_override_still_overrides_something(kind):
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "GRPO", "RLOO", "Distillation"])
+def test_each_private_override_still_overrides_something(name):
+    theirs = getattr(trl, f"{name}Trainer")
+    kind = with_trl_support(type("Long", (ContextParallelTrainer, theirs), {}), ContextParallelTrainer)
     ours = [base for base in kind.__mro__ if base.__module__.startswith("hf_cp_trainer")]
-    upstream = next(base for base in kind.__mro__ if base not in ours)
     for name, method in (pair for base in ours for pair in vars(base).items()):
         if inspect.isfunction(method) and not name.startswith(("_cp", "__")):
             kinds = inspect.signature(method).parameters.values()
             leading = [p.name for p in kinds if p.kind is p.POSITIONAL_OR_KEYWORD]
-            assert list(inspect.signature(getattr(upstream, name)).parameters)[: len(leading)] == leading, name
+            assert list(inspect.signature(getattr(theirs, name)).parameters)[: len(leading)] == leading, name
+
+
+def test_trls_heads_take_their_tokens_where_we_think():
+    assert trl.DistillationTrainer and trl.trainer.utils._supports_trl_loss_kernel
+    names = [
+        [list(inspect.signature(kind.forward).parameters)[1 + place] for place in places]
+        for kind, places in tokenwise_functions().items()
+    ]
+    assert names == [["hidden", "targets", "support_ids", "score_ids"], ["student_hidden", "teacher_hidden"]]

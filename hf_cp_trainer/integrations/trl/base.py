@@ -1,0 +1,33 @@
+"""Every TRL trainer."""
+
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from transformers import Trainer
+
+from hf_cp_trainer.compat.trl import models_loaded_on_host
+from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
+
+
+class TrlSupport(Trainer):
+    """Keeps the models that TRL loads on the host, and refuses vLLM where no subclass supports it."""
+
+    accelerator: ReplicaAccelerator
+    _cp_vllm_modes: tuple[str, ...] = ()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as self._cp_construction:
+            if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+                self._cp_construction.enter_context(models_loaded_on_host(type(self)))
+            super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        mode = getattr(self.args, "vllm_mode", "server")
+        if self.get_cp_size() > 1 and getattr(self.args, "use_vllm", False) and mode not in self._cp_vllm_modes:
+            raise UnsupportedError(
+                f"Context parallelism does not support `use_vllm` with `vllm_mode={mode!r}` in this trainer. GRPO, "
+                "RLOO and `DistillationTrainer` can use `vllm_mode='server'`."
+            )

@@ -1,0 +1,111 @@
+"""What shows only on a GPU. Two NCCL ranks share the card, against `Trainer` on one process."""
+
+import datasets
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+import trl
+from accelerate import ParallelismConfig
+from harness import Job, assert_same_tensors, fit, logs, on, on_gpu, pad_rows, rows_of, run, weights, with_lora
+from tiny import turn
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+from zoo import FAMILIES
+
+from hf_cp_trainer.loss.logits import evaluate
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+LLAMA = FAMILIES["llama"]
+
+
+def assert_same_update(script, tolerance, **kwargs):
+    (want,), ranks = run(1, script, Job(), **kwargs), run(2, script, Job(ours=True), **kwargs)
+    for got in ranks:
+        assert_same_tensors(got, want, tolerance)
+
+
+def update_by(trainer):
+    before = weights(trainer.model)
+    trainer.train()
+    assert not evaluate._ANNOUNCED
+    return {name: x - before[name] for name, x in weights(trainer.model).items()}
+
+
+@on_gpu
+def preferring(job, folder, way):
+    answers = [{"chosen": turn("assistant", -i, 9), "rejected": turn("assistant", 3 * i, 4 + i)} for i in range(4)]
+    data = datasets.Dataset.from_list([{"prompt": turn("user", i, 5 + i)} | x for i, x in enumerate(answers)])
+    kind, config = (ORPOTrainer, ORPOConfig) if way == "ORPO" else (trl.DPOTrainer, trl.DPOConfig)
+    precompute = {"precompute_ref_log_probs": True} if way == "precompute" else {}
+    args = job.arguments(kind=config, max_steps=2, **precompute)
+    trainer = job.kind(kind)(
+        transformers.AutoModelForCausalLM.from_pretrained(folder), args=args, train_dataset=data,
+        processing_class=tiny.tokenizer(), peft_config=peft.LoraConfig(target_modules="all-linear") if precompute else None,
+    )  # fmt: skip
+    return update_by(trainer)
+
+
+@pytest.mark.parametrize("way", ["precompute", "reference from disk", "ORPO"])
+def test_preference_trainers(tmp_path, way):
+    LLAMA.build().save_pretrained(tmp_path)
+    assert_same_update(preferring, 2e-3, folder=tmp_path, way=way)
+
+
+@on_gpu
+def sampling(job):
+    args = job.arguments(4, kind=trl.GRPOConfig, num_generations=2, max_completion_length=6, parallelism_config=None)
+    args.parallelism_config, args.max_steps = ParallelismConfig(cp_size=2) if job.ours else None, 2
+    data = datasets.Dataset.from_list([{"prompt": turn("user", i, 5 + i)} for i in range(4)])
+
+    def reward(completion_ids, **_):
+        return [sum(ids) % 7 / 7 for ids in completion_ids]
+
+    return update_by(job.kind(trl.GRPOTrainer)(LLAMA.build(), reward, args, data, processing_class=tiny.tokenizer()))
+
+
+def test_grpo():
+    assert_same_update(sampling, 2e-3)
+
+
+@on_gpu
+def in_fp16(job):
+    """Thousands of tokens have one label and a large hidden state, so their summed gradient is beyond fp16's range."""
+    model, rows = LLAMA.build(), [{"input_ids": [7] * 6000, "labels": [9] * 6000}] * 2
+    model.model.norm.weight.data *= 60
+    model.lm_head.weight.data /= 60
+    trainer = job.kind()(model, job.arguments(1, fp16=True), pad_rows, rows)
+    trainer.accelerator.scaler._init_scale = 16.0
+    return {"head": update_by(trainer)["lm_head.weight"]}
+
+
+def test_the_heads_gradient_does_not_overflow_in_fp16():
+    assert_same_update(in_fp16, 2e-2)
+
+
+@on_gpu
+def offloaded(job):
+    fsdp = {"fsdp": True, "fsdp_config": {"version": 2, "cpu_offload": True}} if job.ours else {}
+    trainer = job.kind()(LLAMA.build(), job.arguments(max_steps=2, max_grad_norm=0.5, **fsdp), pad_rows, rows_of(4))
+    update = update_by(trainer)
+    assert logs(trainer)[0]["grad_norm"] > 0.5 and (trainer.model.lm_head.weight.device.type == "cpu") == job.ours
+    return update
+
+
+def test_cpu_offload_with_clipping():
+    assert_same_update(offloaded, 2e-3)
+
+
+@on_gpu
+def after_training(job, folder):
+    model = LLAMA.build()
+    average = torch.optim.swa_utils.AveragedModel(model).cuda()
+    callback = on(step_end=lambda state, control, model: average.update_parameters(model))
+    fit(job, model, callback, optim="adafactor", learning_rate=1e-3)
+    trainer = fit(job, with_lora(model), output_dir=folder / str(job.ours), save_strategy="steps", save_steps=2)
+    trainer.train(resume_from_checkpoint=True)
+    return weights(trainer.model.merge_and_unload()) | weights(average)
+
+
+def test_averaging_adafactor_adding_lora_resuming_and_merging(tmp_path):
+    assert_same_update(after_training, 2e-4, folder=tmp_path)

@@ -1,0 +1,137 @@
+"""`class X(ContextParallelTrainer, SomeTrlTrainer)` logs and learns what TRL's own trainer does on one process."""
+
+import datasets
+import peft
+import PIL.Image
+import pytest
+import tiny
+import torch
+import transformers
+import trl
+from harness import HeadWork, Job, arguments, both_ways, metrics, on_ranks, run, weights
+from tiny import turn
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+from zoo import FAMILIES
+
+from hf_cp_trainer import ContextParallelTrainer
+from hf_cp_trainer.loss.logits import evaluate as gathers
+
+
+def sft(job, way, evaluate):
+    rows = [{"messages": turn("user", i, 5 + i) + turn("assistant", -i, 9)} for i in range(8)]
+    name, processor, args = "llama", tiny.tokenizer(), {}
+    if way == "images":
+        name, processor = "llava", tiny.llava_processor()
+        rows = [row | {"images": [PIL.Image.new("RGB", (12, 12), (30 * i, 0, 99))]} for i, row in enumerate(rows)]
+    elif way == "packing":
+        args = {"packing": True, "max_length": 48}
+    args = job.arguments(kind=trl.SFTConfig, max_steps=2, gradient_accumulation_steps=1 + (way != "packing"), **args)
+    data = datasets.Dataset.from_list(rows)
+    trainer = job.kind(trl.SFTTrainer)(FAMILIES[name].build(), args, train_dataset=data, processing_class=processor)
+    assert trainer.args.packing == (way == "packing")
+    trainer.train()
+    if evaluate:
+        trainer.evaluate(trainer.train_dataset)
+    return metrics(trainer, *["num_tokens"] * (way == "packing" and not evaluate)), weights(trainer.model)
+
+
+@pytest.mark.parametrize(
+    ("way", "cp", "dp"), [("packing", 2, 1), ("packing", 2, 2), ("images", 3, 1), ("images", 2, 2)]
+)
+def test_sft(way, cp, dp):
+    assert "mean_token_accuracy" in both_ways(sft, cp, dp, way=way, evaluate=dp == 1)[0][0]
+
+
+def pairs():
+    answers = [{"chosen": turn("assistant", -i, 9), "rejected": turn("assistant", 3 * i, 4 + i)} for i in range(6)]
+    return datasets.Dataset.from_list([{"prompt": turn("user", i, 5 + i)} | x for i, x in enumerate(answers)])
+
+
+def dpo(job, way):
+    model, kwargs = FAMILIES["llama"].build(), {}
+    if "lora" in way:
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+    else:
+        kwargs["ref_model"] = FAMILIES["llama"].build(rms_norm_eps=0.01)
+    args = job.arguments(
+        kind=trl.DPOConfig, max_steps=3, precompute_ref_log_probs="precompute" in way, learning_rate=0.002
+    )
+    data = pairs()
+    trainer = job.kind(trl.DPOTrainer)(
+        model,
+        args=args,
+        train_dataset=data,
+        eval_dataset=data.select(range(4)),
+        processing_class=tiny.tokenizer(),
+        **kwargs,
+    )
+    seen = []
+    if way == "reference":
+        trainer.ref_model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+    trainer.train()
+    trainer.evaluate()
+    assert not (seen and job.ours) or max(seen) <= 14, "the reference model was not sharded"
+    return metrics(trainer), weights(trainer.model)
+
+
+@pytest.mark.parametrize(
+    ("way", "cp", "dp"), [("reference", 3, 1), ("precompute", 2, 2), ("lora", 2, 1), ("lora precompute", 2, 1)]
+)
+def test_dpo(way, cp, dp):
+    assert "rewards/margins" in both_ways(dpo, cp, dp, way=way)[0][0]
+
+
+def other(job, name):
+    model, data, kwargs = FAMILIES["llama"].build(), pairs(), {"processing_class": tiny.tokenizer()}
+    kind, config = (
+        (ORPOTrainer, ORPOConfig) if name == "ORPO" else (getattr(trl, name + x) for x in ("Trainer", "Config"))
+    )
+    if name in ("KTO", "DPO"):
+        kwargs["ref_model"] = FAMILIES["llama"].build(rms_norm_eps=0.01)
+    elif name == "Reward":
+        torch.manual_seed(0)
+        model = transformers.LlamaForSequenceClassification(FAMILIES["llama"].build(num_labels=1).config)
+    elif name == "SFT":
+        data = datasets.Dataset.from_list([{"messages": row["prompt"] + row["chosen"]} for row in data])
+    args = job.arguments(kind=config, max_steps=2, learning_rate=0.002)
+    trainer = job.kind(kind)(model, args=args, train_dataset=data, eval_dataset=data.select(range(4)), **kwargs)
+    with HeadWork() as work:
+        trainer.train()
+    trainer.evaluate()
+    assert not gathers._ANNOUNCED
+    return (metrics(trainer), weights(trainer.model)), work.tokens
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "ORPO", "Reward"])
+def test_each_trainer_equals_one_process_and_shares_the_heads_work(name):
+    ((want, alone),), ranks = run(1, other, Job(), name), run(2, other, Job(ours=True), name)
+    for got, _ in ranks:
+        torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-5, check_dtype=False)
+    if name not in ("Reward", "ORPO"):  # TRL's own head also runs each token once more in backward
+        assert 0 < sum(tokens for _, tokens in ranks) <= alone
+
+
+@on_ranks(2)
+def test_wrong_base_orders_and_rollout_workers_are_refused():
+    with pytest.raises(TypeError, match="List `ContextParallelTrainer` first"):
+        type("Long", (trl.SFTTrainer, ContextParallelTrainer), {})(FAMILIES["llama"].build())
+    looping = {"_inner_training_loop": None, "__module__": "trl.trainer.async_grpo_trainer"}
+    with pytest.raises(ValueError, match="AsyncTrainer takes its batches from rollout workers"):
+        type("Long", (ContextParallelTrainer, type("AsyncTrainer", (transformers.Trainer,), looping)), {})()
+
+
+@on_ranks(2)
+def test_a_reference_that_trl_loads_gets_no_device_map():
+    def create(path, **kwargs):
+        seen.append(kwargs["device_map"])
+        return FAMILIES["llama"].build()
+
+    seen, trl.trainer.dpo_trainer.create_model_from_path = [], create
+    Job(ours=True).kind(trl.DPOTrainer)(
+        FAMILIES["llama"].build(),
+        args=arguments(kind=trl.DPOConfig),
+        train_dataset=pairs(),
+        processing_class=tiny.tokenizer(),
+    )
+    assert seen == [None]

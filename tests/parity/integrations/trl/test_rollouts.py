@@ -1,0 +1,142 @@
+"""TRL's trainers that generate, against TRL's own on one process."""
+
+import datasets
+import peft
+import PIL.Image
+import pytest
+import tiny
+import torch
+import transformers
+import trl
+import vllm_server
+from accelerate import ParallelismConfig
+from harness import Job, both_ways, metrics, on_ranks, rank, run, weights, world_size
+from tiny import turn
+from zoo import FAMILIES, IMAGE
+
+from hf_cp_trainer.engine.fsdp import usable
+
+LLAMA = FAMILIES["llama"]
+
+
+def reward(completion_ids, **_):
+    return [sum(ids) % 7 / 7 for ids in completion_ids]
+
+
+def settings(job, name, rows=4, **changes):
+    """TRL's config refuses `cp_size`, so it is set afterwards, as a launcher would."""
+    groups = {} if name == "Distillation" else {"num_generations": 2}
+    defaults = {"max_steps": 2, "max_completion_length": 6, "learning_rate": 0.002, "parallelism_config": None}
+    args = job.arguments(rows, kind=getattr(trl, f"{name}Config"), **defaults | groups | changes)
+    args.parallelism_config = ParallelismConfig(cp_size=world_size() // job.dp) if job.ours else None
+    return args
+
+
+def make(job, name, args, model=None, processor=None, images=False, **kwargs):
+    rows = [{"prompt": turn("user", i, 5 + i)} for i in range(8)]
+    if images:
+        rows = [row | {"image": PIL.Image.new("RGB", (12, 12), (30 * i, 0, 99))} for i, row in enumerate(rows)]
+    data = datasets.Dataset.from_list(rows)
+    kwargs = kwargs if name == "Distillation" else {"reward_funcs": reward} | kwargs
+    return job.kind(getattr(trl, f"{name}Trainer"))(
+        model or LLAMA.build(), args=args, train_dataset=data, eval_dataset=data.select(range(4)),
+        processing_class=processor or tiny.tokenizer(), **kwargs,
+    )  # fmt: skip
+
+
+def lora():
+    return peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, lora_alpha=1)
+
+
+def fixed_rollouts(job, folder, adapters):
+    calls = []
+
+    def rollout(prompts, trainer):
+        calls.append(len(prompts))
+        ids = [trainer.processing_class.encode(prompt[0]["content"]) for prompt in prompts]
+        completions = [vllm_server.completion(prompt, number % 2) for number, prompt in enumerate(ids)]
+        return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None}
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)  # TRL loads the reference from there
+    args = settings(job, "GRPO", beta=0.1, num_iterations=2, max_steps=4, gradient_accumulation_steps=2)
+    trainer = make(job, "GRPO", args, model, rollout_func=rollout, peft_config=lora() if adapters else None)
+    trainer.train()
+    trainer.evaluate()
+    assert len(calls) == (4 if rank() % (world_size() // job.dp) == 0 else 0), calls
+    rewards = [log[key] for log in metrics(trainer) for key in ("reward", "reward_std", "eval_reward") if key in log]
+    return metrics(trainer) if job.dp == 1 else None, rewards, weights(trainer.model)
+
+
+@pytest.mark.parametrize(("cp", "dp", "adapters"), [(3, 1, False), (2, 2, False), (2, 1, True)])
+def test_grpo_on_fixed_rollouts(tmp_path, cp, dp, adapters):
+    LLAMA.build().save_pretrained(tmp_path)
+    (want,) = run(1, fixed_rollouts, Job(), tmp_path, adapters)
+    for got in run(cp * dp, fixed_rollouts, Job(dp, ours=True), tmp_path, adapters):
+        torch.testing.assert_close(got[dp - 1 :], want[dp - 1 :], rtol=2e-4, atol=2e-5)
+
+
+def sampling(job, name, way):
+    kwargs, changes = {}, {}
+    if way == "images":
+        kwargs = {"model": FAMILIES["llava"].build(), "processor": tiny.llava_processor(), "images": True}
+        changes = {"generation_kwargs": {"suppress_tokens": [IMAGE]}}
+    elif way == "teacher":
+        kwargs = {"teacher_model": FAMILIES["qwen3"].build()}
+    elif way == "reward model":
+        torch.manual_seed(0)
+        judge = transformers.LlamaForSequenceClassification(LLAMA.build(num_labels=1).config)
+        kwargs = {"reward_funcs": judge, "reward_processing_classes": tiny.tokenizer(), "peft_config": lora()}
+    elif way == "too large to gather":
+        usable.free_bytes = lambda _: 0
+    trainer = make(job, name, settings(job, name, **changes), **kwargs)
+    trainer.train()
+    return metrics(trainer), weights(trainer.model)
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [("GRPO", "images"), ("GRPO", "too large to gather"), ("RLOO", "reward model"), ("Distillation", "teacher")],
+)
+def test_with_real_sampling_a_group_draws_what_one_process_draws(name, way):
+    both_ways(sampling, name=name, way=way)
+
+
+@on_ranks(4)
+def test_replicas_that_sample_agree_within_their_groups():
+    job = Job(2, ours=True)
+    trainer = make(job, "RLOO", settings(job, "RLOO", beta=0.0, max_completion_length=30))
+    trainer.train()
+    every = trainer.accelerator.mesh.world.gather_objects((metrics(trainer), list(trainer._logs["advantages"])))
+    assert all(other == every[0] for other in every) and len(every[0][1]) == 4
+
+
+def with_a_server(job):
+    server = vllm_server.start()
+    args = settings(
+        job, "GRPO", use_vllm=True, vllm_mode="server", vllm_server_base_url=f"http://127.0.0.1:{server.server_port}"
+    )
+    trainer = make(job, "GRPO", args, peft_config=lora())
+    trainer.train()
+    return server.requests, server.weights, weights(trainer.model)
+
+
+def test_a_vllm_server_gets_one_processs_requests_and_weights():
+    (want,), (got, *others) = run(1, with_a_server, Job()), run(4, with_a_server, Job(2, ours=True))
+    assert got[0] == want[0] and [path for path, _ in want[0]].count("/v1/completions") == len(want[1]) == 2
+    torch.testing.assert_close(got[1:], want[1:], rtol=2e-4, atol=2e-5)
+    assert not any(requests for requests, *_ in others)
+
+
+@on_ranks(2)
+def test_what_is_not_supported_is_named_on_every_rank():
+    job = Job(ours=True)
+    mistakes = {
+        "colocate": {"use_vllm": True, "vllm_mode": "colocate"},
+        "continuous_batching": {"use_transformers_continuous_batching": True},
+        "generation batch has 1 rows": {"rows": 1},
+    }
+    for message, changes in mistakes.items():
+        with pytest.raises(ValueError, match=message):
+            make(job, "GRPO", settings(job, "GRPO", **changes))
+    with pytest.raises(ValueError, match="must return keys"):
+        make(job, "GRPO", settings(job, "GRPO"), rollout_func=lambda *_: {}).train()

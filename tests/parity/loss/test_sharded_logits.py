@@ -1,0 +1,306 @@
+"""Sharded logits against whole ones: seeded chains of operations, and what people do besides."""
+
+import random
+
+import pytest
+import torch
+from harness import assert_same_tensors, gradients, on_ranks, rank, text, with_lora
+from scenarios import make_engine, shard_weights
+from torch.nn import functional as F
+from zoo import FAMILIES, VOCAB
+
+from hf_cp_trainer import ContextParallelConfig
+from hf_cp_trainer.distributed import agreement
+from hf_cp_trainer.loss.logits import chunks, evaluate
+from hf_cp_trainer.loss.logits.tensor import ShardedLogits
+
+ROWS, LENGTH = 2, 23
+BATCH = {"input_ids": text(LENGTH, rows=ROWS)["input_ids"]}
+
+
+def axis(x):
+    return list(x.shape).index(VOCAB)
+
+
+def per_token(x, width=1):
+    return [width if size == VOCAB else size for size in x.shape]
+
+
+def classes(x, width=1):
+    return torch.randint(VOCAB, per_token(x, width))
+
+
+def last(x):
+    return x.movedim(axis(x), -1)
+
+
+def matrix(x):
+    return last(x).reshape(-1, VOCAB)
+
+
+def labels(x):
+    drawn = torch.randint(VOCAB, (len(matrix(x)),))
+    return drawn.masked_fill(torch.arange(len(drawn)) % 3 == 1, -100)
+
+
+def in_place(x, change):
+    x = x * 1
+    change(x)
+    return x
+
+
+# Each keeps the vocabulary axis. A chain applies the same ones to the teacher's logits.
+VIEWS = [
+    lambda x: last(x)[..., :-1, :] if last(x).shape[-2] > 2 else x,
+    lambda x: last(x)[..., 1:, :].contiguous() if last(x).shape[-2] > 2 else x,
+    lambda x: last(x).contiguous().view(-1, x.size(axis(x))),
+    lambda x: last(x).flatten(0, -2),
+    lambda x: x.transpose(-1, -2),
+    lambda x: x.permute(*torch.randperm(x.ndim).tolist()),
+    lambda x: x.unsqueeze(0),
+    lambda x: last(x)[(torch.arange(last(x).shape[:-1].numel()) % 3 != 1).view(last(x).shape[:-1])],
+    lambda x: matrix(x)[torch.randint(len(matrix(x)), (9,))],
+    lambda x: last(x)[0] if x.ndim > 2 else x[None],
+    lambda x: list(last(x))[-1] if x.ndim > 2 else x.mT,
+    lambda x: last(x).chunk(2, dim=-2)[0],
+    lambda x: torch.cat(last(x).split(2, -2)[::-1], -2),
+    lambda x: torch.stack([x, x], dim=-1),
+    lambda x: last(x).roll(-1, dims=-2).flip(0),
+    lambda x: F.pad(last(x), (0, 0, 0, 2), value=0.5),
+    lambda x: torch.masked_select(
+        matrix(x), (torch.arange(len(matrix(x))) % 2 == 0)[:, None].expand_as(matrix(x))
+    ).view(-1, VOCAB),
+]
+MAPS = [
+    lambda x, t: x.double().float() / 0.7,
+    lambda x, t: 1 - 2 * torch.tanh(x / 2),
+    lambda x, t: x.log_softmax(axis(x)),
+    lambda x, t: F.softmax(x, dim=axis(x), dtype=torch.float32) * 50,
+    lambda x, t: x * torch.rand(per_token(x)),
+    lambda x, t: last(x).add(torch.randn(VOCAB)).movedim(-1, axis(x)),
+    lambda x, t: x - x.max(axis(x), keepdim=True).values.detach(),
+    lambda x, t: x - x.logsumexp(axis(x), True),
+    lambda x, t: x + 0.3 * t,
+    lambda x, t: torch.where(x > t, x, 0.5 * x),
+    lambda x, t: x.masked_fill(torch.rand(per_token(x)) < 0.2, 0.1).clamp(min=-9),
+    lambda x, t: x + torch.randn(x.shape),
+    lambda x, t: x + torch.zeros_like(x).scatter_(axis(x), classes(x), 1.0),
+    lambda x, t: in_place(x, lambda y: y.div_(1.5)),
+    lambda x, t: in_place(x, lambda y: last(y)[..., :1, :].mul_(2)),
+    lambda x, t: in_place(x, lambda y: last(y).__setitem__((..., [3, 7]), -4.0)),
+]
+REDUCTIONS = [
+    lambda x, t: F.cross_entropy(matrix(x), labels(x)),
+    lambda x, t: F.cross_entropy(matrix(x), labels(x), torch.rand(VOCAB), label_smoothing=0.2),
+    lambda x, t: torch.nn.CrossEntropyLoss(reduction="none")(matrix(x).T[None], labels(x)[None]),
+    lambda x, t: F.cross_entropy(matrix(x), labels(x).clamp(min=0), ignore_index=0, reduction="sum"),
+    lambda x, t: F.cross_entropy(matrix(x), matrix(t).softmax(-1)),
+    lambda x, t: F.nll_loss(matrix(x).log_softmax(-1), labels(x)),
+    lambda x, t: x.log_softmax(axis(x)).gather(axis(x), classes(x)),
+    lambda x, t: torch.take_along_dim(x, classes(x, 3), axis(x)),
+    lambda x, t: matrix(x)[torch.arange(len(matrix(x))), labels(x).clamp(min=0)],
+    lambda x, t: last(x)[..., 5] + last(x)[..., [1, 9]].sum(-1) + last(x)[..., :50].mean(-1),
+    lambda x, t: torch.logsumexp(x, dim=axis(x)).square(),
+    lambda x, t: -(x.softmax(axis(x)) * x.log_softmax(axis(x))).sum(axis(x)),
+    lambda x, t: torch.distributions.Categorical(logits=last(x), validate_args=False).entropy(),
+    lambda x, t: x.topk(3, dim=axis(x)).values,
+    lambda x, t: (
+        x.gather(axis(x), t.topk(4, axis(x)).indices) * (x + torch.randn(x.shape)).argmax(axis(x), True) / VOCAB
+    ),
+    lambda x, t: F.kl_div(x.log_softmax(axis(x)), t.softmax(axis(x)), reduction="batchmean"),
+    lambda x, t: F.kl_div(t.log_softmax(axis(x)), x.log_softmax(axis(x)), reduction="none", log_target=True).sum(
+        axis(x)
+    ),
+    lambda x, t: F.mse_loss(x, t) + x.mean() + x.square().sum() / x.numel(),
+    lambda x, t: last(x).softmax(-1) @ torch.randn(VOCAB),
+]
+
+
+def chain(seed, x, teacher):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    for _ in range(rng.randint(1, 4)):
+        if rng.random() < 0.5:
+            view, state = rng.choice(VIEWS), torch.get_rng_state()
+            x = view(x)
+            torch.set_rng_state(state)
+            teacher = view(teacher)
+        else:
+            x = rng.choice(MAPS)(x, teacher)
+    result = REDUCTIONS[seed % len(REDUCTIONS)](x, teacher)
+    return result, (result * torch.rand(result.shape)).sum()
+
+
+def build(name="gemma2", lora=False, **config):
+    model = FAMILIES[name].build(num_hidden_layers=2, **config)
+    return with_lora(model, target_modules=["q_proj", "lm_head"]) if lora else model
+
+
+def sharded(model, **options):
+    engine = make_engine(fsdp=True, config=ContextParallelConfig(loss_chunk_tokens=5, **options))
+    shard_weights(engine, model, head_is_called=False)
+    return engine
+
+
+def compare(loss_of, gathers=(), seeds=(0,), make=build):
+    """`loss_of(seed, logits, the teacher's)` returns a result to compare, and a loss."""
+    model, plain, teacher = make(), make(), build("qwen3").requires_grad_(False)
+    engine, chunks.WIDE_ELEMENTS = sharded(model), 3 * VOCAB
+    for seed in seeds:
+        results = []
+        for student in (plain, model):
+            student.zero_grad()
+            with engine.step(model, teacher) if student is model else torch.enable_grad():
+                result, loss = loss_of(seed, student(**BATCH).logits, teacher(**BATCH).logits)
+                loss.backward()
+            results.append((result, gradients(student)))
+        torch.testing.assert_close(results[1][0], results[0][0], rtol=1e-4, atol=1e-4, msg=lambda x: f"{seed}: {x}")  # noqa: B023
+        if any(x.any() for x in results[0][1].values()):
+            assert_same_tensors(results[1][1], results[0][1])
+        assert evaluate._ANNOUNCED == set(gathers), (seed, evaluate._ANNOUNCED)
+
+
+@pytest.mark.parametrize(
+    ("cp", "lora", "seeds"),
+    [(3, False, range(80)), (2, True, range(80, 140)), pytest.param(2, False, range(140, 900), marks=pytest.mark.full)],
+)
+@on_ranks()
+def test_chains_of_operations_give_the_values_and_gradients_of_whole_logits(cp, lora, seeds):
+    compare(chain, seeds=seeds, make=lambda: build(lora=lora))
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.square().mean()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2 * ctx.saved_tensors[0] / ctx.saved_tensors[0].numel()
+
+
+def changed_through_a_view(x, t):
+    x = x * 1
+    x[:, 1:].mul_(torch.linspace(1, 2, LENGTH - 1)[:, None])
+    x[0] = torch.linspace(0, 1, VOCAB)
+    return x.logsumexp(-1).sum()
+
+
+def with_its_gradient_kept(x, t):
+    x.register_hook(lambda grad: 3 * grad)
+    return x.logsumexp(-1).sum()
+
+
+OTHERS = {
+    "sort": lambda x, t: x.sort(-1).values[..., -3:].sum(),
+    "mean": lambda x, t: x.mean(1).square().sum(),
+    "einsum": lambda x, t: torch.einsum("btv,btv->", x, t),
+    "Square": lambda x, t: Square.apply(x[:, :-1]),
+    "mul": changed_through_a_view,
+    "register_hook": with_its_gradient_kept,
+}
+
+
+@on_ranks(2)
+def test_any_other_operation_gathers_and_says_so_once():
+    messages = []
+    evaluate.warn_once = messages.append
+    for count, (name, operation) in enumerate(OTHERS.items(), 1):
+        compare(lambda _, x, t, operation=operation: (operation(x, t),) * 2, list(OTHERS)[:count], seeds=(0, 1))
+        assert len(messages) == count and f"`{name}`" in messages[-1]
+    assert f"{ROWS * LENGTH * VOCAB * 4:,} bytes" in messages[0]
+
+
+@on_ranks(2)
+def test_logits_that_cannot_fit_are_named_on_every_rank():
+    evaluate.free_bytes = lambda _: 1000 if rank() else 2**40
+    with pytest.raises(ValueError, match="`sort` needs the whole logits"):
+        compare(lambda _, x, t: (OTHERS["sort"](x, t),) * 2)
+
+
+@on_ranks(3)
+def test_ranks_without_a_token_and_a_teacher_whose_tokens_lie_elsewhere():
+    def loss_of(seed, x, t):
+        nothing = F.cross_entropy(x[0], torch.full((LENGTH,), -100), reduction="sum") + x[:, :0].sum()
+        return (nothing + x[:, -1].logsumexp(-1).sum() + F.mse_loss(x[:, :12], t[:, 11:]),) * 2
+
+    compare(loss_of)
+
+
+@on_ranks(2)
+def test_a_learned_temperature_outside_the_model_gets_its_whole_gradient():
+    def loss_of(seed, x, t):
+        temperature = torch.tensor(2.0, requires_grad=True)
+        loss = (x / temperature).logsumexp(-1).sum()
+        return torch.autograd.grad(loss, temperature, retain_graph=True)[0], loss
+
+    compare(loss_of)
+
+
+@pytest.mark.parametrize("spelling", ["call", "linear", "matmul"])
+@on_ranks(2)
+def test_a_head_that_the_loss_applies_itself(spelling):
+    def loss_of(model):
+        hidden, weight = model.model(**BATCH).last_hidden_state[:, :-1] * 0.5, model.lm_head.weight
+        heads = {"call": model.lm_head, "linear": lambda x: F.linear(x, weight), "matmul": lambda x: x @ weight.T}
+        return heads[spelling](hidden).logsumexp(-1).sum() + hidden.mean(1).square().sum()
+
+    model, plain = build("llama", tie_word_embeddings=True), build("llama", tie_word_embeddings=True)
+    loss_of(plain).backward()
+    with sharded(model).step(model):
+        loss_of(model).backward()
+    assert_same_tensors(gradients(model), gradients(plain))
+    assert not evaluate._ANNOUNCED
+
+
+@on_ranks(2)
+def test_logits_are_those_of_the_call_whenever_they_are_read():
+    """The adapters are switched back on, and the optimizer steps, before they are."""
+    results = []
+    for is_sharded in (False, True):
+        model = build("llama", lora=True)
+        engine = sharded(model) if is_sharded else None
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+        with engine.step(model) if engine else torch.enable_grad():
+            with torch.no_grad(), model.disable_adapter():
+                base = model(**BATCH).logits
+            logits = model(**BATCH).logits
+        F.mse_loss(logits, base).backward()
+        optimizer.step()
+        results.append((logits.amax(-1), base.amax(-1), model(**BATCH).logits.amax(-1)))
+    torch.testing.assert_close(*results)
+    assert not torch.allclose(results[0][0], results[0][2])
+
+
+@on_ranks(2)
+def test_the_heads_dropout_draws_one_mask_for_all_uses():
+    model = with_lora(build("llama"), target_modules=["lm_head"], lora_dropout=0.5, lora_alpha=40)
+    with sharded(model).step(model):
+        logits, again = (model(**BATCH).logits for _ in range(2))
+        torch.testing.assert_close(logits.amax(-1)[:, 3:], logits[:, 3:].max(-1).values)
+        assert not torch.allclose(logits.amax(-1), again.amax(-1))
+
+
+@on_ranks(2)
+def test_a_use_on_one_rank_or_of_other_tokens_is_named():
+    model, agreement.PATIENCE = build(), 0.5
+    with sharded(model).step(model):
+        logits = model(**BATCH).logits
+        if rank() == 0:
+            assert f"{logits}" == f"ShardedLogits(size={(ROWS, LENGTH, VOCAB)}, dtype=torch.float32)"
+            with pytest.raises(ValueError, match="every rank of a CP group must"):
+                logits.argmax(-1)
+        torch.distributed.barrier()
+        agreement.PATIENCE = 60
+        with pytest.raises(ValueError, match="different tokens"):
+            logits[:, rank()].argmax(-1)
+
+
+@on_ranks(2)
+def test_shard_logits_false_gives_ordinary_tensors():
+    model = build()
+    with sharded(model, shard_logits=False).step(model):
+        logits = model(**BATCH).logits
+    assert not isinstance(logits, ShardedLogits)
+    torch.testing.assert_close(logits, build()(**BATCH).logits)
