@@ -28,6 +28,6 @@ setup(
         "trl": ["trl>=1.20,<1.21"],
         "transformer-engine": ["transformer-engine[pytorch]>=2.21,<3"],
         "examples": EXAMPLES,
-        "test": [*EXAMPLES, "trl>=1.20,<1.21", "liger-kernel>=0.8.7,<0.9", "pytest"],
+        "test": [*EXAMPLES, "trl>=1.20,<1.21", "liger-kernel>=0.8.7,<0.9", "requests", "pytest"],
     },
 )

@@ -41,7 +41,8 @@ def preferring(job, folder, way):
     args = job.arguments(kind=config, max_steps=2, **precompute)
     trainer = job.kind(kind)(
         transformers.AutoModelForCausalLM.from_pretrained(folder), args=args, train_dataset=data,
-        processing_class=tiny.tokenizer(), peft_config=peft.LoraConfig(target_modules="all-linear") if precompute else None,
+        processing_class=tiny.tokenizer(),
+        peft_config=peft.LoraConfig(target_modules="all-linear") if precompute else None,
     )  # fmt: skip
     return update_by(trainer)
 

@@ -70,7 +70,8 @@ def arguments(dp=1, kind=transformers.TrainingArguments, **changes):
         "output_dir": "out", "max_steps": 1, "optim": "sgd", "learning_rate": 0.01, "lr_scheduler_type": "constant",
         "max_grad_norm": 1e9, "per_device_train_batch_size": 1, "train_sampling_strategy": "sequential",
         "logging_steps": 1, "logging_nan_inf_filter": False, "save_strategy": "no", "report_to": [], "bf16": False,
-        "disable_tqdm": True, "remove_unused_columns": False, "use_cpu": not os.environ.get("CUDA_VISIBLE_DEVICES"), "dataloader_pin_memory": False,
+        "disable_tqdm": True, "remove_unused_columns": False, "dataloader_pin_memory": False,
+        "use_cpu": not os.environ.get("CUDA_VISIBLE_DEVICES"),
     }  # fmt: skip
     if world_size() > 1:
         defaults["parallelism_config"] = ParallelismConfig(cp_size=world_size() // dp, dp_shard_size=dp)
