@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch.distributed.fsdp
@@ -50,11 +50,43 @@ def fsdp_pre_forward_wrapped(unit: nn.Module, around: Callable[..., Any]) -> Ite
         unit._forward_pre_hooks.update(own)
 
 
-def _parameters_of(model: nn.Module) -> Iterator[Any]:
-    """FSDP2's own record of each parameter."""
-    states = dict.fromkeys(module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
-    for state in states:
-        yield from state._fsdp_param_group.fsdp_params if state._fsdp_param_group else ()
+def _groups_of(model: nn.Module) -> list[Any]:
+    """FSDP2's own record of each unit that has parameters."""
+    states = (module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
+    return list(dict.fromkeys(filter(None, (state._fsdp_param_group for state in states))))
+
+
+def _parameters_of(model: nn.Module) -> list[Any]:
+    return [record for group in _groups_of(model) for record in group.fsdp_params]
+
+
+@contextmanager
+def freezing_followed(model: nn.Module) -> Iterator[None]:
+    """Let `requires_grad` change at any time, as `disable_adapter()` changes it.
+
+    FSDP2 forgets a change to gathered weights, and takes the gradients' type from what learns in its first call.
+    """
+
+    def follow(group: Any) -> None:
+        for record in group.fsdp_params if group.is_unsharded else ():
+            if record.sharded_param.requires_grad != record.unsharded_param.requires_grad:
+                record.sharded_param.requires_grad_(record.unsharded_param.requires_grad)
+
+    def to_sharded(group: Any, stock: Callable[[], None]) -> None:
+        follow(group)
+        stock()
+
+    def post_backward(group: Any, stock: Callable[..., None], *args: Any) -> None:
+        if group._orig_dtype is None:
+            follow(group)
+            group._init_mp_dtypes()
+        stock(*args)
+
+    with ExitStack() as stack:
+        for group in _groups_of(model):
+            stack.enter_context(patched(group, "_to_sharded", partial(to_sharded, group, group._to_sharded)))
+            stack.enter_context(patched(group, "post_backward", partial(post_backward, group, group.post_backward)))
+        yield
 
 
 def discard_unreduced_gradients(model: nn.Module, only: Container[Tensor] | None = None) -> None:
@@ -153,12 +185,11 @@ def all_units_gathered(root: Any) -> Iterator[None]:
     """Keep every weight gathered, so that any one rank can run the model on its own."""
     root._get_fsdp_state()._lazy_init()
     units = [module for module in root.modules() if isinstance(module, FSDPModule)]
-    groups = {unit._get_fsdp_state()._fsdp_param_group for unit in units} - {None}
     with ExitStack() as stack:
         for unit in units:
             unit.unshard()
             stack.callback(unit.reshard)
-        for group in groups:
+        for group in _groups_of(root):
             for name in ("reshard", "_record_post_forward"):
                 stack.enter_context(patched(group, name, lambda: None))
         yield

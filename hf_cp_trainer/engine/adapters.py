@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch import nn
 
+from hf_cp_trainer.compat.fsdp import freezing_followed
 from hf_cp_trainer.engine.fsdp.gradients import gradients_completed, zero_grad_clearing_all
 from hf_cp_trainer.engine.fsdp.units import inputs_unrounded
 from hf_cp_trainer.engine.fsdp.usable import (
@@ -120,6 +121,11 @@ FSDP_ADAPTERS: list[Adapter["ShardedModel"]] = [
         "Gathers the root's weights for `generate()`",
         lambda model: generation_gathered(model.parts.model),
         lambda model: hasattr(model.parts.model, "generate"),
+    ),
+    Adapter(
+        "freezing",
+        "Lets weights be frozen and unfrozen at any time",
+        lambda model: freezing_followed(model.parts.model),
     ),
     Adapter(
         "zero_grad",

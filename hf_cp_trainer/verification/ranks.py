@@ -85,8 +85,8 @@ def _main(function: Callable[[], Any], rank: int, size: int, folder: str, timeou
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     try:
         if size > 1:
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-            os.environ.update(MASTER_ADDR="127.0.0.1")
+            os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+            os.environ.update(LOCAL_RANK="0" if gpu else str(rank), MASTER_ADDR="127.0.0.1")
             limit = datetime.timedelta(seconds=timeout)
             dist.init_process_group("nccl" if gpu else "gloo", f"file://{folder}/store", limit, size, rank)
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function()))

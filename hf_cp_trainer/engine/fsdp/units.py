@@ -96,8 +96,8 @@ def inside_root(root: nn.Module, module: nn.Module, run: Callable[[], Any]) -> A
     """Run `module`'s work. FSDP2 must see every call begin at the root, which also holds the towers' weights."""
     if module is root or not isinstance(root, FSDPModule) or in_fsdp_forward(root):
         return run()
-    with patched(root, "forward", run), hooks_filtered(root, forward_hooks(root), is_fsdp_code):
-        return call_with_hooks(root)
+    with patched(root, "forward", lambda _: run()), hooks_filtered(root, forward_hooks(root), is_fsdp_code):
+        return call_with_hooks(root, None)  # on a GPU, torch 2.11 fails on a call with no argument
 
 
 def _sharing_weights(model: nn.Module) -> set[nn.Module]:

@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 from harness import (
+    Job,
     assert_same_step,
     assert_same_tensors,
     check,
@@ -74,3 +75,20 @@ def test_trainable_tokens(tied):
         return with_lora(model, trainable_token_indices=list(range(100, 160)))
 
     check(build, [LLAMA.batch(0, 61)])
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@on_ranks(2)
+def test_adapters_that_are_disabled_for_the_very_first_call_go_on_learning(bf16):
+    class Own(Job(ours=True).kind()):
+        def compute_loss(self, model, inputs, **_):
+            if self.state.global_step == 0:
+                with torch.no_grad(), model.disable_adapter():
+                    model(**inputs)
+            return model(**inputs).loss
+
+    def step(**kwargs):
+        model = with_lora(LLAMA.build().to(torch.bfloat16 if bf16 else None), target_modules=["q_proj", "lm_head"])
+        return train_step(model, [text(30)], args={"bf16": bf16, "max_steps": 2}, **kwargs)
+
+    assert_same_step(step(kind=Own), step())
