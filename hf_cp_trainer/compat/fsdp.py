@@ -167,7 +167,8 @@ def whole_tensor(x: Any) -> Tensor:
     """Gather a sharded tensor, also one that was moved to the host."""
     if not isinstance(x, DTensor):
         return x
-    return x.to(x.device_mesh.device_type).full_tensor().to(x.device)
+    on_mesh: Any = x.to(x.device_mesh.device_type)
+    return on_mesh.full_tensor().to(x.device)
 
 
 def weight_shards(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:

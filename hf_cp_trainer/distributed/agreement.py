@@ -59,7 +59,7 @@ def together(group: Group) -> Iterator[None]:
 
 def expect_every_rank(group: Group, rule: str, remedy: str = "") -> None:
     """Before a collective that scripts often run on the first rank alone: raise there, and do not hang."""
-    if group.size == 1 or (store := job_store()) is None:
+    if group.handle is None or group.size == 1 or (store := job_store()) is None:
         return
     key = f"hf_cp_trainer/waiting/{dist.get_global_rank(group.handle, 0)}/{group.size}"
     if group.rank:

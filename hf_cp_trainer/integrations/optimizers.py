@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -30,7 +29,6 @@ def adapt_optimizer(optimizer: Optimizer) -> None:
         optimizer.__class__ = _on_whole_weights(type(optimizer))
 
 
-@cache
 def _on_whole_weights(kind: Any) -> Any:
     """Factored statistics are means over a weight's rows and columns. They are small, so every rank keeps them all."""
     if hasattr(kind, "steps_whole_weights"):

@@ -168,7 +168,7 @@ def _unload(model: nn.Module, tuner: nn.Module, name: str, /, *args: Any, **kwar
 def running_alone_if_it_fits(model: Any, world: Group, dtype: torch.dtype | None) -> Iterator[bool]:
     """Gather all the weights, if they leave half of the free memory. Yield whether a rank can now generate alone."""
     size = sum(x.numel() * (dtype or x.dtype).itemsize for x in model.parameters())
-    if not isinstance(model, FSDPModule) or not world.all_true(2 * size <= free_bytes(world.device)):
+    if not is_sharded(model) or not world.all_true(2 * size <= free_bytes(world.device)):
         yield not is_sharded(model)
         return
     with all_units_gathered(model), patched(model, "generate", partial(model.generate, synced_gpus=False)):

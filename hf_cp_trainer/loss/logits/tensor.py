@@ -51,7 +51,7 @@ class ShardedLogits(Tensor):
                 self._whole = lazy.node, tensor.view(lazy.folded) if lazy.folded else tensor
         return self._whole[1]
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"ShardedLogits(size={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
@@ -152,7 +152,7 @@ def _view(name: str, func: Any, x: Lazy | None, args: tuple, kwargs: Inputs) -> 
         return NotImplemented
     if name in views.PERMUTES:
         return views.rearrange(x, lambda tokens: func(tokens, *args[1:], **kwargs))
-    if name == "index_select" and kwargs.get("dim", args[1:2] and args[1]) % x.ndim == x.axis:
+    if name == "index_select" and (kwargs["dim"] if "dim" in kwargs else args[1]) % x.ndim == x.axis:
         return NotImplemented
     if name in views.ALONG_TOKENS:
         return views.along_tokens(name, func, *args, **kwargs)
