@@ -50,6 +50,11 @@ def on_ranks(size=None):
     return decorate
 
 
+def repeat(*values):
+    """A case that repeats a kind of check which the default run has already, and so runs only with `-m full`."""
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def on_gpu(function):
     """Make `run` start this function's ranks on the GPU."""
     function.on_gpu = True

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 import yaml
-from harness import on_ranks, pack, weights
+from harness import on_ranks, pack, repeat, weights
 from zoo import FAMILIES
 
 import hf_cp_trainer
@@ -43,13 +43,14 @@ def test_packed_mrope_whatever_the_medias_keys_are_called():
     assert (status, report["media"]) == (0, ["image"]), report
 
 
+@pytest.mark.full
 @on_ranks(1)
 def test_an_audio_models_own_padding_mask_reaches_it():
     status, report = command(transformers.OmniASRConfig(), "verify model --json")
     assert (status, report["media"]) == (0, ["audio"]), report
 
 
-@pytest.mark.parametrize(("name", "media"), [("llava", ["image"]), ("qwen2_audio", ["audio"])])
+@pytest.mark.parametrize(("name", "media"), [repeat("llava", ["image"]), ("qwen2_audio", ["audio"])])
 @on_ranks(1)
 def test_verify_shows_media_to_a_config_that_is_small_already(name, media):
     assert make_sample(small_model(FAMILIES[name].build().config)).media == media

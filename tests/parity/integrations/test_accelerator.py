@@ -17,6 +17,7 @@ from harness import (
     pad_rows,
     plain_step,
     rank,
+    repeat,
     rows_of,
     text,
     weights,
@@ -85,8 +86,10 @@ def train(job, name, lora=False, backward_inside=True):
     return epoch(*prepared(job, name, lora), backward_inside)
 
 
-@pytest.mark.parametrize(("name", "lora"), [("qwen3_5", False), ("llava", True)])
-@pytest.mark.parametrize(("cp", "dp"), [(3, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("name", "lora", "cp", "dp"),
+    [("qwen3_5", False, 3, 1), ("llava", True, 2, 2), repeat("qwen3_5", False, 2, 2), repeat("llava", True, 3, 1)],
+)
 def test_the_loop_with_media_hybrids_lora_accumulation_clipping_and_a_schedule(name, lora, cp, dp):
     history, _ = both_ways(train, cp, dp, name=name, lora=lora)
     assert [rates for _, rates in history] == [[1e-3], [0.75e-3]]
@@ -131,7 +134,7 @@ def evaluate(job, stream):
     return [torch.cat(parts) for parts in zip(*found, strict=True)]
 
 
-@pytest.mark.parametrize(("cp", "dp", "stream"), [(3, 1, False), (2, 2, False), (2, 2, True)])
+@pytest.mark.parametrize(("cp", "dp", "stream"), [(3, 1, False), repeat(2, 2, False), (2, 2, True)])
 def test_evaluation_returns_each_row_once(cp, dp, stream):
     assert len(both_ways(evaluate, cp, dp, stream=stream)[0]) == 7
 

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 import transformers
-from harness import Job, both_ways, fit, on_ranks, outcome, rank, with_lora
+from harness import Job, both_ways, fit, on_ranks, outcome, rank, repeat, with_lora
 from safetensors.torch import load_file
 from zoo import FAMILIES
 
@@ -32,7 +32,7 @@ def saving(job, folder, name, lora):
     return [load_file(file) for file in sorted(folder.glob("*/*.safetensors"))]
 
 
-@pytest.mark.parametrize(("name", "lora"), [("qwen2_5_vl", False), ("qwen3_moe", False), ("llama", True)])
+@pytest.mark.parametrize(("name", "lora"), [("qwen2_5_vl", False), repeat("qwen3_moe", False), ("llama", True)])
 def test_weights_are_saved_under_trainers_names(tmp_path, name, lora):
     assert len(both_ways(saving, folder=tmp_path, name=name, lora=lora)) == 2
 

@@ -19,6 +19,7 @@ from harness import (
     outcome,
     plain_step,
     rank,
+    repeat,
     rows_of,
     text,
     train_step,
@@ -149,9 +150,9 @@ def asking_on_one_rank(job, event, flag, folder):
         ("substep_end", "should_training_stop"),
         ("log", "should_evaluate"),
         ("evaluate", "should_save"),
-        pytest.param("step_end", "should_save", marks=pytest.mark.full),
-        pytest.param("step_begin", "should_epoch_stop", marks=pytest.mark.full),
-        pytest.param("evaluate", "should_training_stop", marks=pytest.mark.full),
+        repeat("step_end", "should_save"),
+        repeat("step_begin", "should_epoch_stop"),
+        repeat("evaluate", "should_training_stop"),
     ],
 )
 def test_what_one_rank_asks_for_happens_on_all(tmp_path, event, flag):

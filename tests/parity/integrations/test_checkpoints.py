@@ -15,6 +15,7 @@ from harness import (
     on,
     on_ranks,
     pad_rows,
+    repeat,
     rows_of,
     run,
     text,
@@ -61,8 +62,9 @@ def assert_resumes(folder, first, second, steps=(2, 4), **kwargs):
     return want
 
 
-@pytest.mark.parametrize("state_dict", ["FULL", "SHARDED"])
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(
+    ("lora", "state_dict"), [(True, "FULL"), (False, "SHARDED"), repeat(False, "FULL"), repeat(True, "SHARDED")]
+)
 def test_resume_in_a_second_epoch_and_load_in_one_process(tmp_path, lora, state_dict):
     want = assert_resumes(tmp_path, 2, 2, (4, 6), lora=lora, state_dict=state_dict)
     if lora:
@@ -76,13 +78,13 @@ def test_resume_in_a_second_epoch_and_load_in_one_process(tmp_path, lora, state_
 @pytest.mark.parametrize(
     ("first", "second", "lora", "state_dict"),
     [
-        (2, 3, False, "FULL"),
+        repeat(2, 3, False, "FULL"),
         (2, 3, True, "SHARDED"),
         (2, 1, False, "SHARDED"),
-        (2, 1, True, "FULL"),
-        (2, 1, True, "SHARDED"),
+        repeat(2, 1, True, "FULL"),
+        repeat(2, 1, True, "SHARDED"),
         (1, 2, False, "FULL"),
-        (1, 2, True, "FULL"),
+        repeat(1, 2, True, "FULL"),
     ],
 )
 def test_resume_at_another_cp_size(tmp_path, first, second, lora, state_dict):

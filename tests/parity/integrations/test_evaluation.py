@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import both_ways, logs, make_trainer, on_ranks, pad_rows, rows_of, text, weights
+from harness import both_ways, logs, make_trainer, on_ranks, pad_rows, repeat, rows_of, text, weights
 from zoo import FAMILIES
 
 
@@ -30,7 +30,7 @@ def predict_seven_rows(job, trained):
     )
 
 
-@pytest.mark.parametrize(("dp", "trained"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(("dp", "trained"), [(1, False), repeat(2, False), (2, True)])
 def test_seven_rows_give_seven_predictions(dp, trained):
     assert both_ways(predict_seven_rows, dp=dp, trained=trained)[-1]["eval_rows"] == 7
 
@@ -59,7 +59,7 @@ def one_epoch(job, name="llama", **args):
     return trainer.state.global_step, round(throughput), logs(trainer), weights(trainer.model)
 
 
-@pytest.mark.parametrize(("cp", "dp"), [(2, 2), (3, 1)])
+@pytest.mark.parametrize(("cp", "dp"), [(2, 2), repeat(3, 1)])
 def test_steps_tokens_loss_norm_and_clipping(cp, dp):
     steps, rows_a_step, history, _ = both_ways(one_epoch, cp, dp)
     assert (steps, rows_a_step) == (4, 4) and history[0]["grad_norm"] > 0.5
@@ -74,7 +74,7 @@ def test_two_steps_of_31_tokens_are_62():
     assert trainer.state.num_input_tokens_seen == 62
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_vl", "qwen2_audio"])
+@pytest.mark.parametrize("name", [repeat("llama"), "qwen3_vl", "qwen2_audio"])
 @on_ranks(2)
 def test_a_step_without_labelled_tokens_leaves_the_weights_finite(name):
     model, batch = FAMILIES[name].build(), FAMILIES[name].batch(0, 61)

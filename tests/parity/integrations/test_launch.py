@@ -57,6 +57,7 @@ def test_train_with_packing_learns_and_its_adapter_loads(tmp_path):
     assert all(x.any() for name, x in model.named_parameters() if "lora_B" in name)
 
 
+@pytest.mark.full
 def test_tiny_nemotron_omni_on_images_video_audio_and_text(tmp_path):
     rows = write_rows(tmp_path, *[*write_media(tmp_path).values(), "w20"] * 2)
     options = ["--tiny", "--dataset", rows, "--output_dir", tmp_path, "--video_frames", 4]
@@ -64,7 +65,8 @@ def test_tiny_nemotron_omni_on_images_video_audio_and_text(tmp_path):
     assert after < before
 
 
-@pytest.mark.parametrize("script", ["trl_sft.py", pytest.param("trl_dpo.py", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("script", ["trl_sft.py", "trl_dpo.py"])
 def test_trl_examples(tmp_path, script):
     FAMILIES["llama"].build().save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
@@ -72,6 +74,7 @@ def test_trl_examples(tmp_path, script):
     assert (tmp_path / "out/adapter_model.safetensors").exists()
 
 
+@pytest.mark.full
 def test_the_accelerate_loop_learns_and_its_model_loads(tmp_path):
     FAMILIES["llama"].build().save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
@@ -153,14 +156,10 @@ def changed(folder, name, **changes):
     return folder / name
 
 
-def test_a_killed_rank_ends_the_job_and_the_last_checkpoint_resumes(tmp_path):
+def test_a_killed_rank_ends_the_job_and_the_resumed_one_exits_cleanly_after_a_last_collective(tmp_path):
     finish(start(script(tmp_path), "die"), succeeds=False, timeout=150)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
-    assert_trained(finish(start(script(tmp_path), "resume")))
-
-
-def test_a_job_that_ends_on_a_collective_exits_cleanly(tmp_path):
-    assert_trained(finish(start(script(tmp_path), "late")))
+    assert_trained(finish(start(script(tmp_path), "resume", "late")))
 
 
 def test_two_nodes_over_loopback(tmp_path):

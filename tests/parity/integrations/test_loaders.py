@@ -14,6 +14,7 @@ from harness import (
     pad_rows,
     plain_step,
     rank,
+    repeat,
     rows_of,
     text,
     train_step,
@@ -49,8 +50,14 @@ def train(job, source, dispatch, workers=0):
     return [log["loss"] for log in logs(trainer)[:-1]], weights(trainer.model), labels
 
 
-@pytest.mark.parametrize("dispatch", [None, True, False])
-@pytest.mark.parametrize("source", ["list", "iterable", "streaming"])
+@pytest.mark.parametrize(
+    ("source", "dispatch"),
+    [
+        *[("list", None), ("list", True), ("iterable", None), ("streaming", False)],
+        *[repeat("list", False), repeat("iterable", True), repeat("iterable", False)],
+        *[repeat("streaming", None), repeat("streaming", True)],
+    ],
+)
 def test_sources_and_dispatch(source, dispatch):
     both_ways(train, dp=2, source=source, dispatch=dispatch)
 

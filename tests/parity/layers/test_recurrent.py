@@ -5,7 +5,19 @@ import sys
 import pytest
 import torch
 import transformers
-from harness import assert_same_step, check, make_trainer, on_ranks, pack, plain_step, run, text, train_step, with_lora
+from harness import (
+    assert_same_step,
+    check,
+    make_trainer,
+    on_ranks,
+    pack,
+    plain_step,
+    repeat,
+    run,
+    text,
+    train_step,
+    with_lora,
+)
 from zoo import FAMILIES, Family
 
 SMALL = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "use_cache": False, "pad_token_id": 0}
@@ -46,7 +58,7 @@ def nemotron(container, attention):
     return with_lora(model)
 
 
-@pytest.mark.parametrize("cp", [1, 2])
+@pytest.mark.parametrize("cp", [repeat(1), 2])
 @pytest.mark.parametrize(
     "container", ["model.layers", "backbone.layers", "ModuleDict", "backbone ModuleDict", "wrapper"]
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from accelerate import ParallelismConfig
-from harness import assert_same_step, check, make_trainer, on_ranks, pack, plain_step, run, text, train_step
+from harness import assert_same_step, check, make_trainer, on_ranks, pack, plain_step, repeat, run, text, train_step
 from scenarios import check_scenario
 from transformers.distributed import DistributedConfig
 from zoo import FAMILIES
@@ -19,7 +19,7 @@ from hf_cp_trainer.sequence.zigzag import Zigzag
 
 
 @pytest.mark.parametrize("movement", ["alltoall", "allgather"])
-@pytest.mark.parametrize("cp", [3, pytest.param(2, marks=pytest.mark.full), pytest.param(4, marks=pytest.mark.full)])
+@pytest.mark.parametrize("cp", [3, repeat(2), repeat(4)])
 @on_ranks()
 def test_ring(cp, movement):
     os.environ["PARALLELISM_CONFIG_CP_COMM_STRATEGY"] = movement
@@ -27,7 +27,7 @@ def test_ring(cp, movement):
         check_scenario(name, scenario, options={"strategy": "ring"})
 
 
-@pytest.mark.parametrize(("cp", "node", "split"), [(4, 2, (2, 2)), pytest.param(8, 8, (4, 2), marks=pytest.mark.full)])
+@pytest.mark.parametrize(("cp", "node", "split"), [(4, 2, (2, 2)), repeat(8, 8, (4, 2))])
 @on_ranks()
 def test_auto_adds_a_ring_across_nodes_or_past_the_head_count(cp, node, split):
     os.environ["LOCAL_WORLD_SIZE"] = str(node)
@@ -99,10 +99,10 @@ def sharded_at_load(folder, name, sizes, dp):
     [
         ("llama", {"tp_size": 2, "fsdp_size": 2}, 1),
         ("qwen3_moe", {"ep_size": 2, "fsdp_size": 2}, 1),
-        ("qwen3_moe", {"ep_size": 4, "fsdp_size": 4}, 2),
-        ("qwen3_moe", {"tp_size": 2, "ep_size": 2, "fsdp_size": 2}, 1),
+        repeat("qwen3_moe", {"ep_size": 4, "fsdp_size": 4}, 2),
+        repeat("qwen3_moe", {"tp_size": 2, "ep_size": 2, "fsdp_size": 2}, 1),
         ("qwen3", {"tp_size": 2, "fsdp_size": 1}, 1),
-        ("qwen3_vl", {"tp_size": 2, "fsdp_size": 2}, 1),
+        repeat("qwen3_vl", {"tp_size": 2, "fsdp_size": 2}, 1),
     ],
 )
 def test_tensor_and_expert_parallelism(tmp_path, name, sizes, dp):

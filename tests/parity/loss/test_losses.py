@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
-from harness import Job, both_ways, check, fit, logs, on_ranks, outcome, pad_rows, rows_of, text, weights
+from harness import Job, both_ways, check, fit, logs, on_ranks, outcome, pad_rows, repeat, rows_of, text, weights
 from torch.nn import functional as F
 from zoo import FAMILIES
 
@@ -62,7 +62,7 @@ def train(job, way):
 @pytest.mark.parametrize(
     "way", ["compute_loss_func", "label smoothing", "calls super", "hidden states", "classification"]
 )
-@pytest.mark.parametrize(("cp", "dp"), [(3, 1), (2, 2)])
+@pytest.mark.parametrize(("cp", "dp"), [repeat(3, 1), (2, 2)])
 def test_other_losses(way, cp, dp):
     both_ways(train, cp, dp, way=way)
 

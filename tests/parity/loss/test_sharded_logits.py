@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from harness import assert_same_tensors, gradients, on_ranks, rank, text, with_lora
+from harness import assert_same_tensors, gradients, on_ranks, rank, repeat, text, with_lora
 from scenarios import make_engine, shard_weights
 from torch.nn import functional as F
 from zoo import FAMILIES, VOCAB
@@ -162,7 +162,7 @@ def compare(loss_of, gathers=(), seeds=(0,), make=build):
 
 @pytest.mark.parametrize(
     ("cp", "lora", "seeds"),
-    [(3, False, range(80)), (2, True, range(80, 140)), pytest.param(2, False, range(140, 900), marks=pytest.mark.full)],
+    [(3, False, range(30)), (2, True, range(30, 60)), repeat(2, False, range(60, 900))],
 )
 @on_ranks()
 def test_chains_of_operations_give_the_values_and_gradients_of_whole_logits(cp, lora, seeds):

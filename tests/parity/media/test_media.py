@@ -13,6 +13,7 @@ from harness import (
     on_ranks,
     plain_step,
     rank,
+    repeat,
     text,
     train_step,
     weights,
@@ -38,7 +39,7 @@ def check_shared(name, tower, batch, most):
     assert sum(own) <= most * sum(total), sum(own) / sum(total)
 
 
-@pytest.mark.parametrize("name", ["nemotron_h_omni", "nemotron_h_omni_video"])
+@pytest.mark.parametrize("name", ["nemotron_h_omni", repeat("nemotron_h_omni_video")])
 @on_ranks(2)
 def test_nemotron_omni_shares_its_vision_tower(name):
     check_shared(name, "vision_model", FAMILIES[name].batch(0, 61), 0.6)
@@ -67,7 +68,7 @@ def test_media_anywhere_in_a_row_and_fewer_items_than_ranks():
     check("llava", [images_at(0), images_at(0, 15, 31), images_at(9, 31)])
 
 
-@pytest.mark.parametrize("towers", ["trainable", "frozen", "lora"])
+@pytest.mark.parametrize("towers", ["trainable", repeat("frozen"), repeat("lora")])
 @on_ranks(4)
 def test_a_replica_without_media(towers):
     family = FAMILIES["qwen2_5_omni_thinker"]

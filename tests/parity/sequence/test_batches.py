@@ -13,6 +13,7 @@ from harness import (
     pack,
     plain_step,
     rank,
+    repeat,
     text,
     train_step,
     with_lora,
@@ -140,7 +141,7 @@ def test_a_step_leaves_the_batch_and_the_model_as_they_were(fails):
 
 
 @pytest.mark.parametrize("kind", ["transformers", "reentrant", "fsdp"])
-@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+@pytest.mark.parametrize("name", [repeat("llama"), "qwen3_next"])
 @on_ranks(2)
 def test_two_calls_of_different_lengths_under_checkpointing(name, kind):
     def loss_of(model, batch):
@@ -227,7 +228,7 @@ def test_one_replicas_bad_batch_raises_on_every_rank():
             make_trainer(LLAMA.build(), [text(9), text(9) | change], dp=2).train()
 
 
-@pytest.mark.parametrize("kind", ["transformers", pytest.param("fsdp", marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", ["transformers", repeat("fsdp")])
 @on_ranks(2)
 def test_compiled_layers(kind):
     """The layers' products land in compiled graphs, and later steps compile nothing more."""

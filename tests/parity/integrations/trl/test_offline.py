@@ -8,7 +8,7 @@ import tiny
 import torch
 import transformers
 import trl
-from harness import HeadWork, Job, arguments, both_ways, metrics, on_ranks, run, weights
+from harness import HeadWork, Job, arguments, both_ways, metrics, on_ranks, repeat, run, weights
 from tiny import turn
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 from zoo import FAMILIES
@@ -36,7 +36,7 @@ def sft(job, way, evaluate):
 
 
 @pytest.mark.parametrize(
-    ("way", "cp", "dp"), [("packing", 2, 1), ("packing", 2, 2), ("images", 3, 1), ("images", 2, 2)]
+    ("way", "cp", "dp"), [repeat("packing", 2, 1), ("packing", 2, 2), ("images", 3, 1), repeat("images", 2, 2)]
 )
 def test_sft(way, cp, dp):
     assert "mean_token_accuracy" in both_ways(sft, cp, dp, way=way, evaluate=dp == 1)[0][0]
@@ -76,7 +76,7 @@ def dpo(job, way):
 
 
 @pytest.mark.parametrize(
-    ("way", "cp", "dp"), [("reference", 3, 1), ("precompute", 2, 2), ("lora", 2, 1), ("lora precompute", 2, 1)]
+    ("way", "cp", "dp"), [("reference", 3, 1), ("precompute", 2, 2), ("lora", 2, 1), repeat("lora precompute", 2, 1)]
 )
 def test_dpo(way, cp, dp):
     assert "rewards/margins" in both_ways(dpo, cp, dp, way=way)[0][0]

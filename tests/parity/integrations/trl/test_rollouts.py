@@ -10,7 +10,7 @@ import transformers
 import trl
 import vllm_server
 from accelerate import ParallelismConfig
-from harness import Job, both_ways, metrics, on_ranks, rank, run, weights, world_size
+from harness import Job, both_ways, metrics, on_ranks, rank, repeat, run, weights, world_size
 from tiny import turn
 from zoo import FAMILIES, IMAGE
 
@@ -67,7 +67,7 @@ def fixed_rollouts(job, folder, adapters):
     return metrics(trainer) if job.dp == 1 else None, rewards, weights(trainer.model)
 
 
-@pytest.mark.parametrize(("cp", "dp", "adapters"), [(3, 1, False), (2, 2, False), (2, 1, True)])
+@pytest.mark.parametrize(("cp", "dp", "adapters"), [repeat(3, 1, False), (2, 2, False), (2, 1, True)])
 def test_grpo_on_fixed_rollouts(tmp_path, cp, dp, adapters):
     LLAMA.build().save_pretrained(tmp_path)
     (want,) = run(1, fixed_rollouts, Job(), tmp_path, adapters)
