@@ -90,6 +90,24 @@ def only_sharding(plugin: Any) -> Iterator[None]:
         yield
 
 
+def wrap_policy_forgotten(plugin: Any) -> AbstractContextManager:
+    """Accelerate writes the first model's layer classes into the plugin, and then looks for them in every other."""
+    return patched(plugin, "transformer_cls_names_to_wrap", plugin.transformer_cls_names_to_wrap)
+
+
+def sharded_adapters_saved_with(more: Callable[[nn.Module, dict[str, Any]], dict[str, Any]]) -> AbstractContextManager:
+    """Of a PEFT model, a sharded state dict has only the active adapter. In this context it has `more` too."""
+    utils = accelerate.utils.fsdp_utils
+    stock = utils._get_model_state_dict
+
+    def state_dict(model: nn.Module, adapter_only: bool = False, sd_options: Any = None) -> dict[str, Any]:
+        weights = stock(model, adapter_only, sd_options)
+        is_partial = adapter_only and hasattr(model, "peft_config") and sd_options and not sd_options.full_state_dict
+        return weights | more(model, weights) if is_partial else weights
+
+    return patched(utils, "_get_model_state_dict", state_dict)
+
+
 def modules_to_checkpoint(plugin: Any, model: nn.Module) -> list[nn.Module]:
     """Those that FSDP's `activation_checkpointing` means."""
     if not plugin.activation_checkpointing:

@@ -148,16 +148,16 @@ def recover_fsdp(model: nn.Module) -> None:
             state._modules_to_run_forward.clear()
 
 
-def before_gradient_reduction(unit: FSDPModule, hook: Callable[[list[nn.Parameter]], None]) -> AbstractContextManager:
-    """Call `hook` with the unit's trainable, unsharded parameters just before FSDP2 reduces their gradients."""
+def before_gradient_reduction(unit: FSDPModule, hook: Callable[[dict[Tensor, Tensor]], None]) -> AbstractContextManager:
+    """Call `hook` just before FSDP2 reduces gradients, with the unit's trainable gathered weights and their shards."""
     group = unit._get_fsdp_state()._fsdp_param_group
     if group is None:
         return nullcontext()
     reduce = group.post_backward
 
     def hooked(*args: Any) -> None:
-        parameters = [getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params]
-        hook([parameter for parameter in parameters if parameter is not None and parameter.requires_grad])
+        pairs = [(getattr(record, "_unsharded_param", None), record.sharded_param) for record in group.fsdp_params]
+        hook({weight: shard for weight, shard in pairs if weight is not None and weight.requires_grad})
         reduce(*args)
 
     return patched(group, "post_backward", hooked)

@@ -54,6 +54,10 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def tensor_version(tensor: Tensor) -> int:
     """A counter that in-place changes advance."""
     return tensor._version
@@ -66,6 +70,12 @@ def view_base(tensor: Tensor) -> Tensor | None:
 def plain_tensor_functions() -> Any:
     """A context in which tensor subclasses act as plain tensors."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def opaque_subclass(x: Tensor, kind: Any) -> Any:
+    """`x` as a tensor of this class that is no view, and that `torch.compile` does not trace."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(kind)
+    return Tensor._make_subclass(kind, x)
 
 
 def flex_compile_settings() -> Any:
@@ -96,6 +106,23 @@ def hooks_filtered(module: nn.Module, every: dict[str, dict], keep: Callable[[Ca
             stack.enter_context(patched(module, name, kept))
             stack.callback(hooks.update, kept)  # transformers adds its output hooks in the first call that needs them
         yield
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, without the tables of its parameters, buffers and children."""
+    return {name: x for name, x in vars(module).items() if name not in ("_parameters", "_buffers", "_modules")}
+
+
+def gradient_hooks(x: Tensor) -> dict[int, Callable]:
+    """The live table of what `register_hook` was given."""
+    return {} if x._backward_hooks is None else x._backward_hooks
+
+
+def share_gradient_hooks(old: Tensor, new: Tensor) -> None:
+    """Make `new` run the hooks of `old`, whose handles still remove them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(old, name):
+            setattr(new, name, getattr(old, name))
 
 
 def buffers_copied(module: nn.Module) -> Any:
@@ -161,6 +188,10 @@ def groups_timing_out_after(timeout: timedelta | None) -> AbstractContextManager
     if timeout is None:
         return nullcontext()
     return patched(dist.distributed_c10d, "_get_default_timeout", lambda _: timeout)
+
+
+def set_default_groups_timeout(timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout)
 
 
 def autograd_functions_wrapped(around: Callable[..., Any]) -> AbstractContextManager:

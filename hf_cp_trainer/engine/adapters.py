@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from torch import nn
 
 from hf_cp_trainer.compat.fsdp import freezing_followed
-from hf_cp_trainer.engine.fsdp.gradients import gradients_completed, zero_grad_clearing_all
+from hf_cp_trainer.engine.fsdp.gradients import gradient_hooks_run, gradients_completed, zero_grad_clearing_all
 from hf_cp_trainer.engine.fsdp.units import inputs_unrounded
 from hf_cp_trainer.engine.fsdp.usable import (
     generation_gathered,
@@ -80,6 +80,11 @@ def _has_method(name: str) -> Callable[["ShardedModel"], bool]:
 
 # For a model whose FSDP2 units we choose.
 UNIT_ADAPTERS: list[Adapter["ShardedModel"]] = [
+    Adapter(
+        "gradient_hooks",
+        "Runs the hooks on the weights, with their whole gradients",
+        lambda model: gradient_hooks_run(model.parts.model, model.job.mesh.world),
+    ),
     Adapter(
         "gradient_agreement",
         "Gives zero gradients to towers and experts that only other ranks used",

@@ -12,6 +12,7 @@ from torch import nn
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced
 from hf_cp_trainer.distributed.agreement import Rendezvous, together
+from hf_cp_trainer.distributed.attendance import begin_stage
 from hf_cp_trainer.distributed.batches import fingerprint
 from hf_cp_trainer.engine.adapters import CALL_ADAPTERS, ENTRY_ADAPTERS, applied
 from hf_cp_trainer.engine.checks import check_no_cache
@@ -108,7 +109,9 @@ def run_call(model: "ShardedModel", module: nn.Module, inputs: Inputs, request: 
     step, parts = model.step, model.parts
     assert step is not None
     modules, lockstep = parts.below(module), step.job.mesh.lockstep(parts.model)
-    batch = _read(model, step, modules, made_whole(inputs, "forward"))
+    inputs = made_whole(inputs, "forward")
+    begin_stage(step.job.mesh.cp, is_loss=True)
+    batch = _read(model, step, modules, inputs)
     if module in parts.wrappers:  # each call that it makes is read on its own
         with together(lockstep):
             batch, _ = _merge(model, [module], batch, request)
@@ -134,7 +137,7 @@ def _read(model: "ShardedModel", step: Step, modules: list[nn.Module], inputs: I
                 "The ranks of a CP group called the model with different `input_ids`. Change the batch in the "
                 "collator, or draw only from the global generators of torch, NumPy or `random`."
             )
-        check_no_cache(inputs, step, parts.model)
+        check_no_cache(inputs, step, parts)
         batch = parse_batch(inputs, parts.conventions)
     check_same_media(parts, lockstep, batch.inputs)
     changes = {key: inputs[key] for key in _own_keys_taken(modules) if key in inputs}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_cp_trainer.compat.torch import tree_leaves
 from hf_cp_trainer.engine.shards import token_axis
@@ -21,11 +21,20 @@ _CACHE_REFUSAL = (
 )
 
 
-def check_no_cache(inputs: Inputs, step: Step, model: nn.Module) -> None:
+class MissingCacheError(UnsupportedError):
+    """An earlier call should have filled a cache, so running this one on whole rows would not help."""
+
+
+def check_no_cache(inputs: Inputs, step: Step, parts: ModelParts) -> None:
     """No call of a step fills a cache, so one that continued from it would miss the earlier tokens."""
-    if any(key in inputs and (inputs[key] is not None or model in step.asked_for_cache) for key in CACHE_KEYS):
+    model = parts.model
+    if any(inputs.get(key) is not None for key in CACHE_KEYS):
         raise UnsupportedError(_CACHE_REFUSAL)
-    if inputs.get("use_cache"):
+    if any(key in inputs for key in CACHE_KEYS) and model in step.asked_for_cache:
+        raise MissingCacheError(_CACHE_REFUSAL)
+    if inputs.get("use_cache") and model is not step.trained:
+        raise UnsupportedError("It was asked for a cache")
+    if inputs.get("use_cache", getattr(parts.config, "use_cache", False) and not model.training):
         step.asked_for_cache.add(model)
 
 

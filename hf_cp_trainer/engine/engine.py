@@ -6,9 +6,11 @@ from weakref import WeakSet
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import wait_for_gloo_at_exit
+from hf_cp_trainer.compat.torch import gradient_hooks, wait_for_gloo_at_exit
+from hf_cp_trainer.distributed.attendance import begin_stage
 from hf_cp_trainer.distributed.randomness import RankRandomness
 from hf_cp_trainer.engine.fsdp.gradients import average_gradients
 from hf_cp_trainer.engine.sharded_model import ShardedModel
@@ -101,6 +103,13 @@ class Engine:
             exits.enter_context(patched(self, "_open", [self.prepare(model) for model in dict.fromkeys(models)]))
             for sharded in self._open:
                 exits.enter_context(sharded.during(step))
+            if training and isinstance(models[0], FSDPModule) and self._reduces_each_micro_batch(models[0]):
+                models[0].set_requires_gradient_sync(True)
+            exits.callback(begin_stage, self.job.mesh.cp)
             yield step
         for model in models if training else ():
             average_gradients(model, self.job.mesh.cp)
+
+    def _reduces_each_micro_batch(self, model: nn.Module) -> bool:
+        """Or else FSDP2 may hold the whole gradients until the accumulation ends."""
+        return any(map(gradient_hooks, model.parameters()))

@@ -1,13 +1,15 @@
 """The head's calls during a step."""
 
-import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hf_cp_trainer.compat.fsdp import weight_shards
 from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced
@@ -23,43 +25,53 @@ if TYPE_CHECKING:
     from hf_cp_trainer.engine.sharded_model import ShardedModel
 
 
-def head_recorded(model: "ShardedModel") -> AbstractContextManager:
+# For each head whose logits are still in use: how to copy its weights before an update changes them.
+Unread = WeakKeyDictionary[Head, Callable[[Head], None]]
+
+
+@contextmanager
+def head_recorded(model: "ShardedModel") -> Iterator[None]:
     """A context in which the head, given sharded hidden states, returns sharded logits."""
-    module, step = model.parts.head, model.step
+    module, step, unread = model.parts.head, model.step, Unread()
     assert module is not None and step is not None
 
     def project(*args: Any, **kwargs: Any) -> Tensor:
         hidden = args[0].lazy if len(args) == 1 and isinstance(args[0], ShardedLogits) and not kwargs else None
         if hidden and isinstance(hidden.node, Shard) and hidden.axis == hidden.ndim - 1 and not hidden.folded:
-            head = _head_now(model, module, step)
+            head = _head_now(model.parts.model, module, step)
+            unread[head] = partial(_keep_weights, model.parts.model, step, torch.is_grad_enabled())
             with step.randomness.own(head.has_dropout):
                 return ShardedLogits.of(head.project(hidden, vocabulary(module)))
         args, kwargs = made_whole((args, kwargs), type(module).__name__)
         return call_with_hooks(module, *args, **kwargs)
 
-    return calls_replaced(module, project)
+    def before_an_update(*_: Any) -> None:
+        for head, keep in list(unread.items()):
+            keep(head)
+
+    step.exits.enter_context(register_optimizer_step_pre_hook(before_an_update))
+    step.exits.callback(before_an_update)
+    with calls_replaced(module, project):
+        yield
 
 
-def _head_now(model: "ShardedModel", module: nn.Module, step: Step) -> Head:
-    root = model.parts.model
-
+def _head_now(root: nn.Module, module: nn.Module, step: Step) -> Head:
     def enter(run: Callable[[], Any]) -> Any:
         with kept_gathered(root):
             return inside_root(root, module, run)
 
-    head = Head(module, enter, step.job.dtype)
-    weights = parameter_places(module)
-    learning = {place: x for place, x in weights.items() if x.requires_grad}
+    head, weights = Head(module, enter, step.job.dtype), parameter_places(module)
     if not torch.is_grad_enabled() and isinstance(root, FSDPModule) and not is_sharded_by_us(root):
         head.keep_weights(weights)  # or reading the logits might gather the whole model again
-    elif not torch.is_grad_enabled() and step.training:
-        head.keep_weights(learning)  # a teacher may be this model with other weights swapped in
-    reference = weakref.ref(head)
-
-    def before_the_update() -> None:
-        if unread := reference():
-            shards = weight_shards(root)
-            unread.keep_weights({at: shards.get(at, x) for at, x in learning.items()}, step.job.mesh.lockstep(root))
-
-    step.exits.callback(before_the_update)
+    elif not torch.is_grad_enabled() and step.training:  # a teacher may be this model with other weights swapped in
+        head.keep_weights({place: x for place, x in weights.items() if x.requires_grad})
     return head
+
+
+def _keep_weights(root: nn.Module, step: Step, has_gradient: bool, head: Head) -> None:
+    shards, weights = weight_shards(root), parameter_places(head.module)
+    if has_gradient:
+        learning = {place: shards.get(place, x) for place, x in weights.items() if x.requires_grad}
+        head.keep_weights(learning, step.job.mesh.lockstep(root))
+    else:  # with no gradient to hand to FSDP2, each replica can read its logits as often as it likes
+        head.keep_weights({place: x for place, x in weights.items() if place in shards or x.requires_grad})

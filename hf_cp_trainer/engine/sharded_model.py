@@ -14,12 +14,13 @@ from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, in_backward
 from hf_cp_trainer.engine.adapters import FSDP_ADAPTERS, LIFETIMES, STEP_ADAPTERS, UNDER_FSDP, UNIT_ADAPTERS, applied
 from hf_cp_trainer.engine.call import REQUEST, Request, run_call
+from hf_cp_trainer.engine.checks import MissingCacheError
 from hf_cp_trainer.engine.fsdp.checkpointing import Checkpointing
 from hf_cp_trainer.engine.fsdp.units import inside_root, safe_units
 from hf_cp_trainer.engine.fsdp.usable import keep_until_unsharded, kept_gathered
 from hf_cp_trainer.engine.step import Findings, Job, Step
 from hf_cp_trainer.errors import is_shareable, warn_once
-from hf_cp_trainer.model.introspection import named
+from hf_cp_trainer.model.introspection import has_custom_hooks, named
 from hf_cp_trainer.model.parts import ModelParts, vocabulary
 from hf_cp_trainer.model.probe import check_model
 from hf_cp_trainer.sequence.batch import Inputs, has_tokens
@@ -50,7 +51,10 @@ class ShardedModel:
         job, mesh = self.job, self.job.mesh
         is_ddp = mesh.cp.size == 1 and mesh.world.size > 1
         can = job.fsdp or not (is_ddp or isinstance(self.parts.model, FSDPModule) or mesh.tp_size > 1)
-        return job.config.shard_logits and can and vocabulary(self.parts.head) > 0
+        head = self.parts.head
+        if head is None or has_custom_hooks(head):  # they expect the whole rows, during the model's call
+            return False
+        return job.config.shard_logits and can and vocabulary(head) > 0
 
     def __str__(self) -> str:
         parts, names = self.parts, {module: name for name, module in self.parts.model.named_modules()}
@@ -154,6 +158,8 @@ class ShardedModel:
             return run_call(self, module, inputs, request)
         try:
             return run_call(self, module, inputs, request)
+        except MissingCacheError:
+            raise
         except ValueError as error:
             reason = str(error).split(". ")[0]
         warn_once(f"A second model, {type(self.parts.outer).__name__}, runs whole rows on every rank. {reason}.")

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_cp_trainer.compat.torch import tree_map_only
+from hf_cp_trainer.compat.torch import gradient_hooks, tree_map_only
 from hf_cp_trainer.engine.step import Step
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
-from hf_cp_trainer.model.introspection import accepts, parameters
+from hf_cp_trainer.model.introspection import accepts, is_library_code, parameters
 from hf_cp_trainer.sequence.batch import FILLS, Inputs
 from hf_cp_trainer.sequence.documents import Documents
 
@@ -82,7 +82,7 @@ def unshard_output(output: Any, context: ShardContext, whole_hidden: Callable[[T
             if x.ndim == 2 and len(x) == layout.rows * layout.local:  # router logits
                 done[id(x)] = context.gather(x.unflatten(0, (layout.rows, -1))).flatten(0, 1)
             elif x.shape[:2] == (layout.rows, layout.local):
-                done[id(x)] = context.gather(x)
+                done[id(x)] = _refusing_hooks(context.gather(x), x, name)
             else:
                 raise UnsupportedError(
                     f"{owner} returns `{name}`, which has no value per token and so cannot be put together from the "
@@ -95,3 +95,21 @@ def unshard_output(output: Any, context: ShardContext, whole_hidden: Callable[[T
     for name in list(output):
         output[name] = tree_map_only(Tensor, partial(unshard, name), output[name])  # type: ignore[index]
     return output
+
+
+def _refusing_hooks(whole: Tensor, local: Tensor, name: str) -> Tensor:
+    """The later layers read `local`, so their gradient would pass a hook on `whole` by."""
+    if not local.requires_grad:
+        return whole
+    whole.register_hook(lambda _: None).remove()  # makes the table
+    hooks = gradient_hooks(whole)
+
+    def check(_: Tensor) -> None:
+        if not all(map(is_library_code, hooks.values())):
+            raise UnsupportedError(
+                f"`{name}` is gathered from the ranks, and the layers' gradient does not pass a hook on it. Register "
+                "the hook inside a forward hook of the layer, where it sees this rank's tokens."
+            )
+
+    local.register_hook(check)
+    return whole

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.integrations.checkpoint_files import load_optimizer
 from hf_cp_trainer.integrations.launch import as_parallelism_config, check_backend, job_parallelism, sharded_at_load
 from hf_cp_trainer.integrations.loaders import Dispatcher, GroupLoader, dispatching_by_replica
+from hf_cp_trainer.integrations.optimizers import optimizers_following
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator, without_compilation
 from hf_cp_trainer.model.introspection import trainable
 
@@ -59,6 +60,7 @@ class ContextParallelAccelerator(ReplicaAccelerator):
         super().__init__(parallelism, cp_config, timeout=_group_options(arguments).get("timeout"), **arguments)
         self._language_models: list[nn.Module] = []
         self._last_forward_was_split = False
+        self._hooks = ExitStack()
 
     @property
     def sharded_model(self) -> ShardedModel:
@@ -81,7 +83,16 @@ class ContextParallelAccelerator(ReplicaAccelerator):
 
     def prepare(self, *objects: Any, **kwargs: Any) -> Any:
         objects = tuple(self._adopt(x) if isinstance(x, nn.Module) else x for x in objects)
-        return super().prepare(*objects, **kwargs)
+        models = [x for x in objects if isinstance(x, nn.Module)]
+        if not self.is_fsdp2 or len(models) < 2:
+            return super().prepare(*objects, **kwargs)
+        optimizers = [x for x in objects if isinstance(x, torch.optim.Optimizer)]
+        prepared = {}
+        for model in models:  # under FSDP2, Accelerate takes one at a time
+            with optimizers_following(optimizers, model):
+                prepared[id(model)] = super().prepare(model)
+        prepared |= {id(optimizer): self.prepare_optimizer(optimizer) for optimizer in optimizers}
+        return tuple(prepared[id(x)] if id(x) in prepared else self.prepare(x) for x in objects)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -134,6 +145,7 @@ class ContextParallelAccelerator(ReplicaAccelerator):
 
     def free_memory(self, *objects: Any) -> Any:
         self._language_models.clear()
+        self._hooks.close()
         self.engine.forget()
         return super().free_memory(*objects)
 
@@ -150,7 +162,7 @@ class ContextParallelAccelerator(ReplicaAccelerator):
         if (plain := self.sharded(model).parts.model) not in self._language_models:
             self._language_models.append(plain)
             self.compile_layers(plain)
-            plain.register_forward_pre_hook(self._note_forward)
+            self._hooks.enter_context(plain.register_forward_pre_hook(self._note_forward))
         return model
 
     def _note_forward(self, model: nn.Module, _: Any) -> None:

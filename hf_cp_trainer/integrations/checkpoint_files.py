@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import PreTrainedModel
 
 from hf_cp_trainer.compat.fsdp import class_unsharded
@@ -20,7 +21,7 @@ from hf_cp_trainer.engine.fsdp.usable import sharded_like
 from hf_cp_trainer.model.introspection import trainable
 
 FSDP_WEIGHTS = ("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0")
-MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin")
+MODEL_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
 ADAPTER_WEIGHTS = ("adapter_model.*", "*/adapter_model.*")
 OPTIMIZER_STATE = ("optimizer.pt", "optimizer.bin", "optimizer_0")
 
@@ -45,8 +46,21 @@ def load_weights(folder: Path, model: Any) -> None:
         _load_by_name(folder, model, _read_pretrained(source, model, own))
     elif (weights := _read(source, "model", own, -1)).keys() <= own.keys() or not hasattr(model, "peft_config"):
         _load_by_name(folder, model, weights)
-    else:  # a sharded checkpoint has PEFT's names for the active adapter
+    else:  # a sharded checkpoint has PEFT's names for the active adapter, and the model's for `other_trained_weights`
+        others = {name: weights.pop(name) for name in weights.keys() & own.keys() if own[name].requires_grad}
         _load_adapter(folder, model, weights, model.active_adapter)
+        model.load_state_dict(others, strict=False)
+
+
+def other_trained_weights(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Those that are not among the `saved` shards under any name, such as a second adapter's or an unfrozen norm's."""
+    known = {StorageWeakRef(x.to_local().untyped_storage()) for x in saved.values() if isinstance(x, DTensor)}
+    learning = {name: x.detach() for name, x in model.named_parameters() if x.requires_grad}
+    return {
+        name: x
+        for name, x in learning.items()
+        if isinstance(x, DTensor) and StorageWeakRef(x.to_local().untyped_storage()) not in known
+    }
 
 
 def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, index: int = 0) -> None:

@@ -12,8 +12,10 @@ from torch import nn
 from torch.distributed.fsdp import StateDictType
 from transformers import Trainer
 
+from hf_cp_trainer.compat.accelerate import sharded_adapters_saved_with
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.distributed.agreement import agree, expect_all_for_weights, together
+from hf_cp_trainer.distributed.agreement import agree, together
+from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.integrations.checkpoint_files import (
     FSDP_WEIGHTS,
@@ -22,6 +24,7 @@ from hf_cp_trainer.integrations.checkpoint_files import (
     load_optimizer,
     load_weights,
     newest,
+    other_trained_weights,
 )
 from hf_cp_trainer.integrations.optimizers import FACTORED
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
@@ -29,7 +32,7 @@ from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
 STATE, UNFINISHED = "trainer_state.json", "checkpoint-is-incomplete.txt"  # both are `Trainer`'s
 REPLACED = "replaced-"  # before the name of a checkpoint while another is written in its place
 OWN_FILES = (
-    *FSDP_WEIGHTS, *MODEL_WEIGHTS, *OPTIMIZER_STATE, "adapter_model.*", "*.index.json", "rng_state*.pth",
+    *FSDP_WEIGHTS, *MODEL_WEIGHTS, *OPTIMIZER_STATE, "adapter_model.*", "*model.*.index.json", "rng_state*.pth",
     "scheduler.pt", "scaler.pt", STATE, UNFINISHED,
 )  # fmt: skip
 
@@ -56,7 +59,8 @@ def make_room(folder: Path) -> None:
     if is_whole(folder):
         drop_replaced(folder)
         aside = folder.rename(folder.with_name(REPLACED + folder.name))
-        shutil.copytree(aside, folder, ignore=shutil.ignore_patterns(*OWN_FILES))  # a script's own files stay
+        own = shutil.ignore_patterns(*OWN_FILES)  # a script's own files and folders stay
+        shutil.copytree(aside, folder, ignore=lambda at, names: own(at, names) if Path(at) == aside else ())
     for path in [path for pattern in OWN_FILES for path in folder.glob(pattern)]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     folder.mkdir(parents=True, exist_ok=True)
@@ -111,7 +115,8 @@ class PortableCheckpoints(Trainer):
             with together(world):
                 if is_turn and self.args.should_save:
                     make_room(folder)
-        super()._save_checkpoint(model, trial)
+        with sharded_adapters_saved_with(other_trained_weights):
+            super()._save_checkpoint(model, trial)
         if self.args.should_save:
             drop_replaced(folder)
         self.state.best_model_checkpoint = world.broadcast_object(self.state.best_model_checkpoint)

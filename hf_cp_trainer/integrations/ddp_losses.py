@@ -68,6 +68,10 @@ class _Processes(int):
     def __floordiv__(self, other: int) -> int:  # by the tensor-parallel size
         return self.watch.processes(int(self) // other)
 
+    def __truediv__(self, other: Any) -> Any:  # by the count's `item()`
+        self.watch.processes_scaled = True
+        return int(self) / other
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         return _plain(func, args, kwargs)

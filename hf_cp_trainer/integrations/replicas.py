@@ -21,11 +21,13 @@ from hf_cp_trainer.compat.accelerate import (
     gathering_by,
     modules_to_checkpoint,
     only_sharding,
+    wrap_policy_forgotten,
 )
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import groups_timing_out_after, uncompiled
+from hf_cp_trainer.compat.torch import groups_timing_out_after, set_default_groups_timeout, uncompiled
 from hf_cp_trainer.compat.trl import logit_kernels_declining, tokenwise_functions
 from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.distributed.attendance import begin_stage
 from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.engine.engine import Engine
 from hf_cp_trainer.engine.fsdp.checkpointing import Checkpointing
@@ -85,6 +87,8 @@ class ReplicaAccelerator(Accelerator):
                 super().__init__(parallelism_config=parallelism_config, fsdp_plugin=plugin, **arguments)
 
         self.mesh = Mesh.of(self.torch_device_mesh, self.device, self.num_processes, timeout)
+        if timeout is not None and self.mesh.world.size > 1 and self.device.type == "cpu":  # `Trainer` sets none there
+            set_default_groups_timeout(timeout)
         if self.mesh.cp.size > 1:
             disarm_stock_context_parallel(self)
         if self.mesh.tp_size > 1:  # or FSDP2 would keep gradients where `unsum_replicated_gradients` cannot see them
@@ -111,6 +115,8 @@ class ReplicaAccelerator(Accelerator):
         models = [x for x in objects if isinstance(x, nn.Module) and self.engine.knows(x)] if self.is_fsdp2 else []
         optimizers = [x for x in objects if isinstance(x, torch.optim.Optimizer)]
         with ExitStack() as stack:
+            if self.is_fsdp2:
+                stack.enter_context(wrap_policy_forgotten(self.state.fsdp_plugin))
             for model in models:
                 stack.enter_context(optimizers_following(optimizers, model))
                 self._unshard_if_changed(model, optimizers)
@@ -135,6 +141,10 @@ class ReplicaAccelerator(Accelerator):
         if self.is_fsdp2:
             adapt_optimizer(optimizer)
         return super().prepare_optimizer(optimizer, device_placement)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        begin_stage(self.mesh.cp)
+        super().backward(loss, **kwargs)
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
         parameters = list(parameters)
@@ -225,7 +235,8 @@ class ReplicaAccelerator(Accelerator):
         total = super().reduce(tensor, reduction, scale)
         if reduction != "sum" or self.mesh.peers.size == 1:
             return total
-        return recursively_apply(lambda x: (x / self.mesh.peers.size).to(x.dtype), total)
+        copies = self.mesh.peers.size
+        return recursively_apply(lambda x: x / copies if x.is_floating_point() else x // copies, total)
 
     def _gather_objects(self, items: Any, kept: int | None = None) -> list[Any]:
         return [item for replicas in self.mesh.replicas.gather_objects(items)[:kept] for item in replicas]

@@ -84,13 +84,15 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
         check_training_arguments(args, parallelism)
 
         def build(parallelism_config: Any = None, **arguments: Any) -> ReplicaAccelerator:
-            options = (
-                bool(loaded),
-                self._cp_head_is_called,
-                _wants_liger_loss(args),
-                timedelta(seconds=args.ddp_timeout),
+            return ReplicaAccelerator(
+                parallelism,
+                self.cp_config,
+                weights_are_sharded=bool(loaded),
+                head_is_called=self._cp_head_is_called,
+                liger=_wants_liger_loss(args),
+                timeout=timedelta(seconds=args.ddp_timeout),
+                **arguments,
             )
-            return ReplicaAccelerator(parallelism, self.cp_config, *options, **arguments)
 
         # `Trainer` would overwrite the sizes of the config that it is shown.
         with accelerator_built_by(build), patched(args, "parallelism_config", None):
@@ -177,7 +179,10 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
         return not is_overridden and super().compute_loss.__func__ is Trainer.compute_loss
 
     def _cp_head_is_called(self) -> bool:
-        return self._cp_has_stock_loss() and self._cp_uses_models_loss()
+        """Whether nothing but the model's own loss reads the logits."""
+        steps = (type(self).training_step, type(self).prediction_step)
+        is_stock = steps == (Trainer.training_step, Trainer.prediction_step) and self._cp_has_stock_loss()
+        return is_stock and self._cp_uses_models_loss() and self.preprocess_logits_for_metrics is None
 
     def _cp_uses_models_loss(self) -> bool:
         return self.label_smoother is None and self.compute_loss_func is None

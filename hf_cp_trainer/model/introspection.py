@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_cp_trainer.compat.python import defining_module
+from hf_cp_trainer.compat.torch import forward_hooks
 
 LIBRARIES = ("torch", "transformers", "accelerate", "peft", "timm", "liger_kernel", "bitsandbytes", "torchao")
 
@@ -21,6 +22,12 @@ def is_library_code(function: Callable[..., Any]) -> bool:
 def is_custom(module: nn.Module) -> bool:
     """Whether the module's `forward` is the user's."""
     return not is_library_code(type(module).forward)
+
+
+def has_custom_hooks(module: nn.Module) -> bool:
+    """Whether the user has put a forward hook on the module, or on one inside it."""
+    tables = (hooks for part in module.modules() for hooks in forward_hooks(part).values())
+    return not all(is_library_code(hook) for hooks in tables for hook in hooks.values())
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

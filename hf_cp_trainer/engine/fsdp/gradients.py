@@ -1,6 +1,6 @@
 """Keeping the ranks' gradients complete, and clearing those that FSDP2 holds back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from hf_cp_trainer.compat.fsdp import before_gradient_reduction, discard_unreduced_gradients
 from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.torch import gradient_hooks
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.engine.fsdp.usable import reshard
@@ -26,6 +27,25 @@ def gradients_completed(model: nn.Module, world: Group) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def gradient_hooks_run(model: nn.Module, world: Group) -> Iterator[None]:
+    """Autograd sees only the gathered weights, so the hooks on their shards would never run."""
+
+    def run(shards: Mapping[Tensor, Tensor]) -> None:
+        for weight, shard in shards.items():
+            if weight.grad is not None and (hooks := gradient_hooks(shard)):
+                grad = world.sum(weight.grad.to(shard.dtype)) / world.size
+                for hook in hooks.values():
+                    grad = grad if (changed := hook(grad)) is None else changed
+                weight.grad.copy_(grad)
+
+    with ExitStack() as stack:
+        for unit in model.modules():
+            if isinstance(unit, FSDPModule):
+                stack.enter_context(before_gradient_reduction(unit, run))
+        yield
+
+
 def average_gradients(model: nn.Module, cp: Group) -> None:
     """Do FSDP2's work for a model that is not sharded yet, such as one that no optimizer has met."""
     if cp.size > 1 and not is_sharded(model):
@@ -34,7 +54,7 @@ def average_gradients(model: nn.Module, cp: Group) -> None:
             grad.copy_(cp.sum(grad) / cp.size)
 
 
-def _complete_gradients(world: Group, parameters: Sequence[Tensor]) -> None:
+def _complete_gradients(world: Group, parameters: Collection[Tensor]) -> None:
     """Give a zero gradient to each parameter that has one only on other ranks. One with none anywhere keeps none."""
     unused = world.least([parameter.grad is None for parameter in parameters]) if parameters else []
     for parameter, nowhere in zip(parameters, unused, strict=True):

@@ -19,7 +19,13 @@ from torch.distributed.tensor import DTensor
 
 from hf_cp_trainer.compat.fsdp import fsdp_pre_forward_wrapped, in_fsdp_forward, is_fsdp_code, only_fsdp_units
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import call_with_hooks, forward_hooks, hooks_filtered, tree_map_only
+from hf_cp_trainer.compat.torch import (
+    call_with_hooks,
+    forward_hooks,
+    hooks_filtered,
+    share_gradient_hooks,
+    tree_map_only,
+)
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us
 from hf_cp_trainer.errors import UnsupportedError
@@ -53,9 +59,11 @@ def safe_units(parts: ModelParts, world: Group, in_fp32: bool, head_is_called: b
         in_layers = module is not parts.layers and module in parts.layers.modules()
         return (in_layers or module in ends) and shared.isdisjoint(module.modules())
 
+    before = dict(parts.model.named_parameters())
     with only_fsdp_units(allowed, around=partial(_with_first_ranks_values, world, in_fp32)):
         yield
     for name, parameter in parts.model.named_parameters():
+        share_gradient_hooks(before.get(name, parameter), parameter)
         if parameter.requires_grad and not isinstance(parameter, DTensor):
             raise UnsupportedError(
                 f"FSDP2 did not shard `{name}`, so each rank would have only a part of its gradient. Freeze it, or "

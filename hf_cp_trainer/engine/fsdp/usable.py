@@ -18,7 +18,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from hf_cp_trainer.compat.fsdp import all_units_gathered, classes_unsharded, in_fsdp_forward, remove_fsdp
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import in_backward
-from hf_cp_trainer.distributed.agreement import expect_all_for_weights, together
+from hf_cp_trainer.distributed.agreement import together
+from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.memory.estimate import USABLE

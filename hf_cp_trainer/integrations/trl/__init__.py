@@ -7,7 +7,7 @@ another trainer, add a file and a line to `SUPPORT`.
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.integrations.trl.base import TrlSupport
 from hf_cp_trainer.integrations.trl.reference import ReferenceSupport
-from hf_cp_trainer.integrations.trl.rollouts import RewardSupport, RolloutSupport
+from hf_cp_trainer.integrations.trl.rollouts import PolicyGradientSupport, RolloutSupport
 from hf_cp_trainer.integrations.trl.sft import SftSupport
 
 # By the module that defines a trainer. It also holds for that trainer's subclasses.
@@ -15,8 +15,8 @@ SUPPORT: dict[str, type] = {
     "trl.trainer.sft_trainer": SftSupport,
     "trl.trainer.dpo_trainer": ReferenceSupport,
     "trl.trainer.kto_trainer": ReferenceSupport,
-    "trl.trainer.grpo_trainer": RewardSupport,
-    "trl.trainer.rloo_trainer": RewardSupport,
+    "trl.trainer.grpo_trainer": PolicyGradientSupport,
+    "trl.trainer.rloo_trainer": PolicyGradientSupport,
     "trl.trainer.distillation_trainer": RolloutSupport,
 }
 

@@ -1,7 +1,8 @@
 """Every TRL trainer."""
 
 import os
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from transformers import Trainer
@@ -9,12 +10,18 @@ from transformers import Trainer
 from hf_cp_trainer.compat.trl import models_loaded_on_host
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
+from hf_cp_trainer.loss.scale import LossScale
 
 
 class TrlSupport(Trainer):
     """Keeps the models that TRL loads on the host, and refuses vLLM where no subclass supports it."""
 
+    # What `ContextParallelTrainer` gives these classes.
     accelerator: ReplicaAccelerator
+    _cp_step: Callable[..., AbstractContextManager]  # opens a step of the engine
+    _cp_missing_scale: Callable[[Any], LossScale | None]
+    _cp_own_optimizer: Any  # the one that the script passed in
+
     _cp_vllm_modes: tuple[str, ...] = ()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

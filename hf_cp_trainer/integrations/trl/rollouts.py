@@ -5,11 +5,14 @@ log-probability passes are split as in any trainer.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
+from hf_cp_trainer.compat.torch import calls_replaced
 from hf_cp_trainer.compat.trl import completions_sent_by
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.batches import broadcast_keeping_devices
@@ -59,9 +62,8 @@ class RolloutSupport(TrlSupport):
             if self.use_vllm:
                 self._cp_send_weights()
                 with completions_sent_by(mesh.replicas.broadcast_object):
-                    return self._cp_from_first_rank(generate)
-            with running_alone_if_it_fits(self.model, mesh.world, self.accelerator.engine.job.dtype) as is_alone:
-                return self._cp_from_first_rank(generate, all_run=not is_alone)
+                    return self._cp_alone(generate)
+            return self._cp_alone(generate, needs_policy=True)
 
     def _cp_send_weights(self) -> None:
         """Every rank takes part in this, so it cannot be left to the first rank's generation."""
@@ -69,6 +71,19 @@ class RolloutSupport(TrlSupport):
             reshard(self.model)
             self.vllm_generation.sync_weights()
             self._last_loaded_step = self.state.global_step
+
+    def _cp_alone(self, run: Callable[[], T], needs_policy: bool = False) -> T:
+        """Run it on the first rank, with the models gathered if they fit: the user's functions may call them."""
+        world, dtype = self.accelerator.mesh.world, self.accelerator.engine.job.dtype
+        with ExitStack() as stack:
+            for model in filter(None, (self.model, getattr(self, "ref_model", None))):
+                if stack.enter_context(running_alone_if_it_fits(model, world, dtype)):
+                    continue
+                if needs_policy and model is self.model:
+                    return self._cp_from_first_rank(run, all_run=True)
+                for unit in (module for module in model.modules() if isinstance(module, FSDPModule)):
+                    stack.enter_context(calls_replaced(unit, _refuse_call))
+            return self._cp_from_first_rank(run)
 
     def _cp_from_first_rank(self, run: Callable[[], T], all_run: bool = False) -> T:
         cp = self.accelerator.mesh.cp
@@ -78,7 +93,7 @@ class RolloutSupport(TrlSupport):
         return broadcast_keeping_devices(cp, result)
 
 
-class RewardSupport(RolloutSupport):
+class PolicyGradientSupport(RolloutSupport):
     """Also counts the generations by replica, and computes each reward once."""
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -105,7 +120,14 @@ class RewardSupport(RolloutSupport):
         if any(isinstance(function, nn.Module) for function in self.reward_funcs):  # whose rows all ranks split
             return self._cp_from_first_rank(calculate, all_run=True)
         with self.accelerator.engine.paused():
-            return self._cp_from_first_rank(calculate)
+            return self._cp_alone(calculate)
+
+
+def _refuse_call(*_: Any, **__: Any) -> None:
+    raise UnsupportedError(
+        "A reward function or `rollout_func` called a model that is too large to gather, and only the first rank of a "
+        "CP group runs those. Give the model as one of `reward_funcs`, which every rank runs."
+    )
 
 
 def _check_whole_groups(kind: str, rows: int, generations: int, option: str) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import get_gradient_edge
 
-from hf_cp_trainer.compat.torch import tree_leaves
+from hf_cp_trainer.compat.torch import backward_keeps_graph, tree_leaves
 from hf_cp_trainer.layers.chunks import ChunkSums
 from hf_cp_trainer.loss.logits.graph import Constant, Instruction, Map, Projection
 from hf_cp_trainer.tensors import spans
@@ -128,4 +128,7 @@ class InChunks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Any:
         leaves = dict(zip(ctx.numbers, ctx.saved_tensors, strict=True))
-        return None, None, *ctx.chunks.backward(leaves, ctx.parameters, grads)
+        found = ctx.chunks.backward(leaves, ctx.parameters, grads)
+        if not backward_keeps_graph():  # a script may keep its losses, and they would keep the head and its input
+            del ctx.chunks, ctx.parameters
+        return None, None, *found

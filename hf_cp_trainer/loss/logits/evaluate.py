@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import tree_flatten
-from hf_cp_trainer.distributed.agreement import expect_every_rank, together
+from hf_cp_trainer.distributed.agreement import together
+from hf_cp_trainer.distributed.attendance import expect_every_rank
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.randomness import digest
 from hf_cp_trainer.errors import UnsupportedError, warn_once
@@ -24,6 +25,8 @@ class Share:
 
     def __init__(self, *results: Rows) -> None:
         self.program, self.results = linearize(results)
+        for rows in results:
+            rows.node.has_readers = True
         self.shards = [(x.node, x.tokens) for x in self.program if isinstance(x.node, Shard)]
         shard, tokens = self.shards[0]
         self.context, self.cp = shard.context, shard.context.cp
@@ -86,7 +89,8 @@ def evaluate(node: Map, count: int) -> Any:
     chunks = ChunkedProgram(share.program, len(share.mine), share.context.config.loss_chunk_tokens)
 
     def run(leaves: dict[int, Tensor], parameters: list[Tensor]) -> Any:
-        return InChunks.apply(chunks, list(leaves), *leaves.values(), *parameters)
+        values = [x.clone() if x.is_inference() else x for x in leaves.values()]  # a teacher's could not be saved
+        return InChunks.apply(chunks, list(leaves), *values, *parameters)
 
     with torch.set_grad_enabled(any(sample.requires_grad for sample in samples)):
         with together(share.cp):

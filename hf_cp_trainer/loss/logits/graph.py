@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from hf_cp_trainer.layers.context import ShardContext
 class Node:
     context: ShardContext | None = None  # of a shard that it depends on
     sample: Tensor  # it has the node's width and type, and requires a gradient if the node does
+    has_readers = False
 
 
 class Shard(Node):
@@ -75,6 +78,8 @@ class Map(Node):
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Rows], sample: Any = None) -> None:
         self.function, self.inputs = function, inputs
+        for rows in inputs:
+            rows.node.has_readers = True
         self.context = next((rows.node.context for rows in inputs if rows.node.context), None)
         kind = inputs[0].node.sample.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
@@ -125,6 +130,50 @@ class Storage:
     node: Node
     tokens: Tensor  # of the tensor that owns it: 0, 1, 2, ... in its shape
     axis: int
+    copies: list[tuple[Tensor, int]] = field(default_factory=list)  # that stand for views, with their versions
+
+    def watch(self, copy: Tensor) -> Tensor:
+        """For an ordinary tensor where torch would give a view. A change to it cannot reach this storage."""
+        if not copy.is_inference():
+            self.copies.append((copy, tensor_version(copy)))
+        return copy
+
+    def check_copies(self, but: Any = None) -> None:
+        self.copies[:] = [(copy, version) for copy, version in self.copies if copy is not but]
+        if any(tensor_version(copy) != version for copy, version in self.copies):
+            raise UnsupportedError(
+                "A part of the sharded logits was changed in place, and the logits would not show it. Assign to them "
+                "instead, as in `logits[..., 3] += 1`, or set `shard_logits=False`."
+            )
+
+
+class Alias(Storage):
+    """Another storage's memory, seen as a slice of its `entries`, or with none given, without its gradient."""
+
+    def __init__(self, source: Storage, entries: slice | None) -> None:
+        self.source, self.entries, self._learns = source, entries, torch.is_grad_enabled()
+        self.tokens, self.axis, self.copies = source.tokens, source.axis, source.copies
+        self._read: tuple[Node, Node] | None = None  # the source's node, and what is seen of it
+
+    @property
+    def node(self) -> Node:
+        if self._read is None or self._read[0] is not self.source.node:
+            read = Tensor.detach if self.entries is None else itemgetter((slice(None), self.entries))
+            with torch.set_grad_enabled(self._learns):
+                self._read = self.source.node, Map(read, [Rows(self.source.node, self.tokens.flatten())])
+        return self._read[1]
+
+    @node.setter
+    def node(self, changed: Node) -> None:
+        inputs = [Rows(node, self.tokens.flatten()) for node in (self.source.node, changed)]
+        with torch.enable_grad():
+            self.source.node = Map(partial(_written, self.entries), inputs)
+
+
+def _written(entries: slice | None, old: Tensor, new: Tensor) -> Tensor:
+    old = old.clone()
+    (old.data if entries is None else old[:, entries]).copy_(new)
+    return old
 
 
 @dataclass(frozen=True, eq=False)

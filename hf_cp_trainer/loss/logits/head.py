@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from hf_cp_trainer.compat.fsdp import is_fsdp_code, whole_tensor
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import call_with_hooks, forward_hooks, hooks_filtered
+from hf_cp_trainer.compat.torch import call_with_hooks, forward_hooks, hooks_filtered, own_attributes
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.loss.logits.graph import Lazy, Projection, Rows, Shard
 from hf_cp_trainer.model.introspection import trainable
@@ -35,8 +35,8 @@ class Head:
         self._settings = [
             (part, name, copy.copy(value))
             for part in module.modules()
-            for name, value in vars(part).items()
-            if type(value) in _SETTINGS and name not in ("_parameters", "_buffers", "_modules")
+            for name, value in own_attributes(part).items()
+            if type(value) in _SETTINGS
         ]
         self._dropouts = [
             part for part in module.modules() if isinstance(part, nn.Dropout) and part.training and part.p

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_cp_trainer.loss.logits import operations, views
 from hf_cp_trainer.loss.logits.evaluate import compute_whole
-from hf_cp_trainer.loss.logits.graph import CannotStaySharded, Constant, Lazy, Map, Rows, Values
+from hf_cp_trainer.loss.logits.graph import Alias, CannotStaySharded, Constant, Lazy, Map, Rows, Values
 from hf_cp_trainer.tensors import upload
 
 
@@ -18,9 +18,8 @@ def assign(x: Lazy, key: Any, value: Any) -> None:
         raise CannotStaySharded
     others = (*parts[:place], views.ALL, *parts[place + 1 :])
     chosen = views.rearrange(x, lambda tokens: tokens[others])
-    if isinstance(value, Lazy) and value.storage is x.storage and value.tokens.equal(chosen.tokens):
-        if isinstance(parts[place], slice) and parts[place] == views.ALL and value.axis == chosen.axis:
-            return  # the end of `logits[key] /= 2`
+    if isinstance(value, Lazy) and _is_view(value, chosen, parts[place]):
+        return  # the end of `logits[key] /= 2`
     if not isinstance(value, int | float):
         raise CannotStaySharded
     entries = torch.zeros(x.width, dtype=torch.bool, device="cpu")
@@ -28,6 +27,15 @@ def assign(x: Lazy, key: Any, value: Any) -> None:
     tokens = x.tokens.unsqueeze(x.axis)[others].flatten()
     target = Lazy(x.storage, tokens, 1)
     store(target, operations.elementwise(torch.masked_fill, target, upload(entries, x.node.sample.device), value))
+
+
+def _is_view(value: Lazy, x: Lazy, entries: Any) -> bool:
+    """Whether `value` is those entries of `x`, in its memory."""
+    storage, own = value.storage, views.ALL
+    if isinstance(storage, Alias) and storage.source is x.storage and storage.entries is not None:
+        storage, own = storage.source, storage.entries
+    is_same_memory = storage is x.storage and isinstance(entries, slice) and entries == own
+    return is_same_memory and value.axis == x.axis and value.tokens.equal(x.tokens)
 
 
 def store(x: Lazy, result: Any) -> None:

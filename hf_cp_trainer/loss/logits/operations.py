@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hf_cp_trainer.compat.torch import tree_flatten, tree_leaves, tree_map_only
+from hf_cp_trainer.compat.torch import tensor_version, tree_flatten, tree_leaves, tree_map_only, view_base
 from hf_cp_trainer.loss.logits.evaluate import evaluate
 from hf_cp_trainer.loss.logits.graph import CannotStaySharded, Constant, Lazy, Map, Projection, Rows, Shard, Values
 from hf_cp_trainer.sequence.batch import Inputs, check_range
@@ -63,8 +64,25 @@ def linear(x: Lazy, weight: Any, bias: Any = None) -> Lazy:
         raise CannotStaySharded
     if weight.shape[:-1] != (x.node.vocabulary,):
         raise CannotStaySharded
-    constants = [Rows(Constant(y), x.tokens) for y in (weight, bias) if y is not None]
+    constants = [Rows(_shared_constant(x.node, y), x.tokens) for y in (weight, bias) if y is not None]
     return Lazy.of(Projection(F.linear, [x.rows, *constants]), x.tokens.shape, x.axis)
+
+
+def _shared_constant(shard: Shard, x: Tensor) -> Constant:
+    """A loss that applies the head a chunk at a time needs only one copy of its weight."""
+    base = x if (base := view_base(x)) is None else base
+    if not isinstance(base, nn.Parameter) or base.is_inference():
+        return Constant(x)
+    in_use: WeakValueDictionary[Any, Constant] = shard.context.once("constants", WeakValueDictionary)
+    key = (
+        id(base),
+        tensor_version(base),
+        x.shape,
+        x.stride(),
+        x.storage_offset(),
+        torch.is_grad_enabled() and x.requires_grad,
+    )
+    return in_use.get(key) or in_use.setdefault(key, Constant(x))
 
 
 def matmul(x: Any, other: Any) -> Any:

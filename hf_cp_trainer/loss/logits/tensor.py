@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from hf_cp_trainer.compat.fsdp import is_fsdp_code
-from hf_cp_trainer.compat.torch import plain_tensor_functions, tree_leaves, tree_map_only
+from hf_cp_trainer.compat.torch import opaque_subclass, plain_tensor_functions, tree_leaves, tree_map_only
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.loss.logits import operations, views
 from hf_cp_trainer.loss.logits.evaluate import compute_whole
-from hf_cp_trainer.loss.logits.graph import CannotStaySharded, Lazy, Map, Node, Shard, Values, linearize
+from hf_cp_trainer.loss.logits.graph import Alias, CannotStaySharded, Lazy, Map, Node, Shard, Values, linearize
 from hf_cp_trainer.loss.logits.in_place import assign, change_whole, store
 from hf_cp_trainer.sequence.batch import Inputs
 
@@ -24,6 +24,7 @@ CASTS = frozenset(
     {"to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "bool", "cpu", "cuda"}
 )
 _READ_ONLY_THE_SHAPE = frozenset({"expand_as", "view_as", "reshape_as", "type_as", "to"})  # of their second argument
+_ON_GRADIENT = frozenset({"register_hook", "retain_grad", "grad"})
 _IN_PLACE = {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow", "and", "or")}
 
 
@@ -36,8 +37,8 @@ class ShardedLogits(Tensor):
     @classmethod
     def of(cls, lazy: Lazy) -> "ShardedLogits":
         sample = lazy.node.sample
-        with torch.set_grad_enabled(sample.requires_grad):
-            self = _Placeholder.apply(sample, lazy.folded or lazy.shape).as_subclass(cls)
+        with torch.set_grad_enabled(sample.requires_grad), plain_tensor_functions():
+            self = _Placeholder.apply(sample, lazy.folded or lazy.shape)
         self.lazy, self._whole = lazy, None
         return self
 
@@ -45,8 +46,10 @@ class ShardedLogits(Tensor):
         lazy = self.lazy
         if self._whole is None or self._whole[0] is not lazy.node:
             tensor = compute_whole(lazy, operation)
-            if lazy.owns_storage and lazy.node.context:  # from now on, its uses go through this one
-                lazy.storage.node = Values(tensor, lazy.axis)
+            if lazy.owns_storage and lazy.node.context and not isinstance(lazy.storage, Alias):
+                lazy.storage.node = Values(tensor, lazy.axis)  # from now on, its uses go through this one
+            elif tensor is not getattr(lazy.node, "tensor", None):
+                lazy.storage.watch(tensor)
             with torch.set_grad_enabled(tensor.requires_grad):
                 self._whole = lazy.node, tensor.view(lazy.folded) if lazy.folded else tensor
         return self._whole[1]
@@ -64,6 +67,12 @@ class ShardedLogits(Tensor):
         name = getattr(func.__self__, "__name__", "") if is_property else func.__name__
         if (answer := _describe(name, is_property, func, args, kwargs)) is not NotImplemented:
             return answer
+        for x in tree_leaves((args, kwargs)):
+            if isinstance(x, cls):
+                x.lazy.storage.check_copies(but=args[-1] if name == "__setitem__" else None)
+        if name in _ON_GRADIENT and not is_property:
+            for x in tree_leaves(args[1] if name == "grad" else args[0]):
+                _give_own_gradient(x, name)
         if (
             args
             and isinstance(args[0], cls)
@@ -85,6 +94,21 @@ def made_whole(values: Any, operation: str) -> Any:
     return tree_map_only(ShardedLogits, lambda x: x.whole(operation), values)
 
 
+def _give_own_gradient(x: Any, operation: str) -> None:
+    """Make every use of `x` go through one real tensor."""
+    if not isinstance(x, ShardedLogits):
+        return
+    if x.lazy.node.context and x.lazy.node.has_readers:
+        raise UnsupportedError(
+            f"`{operation}` wants the gradient of sharded logits or hidden states that are in use already, and no rank "
+            "has it. Call `retain_grad()` on them before any other use, or set `shard_logits=False`."
+        )
+    whole = x.whole(operation)
+    if not x.lazy.owns_storage or x.lazy.folded or isinstance(x.lazy.storage, Alias):
+        axis = whole.ndim - 1 if x.lazy.folded else x.lazy.axis
+        x.lazy = Lazy.of(Values(whole, axis), whole.shape[:axis] + whole.shape[axis + 1 :], axis)
+
+
 def _unwrapped(x: ShardedLogits) -> Any:
     return x.lazy if x.lazy.node.context else x.whole("")
 
@@ -98,8 +122,8 @@ def _describe(name: str, is_property: bool, func: Any, args: tuple, kwargs: Inpu
         shards = [x.node.local for x in linearize([self.lazy.rows])[0] if isinstance(x.node, Shard)]
         wholes = [self.lazy.node.tensor] if isinstance(self.lazy.node, Values) else []
         return [x.register_hook(args[1]) for x in (*shards, *wholes) if x.requires_grad]
-    elif name in ("requires_grad", "_base", "__format__"):
-        return {"requires_grad": self.lazy.node.sample.requires_grad, "_base": None, "__format__": repr(self)}[name]
+    elif name in ("requires_grad", "__format__"):
+        return self.lazy.node.sample.requires_grad if name == "requires_grad" else repr(self)
     elif name in ("stride", "is_contiguous"):
         return func(torch.empty(self.shape, device="meta"), *args[1:], **kwargs)
     else:
@@ -141,6 +165,8 @@ def _stay_sharded(name: str, func: Any, args: tuple, kwargs: Inputs) -> Any:
     if x and name in operations.ALONG_AXIS:
         return operations.along_axis(name, func, *args, **kwargs)
     if x and name in operations.REDUCTIONS:
+        if (mixed := views.reduce_few_tokens(name, func, *args, **kwargs)) is not None:
+            return mixed
         return operations.reduce(name, func, *args, **kwargs)
     raise CannotStaySharded
 
@@ -156,6 +182,8 @@ def _view(name: str, func: Any, x: Lazy | None, args: tuple, kwargs: Inputs) -> 
         return NotImplemented
     if name in views.ALONG_TOKENS:
         return views.along_tokens(name, func, *args, **kwargs)
+    if name in ("detach", "data") and not isinstance(x.node, Shard):
+        return views.alias(x)
     if name == "contiguous":
         return views.contiguous(x)
     handler: Any = {"getitem": views.index, "pad": views.pad, "masked_select": views.masked_select}.get(name)
@@ -198,7 +226,8 @@ class _Placeholder(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, sample: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return sample.new_full((), torch.nan if sample.is_floating_point() else 0).expand(shape)
+        nothing = sample.new_full((), torch.nan if sample.is_floating_point() else 0).expand(shape)
+        return opaque_subclass(nothing, ShardedLogits)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hf_cp_trainer.compat.torch import tree_leaves, tree_map_only
-from hf_cp_trainer.loss.logits.graph import CannotStaySharded, Lazy, Map, Rows, Shard
+from hf_cp_trainer.loss.logits.graph import Alias, CannotStaySharded, Lazy, Map, Rows, Shard
 from hf_cp_trainer.loss.logits.operations import elementwise, reduce
 from hf_cp_trainer.tensors import upload
 
@@ -23,6 +23,7 @@ ALONG_TOKENS = {
     "tensor_split": 1, "roll": 1, "repeat_interleave": 1,
 }  # fmt: skip
 ALL = slice(None)
+FEW = 4  # the tokens whose logits may be combined entry by entry
 
 
 def reshape(function: Callable[..., Any], x: Lazy, *args: Any, **kwargs: Any) -> Lazy:
@@ -72,9 +73,13 @@ def along_tokens(name: str, function: Callable[..., Any], x: Lazy, *args: Any, *
 
 
 def concatenate(function: Callable[..., Any], parts: Sequence[Any], dim: int = 0) -> Lazy:
-    """`cat` and `stack`, of parts of one tensor."""
+    """`cat` and `stack` of parts of one tensor, and `stack` of a few tensors."""
     first = parts[0]
-    if not all(isinstance(x, Lazy) and x.node is first.node and x.axis == first.axis for x in parts):
+    if not all(isinstance(x, Lazy) for x in parts):
+        raise CannotStaySharded
+    if function is torch.stack and len(parts) <= FEW and any(x.node is not first.node for x in parts):
+        return _stack(parts, dim % (first.ndim + 1))
+    if not all(x.node is first.node and x.axis == first.axis for x in parts):
         raise CannotStaySharded
     if function is not torch.stack and dim % first.ndim == first.axis:
         raise CannotStaySharded
@@ -84,6 +89,27 @@ def concatenate(function: Callable[..., Any], parts: Sequence[Any], dim: int = 0
         return function([x.tokens.unsqueeze(x.axis).expand(sizes) for x in parts], dim)
 
     return rearrange(first, joined)
+
+
+def _stack(parts: Sequence[Lazy], dim: int) -> Lazy:
+    if any(x.shape != parts[0].shape for x in parts):
+        raise CannotStaySharded
+    stacked, *others = (rearrange(x, lambda tokens: tokens.unsqueeze(dim)) for x in parts)
+    numbers = torch.arange(len(parts), device=stacked.node.sample.device).view(-1, *[1] * (stacked.ndim - 1 - dim))
+    for number, x in enumerate(others, 1):
+        stacked = elementwise(torch.where, numbers == number, x, stacked)
+    return stacked
+
+
+def reduce_few_tokens(name: str, function: Callable[..., Any], x: Lazy, *args: Any, **kwargs: Any) -> Lazy | None:
+    """Reduce a short axis, as in a mixture `logsumexp(stack([student, teacher]), 0)`. Return `None` for any other."""
+    dims = [*args, *kwargs.values()]
+    if name not in ("sum", "mean", "logsumexp", "amax", "amin") or len(dims) != 1 or type(dims[0]) is not int:
+        return None
+    if dims[0] % x.ndim == x.axis or not 0 < x.shape[dims[0]] <= FEW:
+        return None
+    parts = rearrange(x, lambda tokens: tokens.unbind(dims[0]))
+    return elementwise(lambda *rows: function(torch.stack(rows), 0), *parts)
 
 
 def pad(x: Lazy, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Lazy:
@@ -114,10 +140,19 @@ def index(x: Lazy, key: Any) -> Any:
     if isinstance(part, Tensor) and part.dtype == torch.bool and part.ndim == x.ndim > 1:
         return masked_select(x, key)
     if not is_same_for_all_tokens(parts, place):
-        return _pick(x, parts)
-    if not (isinstance(part, slice) and range(x.width)[part] == range(x.width)):
+        is_view = not any(isinstance(part, Tensor) for part in parts)
+        return x.storage.watch(_pick(x, parts)) if is_view else _pick(x, parts)
+    if not isinstance(part, slice):
         x = elementwise(lambda y: y[:, part], x)
+    elif range(x.width)[part] != range(x.width):
+        x = alias(x, part)
     return rearrange(x, lambda tokens: tokens[others])
+
+
+def alias(x: Lazy, entries: slice | None = None) -> Lazy:
+    if isinstance(x.node, Shard):
+        raise CannotStaySharded
+    return replace(x, storage=Alias(x.storage, entries))
 
 
 def split_key(x: Lazy, key: Any) -> tuple[tuple, int]:

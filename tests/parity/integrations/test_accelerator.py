@@ -187,3 +187,20 @@ def test_zero_grad_clears_an_accumulation_that_was_given_up():
     with accelerator.context_parallel():
         (loss := model(**text(30)).loss).backward()
     assert_same_step((loss.item(), gradients(model)), plain_step(FAMILIES["llama"].build(), [text(30)]))
+
+
+def with_a_value_head_and_a_teacher(job):
+    accelerator, model = make_accelerator(job), FAMILIES["llama"].build()
+    head, teacher = torch.nn.Linear(model.config.hidden_size, 1), FAMILIES["qwen3"].build().requires_grad_(False)
+    optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], 0.01)
+    model, head, optimizer = accelerator.prepare(model, head, optimizer)
+    teacher = accelerator.prepare(teacher)
+    with split(accelerator):
+        values = head(model(**text(30), output_hidden_states=True).hidden_states[-1])[..., 0]
+        accelerator.backward((values - teacher(**text(30)).logits.amax(-1)).square().mean())
+    optimizer.step()
+    return weights(model), weights(head)
+
+
+def test_several_models_are_prepared():
+    both_ways(with_a_value_head_and_a_teacher)

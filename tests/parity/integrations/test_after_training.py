@@ -9,7 +9,7 @@ from harness import Job, both_ways, fit, on_ranks, outcome, rank, repeat, with_l
 from safetensors.torch import load_file
 from zoo import FAMILIES
 
-from hf_cp_trainer.distributed import agreement
+from hf_cp_trainer.distributed import attendance
 
 LLAMA, PROMPT = FAMILIES["llama"], torch.arange(3, 14)[None]
 WRAPPERS = {"fsdp": True, "fsdp_config": {"version": 2, "activation_checkpointing": True}}
@@ -83,12 +83,12 @@ def test_training_goes_on(script):
 
 @on_ranks(2)
 def test_saving_on_the_first_rank_alone_is_named_and_loses_nothing():
-    agreement.PATIENCE = 0.5
+    attendance.PATIENCE = 0.5
     trainer = trained(Job(ours=True), LLAMA.build())
     for save in (trainer.save_model, trainer.model.save_pretrained) if rank() == 0 else ():
         with pytest.raises(ValueError, match="Every rank must call"):
             save("saved")
-    agreement.PATIENCE = 60
+    attendance.PATIENCE = 60
     trainer.accelerator.wait_for_everyone()
     trainer.save_model("saved")
     assert rank() or os.path.exists("saved/model.safetensors")

@@ -130,7 +130,9 @@ def with_second_models(job, kind):
 
         def compute_loss(self, model, inputs, **_):
             with torch.no_grad():
-                taught = self.helpers["teacher"](**inputs, output_attentions=kind == "asks for attention")
+                cache = teacher(inputs["input_ids"], use_cache=True).past_key_values if kind == "continues" else None
+                options = {"past_key_values": cache} if cache else {"output_attentions": kind == "asks for attention"}
+                taught = self.helpers["teacher"](inputs["input_ids"], **options)
             loss = F.mse_loss(model(**inputs).logits, taught.logits)
             return loss + sum(x.mean() for x in taught.attentions or ())
 
@@ -143,16 +145,20 @@ def with_second_models(job, kind):
     return result
 
 
-@pytest.mark.parametrize("kind", ["hybrid", "asks for attention", "mixes tokens"])
+@pytest.mark.parametrize("kind", ["hybrid", "asks for attention", "mixes tokens", "continues"])
 def test_a_second_model_is_split_if_it_can_be_and_else_runs_whole(kind):
     both_ways(with_second_models, kind=kind)
 
 
 def predictions(job):
-    """The replicas' batches differ in length, so `Trainer` pads the logits before it shows them."""
-    trainer = job.kind()(FAMILIES["gemma2"].build(), job.arguments(per_device_eval_batch_size=1), pad_rows)
-    trainer.preprocess_logits_for_metrics = lambda logits, labels: logits.argmax(-1).where(labels != -100, -100)
-    found = trainer.predict(rows_of(4)).predictions
+    """The replicas' batches differ in length, so `Trainer` pads the logits. The last ones differ in rows too."""
+
+    def best_tokens(logits, labels):
+        return torch.stack([row.argmax(-1) for row in logits]).where(labels != -100, -100)
+
+    trainer = job.kind()(FAMILIES["gemma2"].build(), job.arguments(per_device_eval_batch_size=2), pad_rows)
+    trainer.preprocess_logits_for_metrics = best_tokens
+    found = trainer.predict(rows_of(7)).predictions
     assert not evaluate._ANNOUNCED
     return found
 

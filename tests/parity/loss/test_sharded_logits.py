@@ -1,6 +1,8 @@
 """Sharded logits against whole ones: seeded chains of operations, and what people do besides."""
 
+import gc
 import random
+import time
 
 import pytest
 import torch
@@ -10,8 +12,10 @@ from torch.nn import functional as F
 from zoo import FAMILIES, VOCAB
 
 from hf_cp_trainer import ContextParallelConfig
-from hf_cp_trainer.distributed import agreement
+from hf_cp_trainer.distributed import attendance
 from hf_cp_trainer.loss.logits import chunks, evaluate
+from hf_cp_trainer.loss.logits.graph import Constant
+from hf_cp_trainer.loss.logits.head import Head
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits
 
 ROWS, LENGTH = 2, 23
@@ -284,17 +288,19 @@ def test_the_heads_dropout_draws_one_mask_for_all_uses():
 
 @on_ranks(2)
 def test_a_use_on_one_rank_or_of_other_tokens_is_named():
-    model, agreement.PATIENCE = build(), 0.5
+    model, attendance.PATIENCE = build(), 0.5
     with sharded(model).step(model):
         logits = model(**BATCH).logits
-        if rank() == 0:
-            assert f"{logits}" == f"ShardedLogits(size={(ROWS, LENGTH, VOCAB)}, dtype=torch.float32)"
-            with pytest.raises(ValueError, match="every rank of a CP group must"):
-                logits.argmax(-1)
-        torch.distributed.barrier()
-        agreement.PATIENCE = 60
-        with pytest.raises(ValueError, match="different tokens"):
-            logits[:, rank()].argmax(-1)
+        time.sleep(rank())  # a rank may be late in a loss
+        logits.argmax(-1)
+    if rank() == 0:
+        assert f"{logits}" == f"ShardedLogits(size={(ROWS, LENGTH, VOCAB)}, dtype=torch.float32)"
+        with pytest.raises(ValueError, match="every rank of a CP group must"):
+            logits.argmax(-1)
+    torch.distributed.barrier()
+    attendance.PATIENCE = 60
+    with pytest.raises(ValueError, match="different tokens"):
+        logits[:, rank()].argmax(-1)
 
 
 @on_ranks(2)
@@ -304,3 +310,99 @@ def test_shard_logits_false_gives_ordinary_tensors():
         logits = model(**BATCH).logits
     assert not isinstance(logits, ShardedLogits)
     torch.testing.assert_close(logits, build()(**BATCH).logits)
+
+
+CHANGES = [
+    "x[..., 100:].fill_(-5)",
+    "x.data[..., 100:] = -5",
+    "x[:, 2:, :100].div_(2)",
+    "x[..., 7:100:2] /= 2",
+    "x.data.clamp_(-0.1, 0.1)",
+    "seen = x.detach()[..., :50]; x.mul_(3); x = x + seen.amax(-1, True) ** 2",
+]
+
+
+@on_ranks(2)
+def test_changes_in_place_pass_between_the_logits_and_their_slices():
+    def loss_of(seed, x, t):
+        names = {"x": x * 2}
+        exec((*CHANGES, "x[..., 3] += 20")[seed], names)
+        return (names["x"].logsumexp(-1).sum(),) * 2
+
+    compare(loss_of, seeds=range(len(CHANGES)))
+    compare(loss_of, ["setitem"], seeds=[len(CHANGES)])
+    with pytest.raises(ValueError, match="changed in place"):
+        compare(lambda _, x, t: (x[..., 3].add_(20), x.logsumexp(-1).sum()))
+
+
+@on_ranks(2)
+def test_a_hook_on_the_gradient_runs_or_is_refused():
+    def too_late(_, x, t):
+        loss = x.logsumexp(-1).sum()
+        x.register_hook(lambda grad: 3 * grad)
+        return loss, loss
+
+    compare(lambda _, x, t: (with_its_gradient_kept(x[:, :-1], t),) * 2, ["register_hook"])
+    with pytest.raises(ValueError, match="in use already"):
+        compare(too_late)
+
+
+@on_ranks(2)
+def test_a_hook_on_the_head_sees_the_whole_rows_during_the_call():
+    model, seen = build("llama"), []
+    model.lm_head.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2]))
+    with sharded(model).step(model):
+        model(**BATCH)
+        assert seen == [(ROWS, LENGTH)]
+
+
+@on_ranks(2)
+def test_chunks_share_one_copy_of_the_head_and_a_kept_loss_holds_none():
+    def alive(kind):
+        gc.collect()
+        return sum(type(x) is kind for x in gc.get_objects())
+
+    model = build("llama")
+    with sharded(model).step(model):
+        hidden = model.model(**BATCH).last_hidden_state
+        loss = sum((x @ model.lm_head.weight.T).logsumexp(-1).sum() for x in hidden.split(6, 1))
+        loss = loss + model(**BATCH).logits.logsumexp(-1).sum()
+        assert alive(Constant) == alive(Head) == 1
+        loss.backward()
+    assert alive(Constant) == alive(Head) == 0
+
+
+@on_ranks(2)
+def test_a_mixture_of_stacked_logits_and_a_compiled_loss():
+    def jensen_shannon(x, t):
+        x, t = x.log_softmax(-1), t.log_softmax(-1)
+        mixture = torch.logsumexp(torch.stack([x - 1, t - 0.5]), dim=0)
+        return F.kl_div(mixture, x, reduction="none", log_target=True).sum()
+
+    losses = [jensen_shannon, torch.compile(jensen_shannon, backend="eager")]
+    compare(lambda seed, x, t: (losses[seed](x, t),) * 2, seeds=range(2))
+
+
+@on_ranks(2)
+def test_a_teacher_in_inference_mode_and_an_update_inside_the_step():
+    results = []
+    for is_sharded in (False, True):
+        model, teacher = build("llama"), build("qwen3")
+        with sharded(model).step(model, teacher) if is_sharded else torch.enable_grad():
+            optimizer = torch.optim.SGD(model.parameters(), 1.0)
+            with torch.inference_mode():
+                taught = teacher(**BATCH).logits
+            logits = model(**BATCH).logits
+            F.mse_loss(logits, taught.clone()).backward()
+            optimizer.step()
+            results.append((logits.amax(-1), gradients(model)))
+    torch.testing.assert_close(*results)
+
+
+@on_ranks(2)
+def test_a_hook_on_gathered_hidden_states_is_refused():
+    model = build("llama")
+    with sharded(model).step(model), pytest.raises(ValueError, match="does not pass a hook"):
+        output = model(**BATCH, labels=BATCH["input_ids"], output_hidden_states=True)
+        output.hidden_states[1].register_hook(lambda grad: grad / 10)
+        output.loss.backward()

@@ -75,6 +75,11 @@ def test_grpo_on_fixed_rollouts(tmp_path, cp, dp, adapters):
         torch.testing.assert_close(got[dp - 1 :], want[dp - 1 :], rtol=2e-4, atol=2e-5)
 
 
+@torch.no_grad()
+def certainty(model, ids):
+    return model(torch.tensor([ids])).logits.softmax(-1).max().item()
+
+
 def sampling(job, name, way):
     kwargs, changes = {}, {}
     if way == "images":
@@ -88,6 +93,8 @@ def sampling(job, name, way):
         kwargs = {"reward_funcs": judge, "reward_processing_classes": tiny.tokenizer(), "peft_config": lora()}
     elif way == "too large to gather":
         usable.free_bytes = lambda _: 0
+    elif way == "the policy judges":
+        kwargs = {"reward_funcs": lambda completion_ids, **_: [certainty(trainer.model, x) for x in completion_ids]}
     trainer = make(job, name, settings(job, name, **changes), **kwargs)
     trainer.train()
     return metrics(trainer), weights(trainer.model)
@@ -95,7 +102,13 @@ def sampling(job, name, way):
 
 @pytest.mark.parametrize(
     ("name", "way"),
-    [("GRPO", "images"), ("GRPO", "too large to gather"), ("RLOO", "reward model"), ("Distillation", "teacher")],
+    [
+        ("GRPO", "images"),
+        ("GRPO", "the policy judges"),
+        ("GRPO", "too large to gather"),
+        ("RLOO", "reward model"),
+        ("Distillation", "teacher"),
+    ],
 )
 def test_with_real_sampling_a_group_draws_what_one_process_draws(name, way):
     both_ways(sampling, name=name, way=way)
@@ -140,3 +153,10 @@ def test_what_is_not_supported_is_named_on_every_rank():
             make(job, "GRPO", settings(job, "GRPO", **changes))
     with pytest.raises(ValueError, match="must return keys"):
         make(job, "GRPO", settings(job, "GRPO"), rollout_func=lambda *_: {}).train()
+
+
+@on_ranks(2)
+def test_a_reward_function_that_calls_a_policy_too_large_to_gather_is_refused():
+    usable.free_bytes = lambda _: 0
+    with pytest.raises(ValueError, match="too large to gather"):
+        sampling(Job(ours=True), "GRPO", "the policy judges")
