@@ -1,6 +1,6 @@
 """FSDP2."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any
@@ -193,4 +193,13 @@ def all_units_gathered(root: Any) -> Iterator[None]:
         for group in _groups_of(root):
             for name in ("reshard", "_record_post_forward"):
                 stack.enter_context(patched(group, name, lambda: None))
+        yield
+
+
+@contextmanager
+def gathered_until_backward(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """A context whose forward passes do not reshard these modules' units. FSDP2's own setter cannot be undone."""
+    with ExitStack() as stack:
+        for group in (group for module in modules for group in _groups_of(module)):
+            stack.enter_context(patched(group, "post_forward_mesh_info", None))
         yield

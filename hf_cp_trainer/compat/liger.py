@@ -1,13 +1,19 @@
 """Liger's cross-entropy kernel, without its autograd function."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from hf_cp_trainer.compat.python import is_installed
+from hf_cp_trainer.compat.python import defining_module, is_installed
 
 
 def has_liger() -> bool:
     return is_installed("liger-kernel", ">=0.8.7,<0.9")
+
+
+def is_liger_code(function: Callable) -> bool:
+    return defining_module(function).startswith("liger_kernel.")
 
 
 def liger_cross_entropy(logits: Tensor, targets: Tensor, ignore: int) -> Tensor:

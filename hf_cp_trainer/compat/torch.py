@@ -83,6 +83,19 @@ def flex_compile_settings() -> Any:
     return torch._dynamo.config.patch(specialize_float=True, recompile_limit=256)
 
 
+def fusion_compile_settings() -> Any:
+    """The same, and a function that cannot be compiled, as on a machine with no C compiler, runs as it is."""
+    return torch._dynamo.config.patch(specialize_float=True, recompile_limit=256, suppress_errors=True)
+
+
+def parameters_replaced(module: Any, values: dict[str, Tensor]) -> AbstractContextManager:
+    return patched(module, "_parameters", module._parameters | values) if values else nullcontext()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((*forward_hooks(module).values(), module._backward_hooks, module._backward_pre_hooks))
+
+
 def calls_replaced(module: nn.Module, function: Callable[..., Any]) -> Any:
     """A context in which `module(...)` runs `function` and none of the module's hooks."""
     return patched(module, "_call_impl", function)
@@ -135,24 +148,23 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def checkpoints_bound(modules: Iterable[nn.Module], bind: Callable[[Callable], Callable]) -> Iterator[None]:
-    """Make both kinds of activation checkpointing run, and later recompute, `bind(function)` for `function`.
+def checkpoints_wrapped(modules: Iterable[nn.Module], around: Callable[..., Any]) -> Iterator[None]:
+    """Make both kinds of activation checkpointing call `around(module, checkpoint, function, *args, **kwargs)`.
 
     Neither is reentrant then. That kind loses the gradient of what layers pass on the side, such as shared keys.
     """
-
-    def run(checkpoint: Callable, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(checkpoint, "keywords", {}).get("use_reentrant"):
-            kwargs["use_reentrant"] = False
-        return checkpoint(bind(function), *args, **kwargs)
-
     with ExitStack() as stack:
         for module in modules:
-            for name in ("_gradient_checkpointing_func", "checkpoint_fn"):
-                if name in vars(module):
-                    bound = torch.compiler.disable(partial(run, vars(module)[name]))
-                    stack.enter_context(patched(module, name, bound))
+            for name in vars(module).keys() & {"_gradient_checkpointing_func", "checkpoint_fn"}:
+                checkpoint = vars(module)[name]
+                if getattr(checkpoint, "keywords", {}).get("use_reentrant"):
+                    checkpoint = partial(checkpoint, use_reentrant=False)
+                stack.enter_context(patched(module, name, torch.compiler.disable(partial(around, module, checkpoint))))
         yield
+
+
+def is_checkpointed(module: nn.Module) -> bool:
+    return "checkpoint_fn" in vars(module) or (module.training and vars(module).get("gradient_checkpointing", False))
 
 
 def plain_name(name: str) -> str:

@@ -1,12 +1,16 @@
 """transformers' models and configs."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.integrations import moe
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.python import defining_module, patched
 
 
 def attention_of(config: Any) -> str | None:
@@ -42,3 +46,28 @@ def loss_function_replaced(model: nn.Module, function: Callable[..., Tensor]) ->
 def never_saved(model: nn.Module) -> Iterable[str]:
     """The weights that `save_pretrained` leaves out."""
     return getattr(model, "_keys_to_ignore_on_save", None) or ()
+
+
+grouped_linear = moe._grouped_linear
+
+
+def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    return experts._apply_gate(gate_and_up)
+
+
+def is_expert_parallel(experts: Any) -> bool:
+    return experts._is_expert_parallel
+
+
+def grouped_experts_wrapped(around: Callable[..., Tensor]) -> Any:
+    """A context in which experts that would train on grouped products call `around(stock, module, ...)`."""
+    functions = moe.ALL_EXPERTS_FUNCTIONS
+    wrapped = {name: partial(around, functions._global_mapping[name]) for name in ("auto", "grouped_mm")}
+    return patched(functions, "_local_mapping", wrapped | functions._local_mapping)
+
+
+def without_offload(checkpoint: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the plain form of the checkpoint function for `offload=True`, which copies on the compute stream."""
+    if isinstance(checkpoint, partial) and defining_module(checkpoint) == PreTrainedModel.__module__:
+        return partial(torch.utils.checkpoint.checkpoint, **checkpoint.keywords)
+    return checkpoint

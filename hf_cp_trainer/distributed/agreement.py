@@ -1,6 +1,6 @@
 """Errors that every rank raises together, so that none is left waiting in a collective."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -8,9 +8,9 @@ from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.errors import is_shareable
 
 
-def agree(group: Group, error: BaseException | None = None, offer: int = 0) -> int:
-    """Meet the other ranks. If any brings an error, all raise. Otherwise return the least `offer`."""
-    fine, least = group.least([error is None, offer])
+def agree(group: Group, error: BaseException | None = None, offers: Sequence[int] = (0, 0)) -> list[int]:
+    """Meet the other ranks. If any brings an error, all raise. Otherwise return the least of each of two `offers`."""
+    fine, *least = group.least([error is None, *offers])
     if fine:
         return least
     messages = group.gather_objects(None if error is None else f"{type(error).__name__}: {error}")
@@ -29,10 +29,10 @@ class Rendezvous:
     def __init__(self, group: Group) -> None:
         self.group, self.has_met = group, False
 
-    def meet(self, offer: int = 0) -> int:
+    def meet(self, offers: Sequence[int] = (0, 0)) -> list[int]:
         """Return the least of the ranks' offers."""
         self.has_met = True
-        return agree(self.group, offer=offer)
+        return agree(self.group, offers=offers)
 
     def __enter__(self) -> Self:
         return self

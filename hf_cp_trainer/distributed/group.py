@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import all_gather_flat, reduce_scatter_flat
-from hf_cp_trainer.tensors import as_bytes, pad_rows
+from hf_cp_trainer.tensors import as_bytes, dense, linear_map, pad_rows
 
 Pending = Callable[[], Tensor]  # waits for a transfer and returns what arrived
 
@@ -40,7 +40,7 @@ class Group:
 
     def all_gather(self, x: Tensor) -> Tensor:
         """`[...]` to `[ranks, ...]`."""
-        return x[None] if self.size == 1 else _Linear.apply(x, self._gather, self.reduce_scatter)
+        return x[None] if self.size == 1 else linear_map(x, self._gather, self.reduce_scatter)
 
     def all_gather_rows(self, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
         """Return each rank's `x`, where rank r's has `counts[r]` rows."""
@@ -52,16 +52,16 @@ class Group:
         """Send `x[r]`, or the next `send[r]` rows, to each rank r. Return what each rank sent here."""
         if self.size == 1:
             return x
-        return _Linear.apply(x, lambda y: self._start(y, receive, send)(), lambda y: self._start(y, send, receive)())
+        return linear_map(x, lambda y: self._start(y, receive, send)(), lambda y: self._start(y, send, receive)())
 
     def sum(self, x: Tensor) -> Tensor:
-        return x if self.size == 1 else _Linear.apply(x, self._sum, self._sum)
+        return x if self.size == 1 else linear_map(x, self._sum, self._sum)
 
     def repeated(self, x: Tensor) -> Tensor:
         """Mark a value that all ranks have, so that each gets its whole gradient and not `size` times a part."""
         if self.size == 1 or not x.requires_grad:
             return x
-        return _Linear.apply(x, lambda y: y.view_as(y), lambda y: self._sum(y) / self.size)
+        return linear_map(x, lambda y: y.view_as(y), lambda y: self._sum(y) / self.size)
 
     # The rest is not differentiable.
 
@@ -70,7 +70,7 @@ class Group:
 
     def start_sorting(self, x: Tensor, back: bool = False) -> Pending:
         """The same for a row's zigzag chunks, which arrive in the row's order with no copy. `back` undoes it."""
-        x = x.contiguous()
+        x = dense(x)
         out, size = torch.empty_like(x), self.size
         dealt, ordered = (list(y.view(2 * size, -1)) for y in ((out, x) if back else (x, out)))
         halves = (dealt[::2], ordered[:size]), (dealt[1::2], ordered[: size - 1 : -1])
@@ -129,7 +129,7 @@ class Group:
     def _start(self, x: Tensor, receive: list[int] | None, send: list[int] | None) -> Pending:
         if self.size == 1:
             return lambda: x
-        x = x.contiguous()
+        x = dense(x)
         out = x.new_empty(len(x) if receive is None else sum(receive), *x.shape[1:])
         return _pending(out, [dist.all_to_all_single(out, x, receive, send, group=self.handle, async_op=True)])
 
@@ -153,16 +153,3 @@ def _pending(out: Tensor, works: list[Any]) -> Pending:
         return arriving.pop()
 
     return wait
-
-
-class _Linear(torch.autograd.Function):
-    """A linear map across ranks, given with its adjoint."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, apply: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.adjoint = adjoint
-        return apply(x)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.adjoint(grads[0]), None, None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch import nn
 
-from hf_cp_trainer.compat.fsdp import freezing_followed
+from hf_cp_trainer.compat.fsdp import freezing_followed, gathered_until_backward
 from hf_cp_trainer.engine.fsdp.gradients import gradient_hooks_run, gradients_completed, zero_grad_clearing_all
 from hf_cp_trainer.engine.fsdp.units import inputs_unrounded
 from hf_cp_trainer.engine.fsdp.usable import (
@@ -23,6 +23,9 @@ from hf_cp_trainer.engine.fsdp.usable import (
 )
 from hf_cp_trainer.engine.head import head_recorded
 from hf_cp_trainer.layers.attention.interface import attention_across_ranks
+from hf_cp_trainer.layers.fast.experts import experts_in_few_passes, stacked_experts
+from hf_cp_trainer.layers.fast.lora import lora_in_one_pass, lora_linears
+from hf_cp_trainer.layers.fast.pointwise import fusing_norms_and_rope
 from hf_cp_trainer.layers.mlp import chunked_mlps, dense_mlps
 from hf_cp_trainer.layers.recurrent import exchanging, scan_functions
 from hf_cp_trainer.layers.rope import depends_on_length, whole_sequence_rope
@@ -93,7 +96,7 @@ UNIT_ADAPTERS: list[Adapter["ShardedModel"]] = [
     Adapter(
         "checkpointing",
         "Recomputes the layers in backward, as the FSDP config asks",
-        lambda model: model.checkpointing.applied(model.job.mesh.device),  # type: ignore[has-type]
+        lambda model: model.checkpointing.applied(),  # type: ignore[has-type]
         lambda model: model.checkpointing.modules,
     ),
     Adapter(
@@ -163,6 +166,23 @@ STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
         "Runs dense MLPs on `mlp_chunk_tokens` tokens at a time",
         lambda model: chunked_mlps(model.parts.layers, model.parts.width, model.job.config.mlp_chunk_tokens),
         lambda model: any(True for _ in dense_mlps(model.parts.layers, model.parts.width)),
+    ),
+    Adapter(
+        "fused_pointwise",
+        "Compiles the norms and RoPE, for a long shard on a GPU",
+        lambda model: fusing_norms_and_rope(model.parts.decoder),
+    ),
+    Adapter(
+        "lora",
+        "Adds a base layer's product onto its adapter's, in one pass",
+        lambda model: lora_in_one_pass(model.parts.layers),
+        lambda model: lora_linears(model.parts.layers),
+    ),
+    Adapter(
+        "experts",
+        "Runs grouped experts in few passes, on `mlp_chunk_tokens` tokens at a time",
+        lambda model: experts_in_few_passes(model.parts.layers),
+        lambda model: stacked_experts(model.parts.layers),
     ),
     Adapter(
         "tower_precision",
@@ -280,7 +300,17 @@ DECODER_ADAPTERS: list[Adapter["DecoderCall"]] = [
         lambda call: call.noise_at_full_length(),  # type: ignore[has-type]
         lambda model: hasattr(model.parts.embedding, "neftune_noise_alpha"),
     ),
-    Adapter("recomputation", "Recomputes checkpointed layers on the same shard", lambda call: call.checkpoints_bound()),
+    Adapter(
+        "recomputation",
+        "Recomputes checkpointed layers on the same shard, or not at all if memory is free",
+        lambda call: call.checkpoints_planned(),
+    ),
+    Adapter(
+        "kept_weights",
+        "Leaves layers' weights gathered until backward, if memory is free",
+        lambda call: gathered_until_backward(call.plan.gathered),
+        lambda model: model.job.fsdp,
+    ),
 ]
 
 UNDER_FSDP = "while FSDP2 holds the weights"

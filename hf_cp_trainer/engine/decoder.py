@@ -1,26 +1,30 @@
 """The decoder's edge: whole rows go in, this rank's tokens run through the layers, and whole rows come out."""
 
 from collections.abc import Callable, Container, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, checkpoints_bound, rng_forked
+from hf_cp_trainer.compat.liger import is_liger_code
+from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, checkpoints_wrapped, rng_forked
+from hf_cp_trainer.compat.transformers import without_offload
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.adapters import DECODER_ADAPTERS, applied
 from hf_cp_trainer.engine.checks import check_decoder_call, without_empty_cache
 from hf_cp_trainer.engine.shards import shard_inputs, unshard_output, whole_positions, with_defaults
 from hf_cp_trainer.engine.step import Findings
-from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.layers.attention.interface import prepare_schedules
 from hf_cp_trainer.layers.context import Budget, ShardContext
 from hf_cp_trainer.loss.logits.graph import Lazy, Shard
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits
-from hf_cp_trainer.memory.estimate import spare_bytes
+from hf_cp_trainer.memory.offload import Offload, checkpoint_on_host
+from hf_cp_trainer.memory.planner import MemoryPlan
 from hf_cp_trainer.memory.release import release
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts, vocabulary
@@ -40,15 +44,25 @@ class DecoderCall:
 
     model: "ShardedModel"
     context: ShardContext
+    plan: MemoryPlan
     input_ids: Tensor | None  # of the whole rows
 
-    def checkpoints_bound(self) -> AbstractContextManager:
-        """Make activation checkpointing recompute each layer in the context that its first run had."""
+    def checkpoints_planned(self) -> AbstractContextManager:
+        """Make activation checkpointing follow the plan, and recompute a layer in the context of its first run."""
+        around = partial(self._checkpoint, Offload(self.context.cp.device))
+        return checkpoints_wrapped(self.model.parts.decoder.modules(), around)
 
-        def bind(function: Callable[..., Any]) -> Callable[..., Any]:
-            return partial(self._inside_step, self.context.bind(function))
-
-        return checkpoints_bound(self.model.parts.decoder.modules(), bind)
+    def _checkpoint(
+        self, offload: Offload, module: nn.Module, given: Any, function: Callable, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if module in self.plan.not_recomputed:
+            return function(*args, **kwargs)
+        plain, function = _on_device(given), self.context.bind(function)
+        offloads = plain is not given or module in self.plan.offloaded
+        if measurement := self.plan.measurement:
+            function = measurement.watching(module, function, sum(x.nbytes for x in args[:1]) if offloads else 0)
+        with offload.layer() if offloads else nullcontext():
+            return plain(partial(self._inside_step, function), *args, **kwargs)
 
     def _inside_step(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.model.step is None:
@@ -70,30 +84,46 @@ class DecoderCall:
             yield
 
 
+def _on_device(given: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a checkpoint function that does not offload: the one given, unless that does."""
+    if isinstance(given, partial) and given.func is checkpoint_on_host:
+        return partial(checkpoint, **given.keywords)
+    return without_offload(given)
+
+
 def run_decoder(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> Any:
     model, step = call.entry.model, call.entry.step
     parts, job = model.parts, step.job
     inputs, documents = _read(call, forward, inputs)
     rows, length = documents.real.shape
     layout = Zigzag(rows, length, job.mesh.cp.size, job.mesh.cp.rank)
-    spare = spare_bytes(parts, layout.rows * layout.local, job.config, job.mesh.device, job.dtype)
-    budget = Budget(call.entry.rendezvous.meet(offer=max(0, spare - step.reserved_bytes)))
+    plan = step.memory.plan(parts, layout.rows * layout.local, step.reserved_bytes, call.entry.rendezvous.meet)
 
     with _probed(model, forward) as positions_skip_padding:
         positions = whole_positions(inputs.get("position_ids"), documents, positions_skip_padding, job.mesh.device)
         inputs = with_defaults(forward, inputs, documents, positions)
-        context = _context(call, layout, documents, positions, frozenset(inputs), budget)
+        context = _context(call, layout, documents, positions, frozenset(inputs), Budget(plan.attention_bytes))
         local = _joining_backward(parts, shard_inputs(inputs, context, step))
         if call.frees_rows and (features := call.entry.towers.features):
             release([*features, *(inputs.get("deepstack_visual_embeds") or ()), inputs["inputs_embeds"]])
         with (
-            applied(DECODER_ADAPTERS, model, DecoderCall(model, context, inputs.get("input_ids"))),
+            applied(DECODER_ADAPTERS, model, DecoderCall(model, context, plan, inputs.get("input_ids"))),
             context.active(),
             step.randomness.own(parts.decoder.training),
         ):
             prepare_schedules(local.get("attention_mask"), context)
             output = forward(**local)
+    _name_kernels(model, context)
     return unshard_output(output, context, partial(_whole_hidden, call, context), type(parts.decoder).__name__)
+
+
+def _name_kernels(model: "ShardedModel", context: ShardContext) -> None:
+    if context.cp.device.type == "cpu" or model.findings.has_named_kernels:
+        return
+    model.findings.has_named_kernels = True
+    kinds = [f"{kind}: {', '.join(sorted(names))}" for kind, names in context.kernels.items()]
+    has_liger = any(is_liger_code(module.forward) for module in model.parts.layers.modules())
+    warn_once(f"Kernels for {'; '.join(kinds + ['others: Liger'] * has_liger)}.")
 
 
 def _read(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> tuple[Inputs, Documents]:

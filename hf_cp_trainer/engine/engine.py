@@ -17,6 +17,7 @@ from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job, Step
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.transformer_engine import check_transformer_engine
+from hf_cp_trainer.memory.planner import MemoryPlanner
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
 
@@ -36,7 +37,7 @@ class Engine:
             check_transformer_engine(job.mesh.device)
         if job.mesh.world.size > 1 and "gloo" in dist.get_backend_config():
             wait_for_gloo_at_exit()
-        self.job = job
+        self.job, self.memory = job, MemoryPlanner(job.config, job.mesh.device, job.dtype)
         self.open_step: Step | None = None
         self._models: dict[nn.Module, ShardedModel] = {}
         self._examined: WeakSet[nn.Module] = WeakSet()
@@ -98,7 +99,8 @@ class Engine:
         if name != self._randomness.name:
             self._randomness = RankRandomness(self.job.mesh, name)
         with ExitStack() as exits:
-            step = Step(self.job, models[0], training, self._randomness, reserved_bytes, exits)
+            step = Step(self.job, models[0], training, self._randomness, reserved_bytes, self.memory, exits)
+            exits.callback(self.memory.end_step)
             exits.enter_context(patched(self, "open_step", step))
             exits.enter_context(patched(self, "_open", [self.prepare(model) for model in dict.fromkeys(models)]))
             for sharded in self._open:
@@ -112,4 +114,4 @@ class Engine:
 
     def _reduces_each_micro_batch(self, model: nn.Module) -> bool:
         """Or else FSDP2 may hold the whole gradients until the accumulation ends."""
-        return any(map(gradient_hooks, model.parameters()))
+        return not self.memory.holds_whole_gradients(model) or any(map(gradient_hooks, model.parameters()))

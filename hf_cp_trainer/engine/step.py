@@ -16,6 +16,7 @@ from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.distributed.randomness import RankRandomness
 from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.layers.attention.strategy import ulysses_size
+from hf_cp_trainer.memory.planner import MemoryPlanner
 from hf_cp_trainer.model.parts import ModelParts
 
 
@@ -70,6 +71,7 @@ class Step:
     training: bool
     randomness: RankRandomness
     reserved_bytes: int  # device memory that the optimizer will need, and does not hold yet
+    memory: MemoryPlanner
     exits: ExitStack  # closes with the step
     asked_for_cache: set[nn.Module] = field(default_factory=set)  # the models whose calls had `use_cache`
 
@@ -79,4 +81,5 @@ class Findings:
     """What running the decoder has shown."""
 
     positions_skip_padding: bool | None = None  # known once the probe has passed
+    has_named_kernels: bool = False
     reads_only_targets: bool = False  # for its own loss, the model reads no token that has no target

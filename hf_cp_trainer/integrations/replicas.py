@@ -184,7 +184,7 @@ class ReplicaAccelerator(Accelerator):
         others = [x for x in others if _is_apart(x, trained) and self.engine.can_split(x)]
         reserved = 0
         if training and self.device.type == "cuda":
-            reserved = optimizer_bytes(trained, optimizer, self.is_fsdp2 and not self.sync_gradients)
+            reserved = optimizer_bytes(trained, optimizer)
         self.engine.job.tokenwise.update(tokenwise_functions())
         with (
             self.counting_replicas(),

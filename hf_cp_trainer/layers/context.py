@@ -1,6 +1,6 @@
 """What the layers need to know about one call of the decoder, and how they find it again when they are recomputed."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +15,7 @@ from hf_cp_trainer.sequence.documents import Documents
 from hf_cp_trainer.sequence.zigzag import Zigzag
 
 T = TypeVar("T")
+FUSED_TOKENS = 2048  # a shard up to this length would not repay the compiler's time
 
 
 @dataclass
@@ -47,7 +48,13 @@ class ShardContext:
     gather_keys: bool = False  # the ring all-gathers keys and values, instead of passing them from rank to rank
     probing: bool = False  # attention and recurrent layers act on each token alone
     budget: Budget = field(default_factory=Budget)
+    kernels: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # what each kind of layer ran
     _cache: dict[Hashable, Any] = field(default_factory=dict)
+
+    @property
+    def fuses(self) -> bool:
+        """Whether small operations are compiled into fused kernels."""
+        return self.cp.device.type == "cuda" and self.layout.rows * self.layout.local > FUSED_TOKENS
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Compute something for the first layer that needs it, and share it with the others."""

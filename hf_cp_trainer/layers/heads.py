@@ -1,11 +1,14 @@
 """Dealing heads out to ranks, for any head count."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from hf_cp_trainer.tensors import spans
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,12 @@ class HeadSplit:
     @property
     def each(self) -> int:
         return -(-self.heads // self.slots)
+
+    def share(self, count: int) -> int:
+        """How many of a tensor's `count` heads a slot gets."""
+        if count == self.heads or count % self.slots == 0:
+            return -(-count // self.slots)
+        return self.each // math.gcd(self.each, self.heads // count)
 
     def spread(self, x: Tensor) -> Tensor:
         """`[tokens, heads, ...]` to `[slots, tokens, heads of a slot, ...]`."""
@@ -44,3 +53,12 @@ class HeadSplit:
         run = self.heads // count
         firsts = torch.arange(0, self.each * self.slots, math.gcd(self.each, run), device=device)
         return firsts.clamp(max=self.heads - 1) // run
+
+
+def head_groups(heads: int, key_heads: int, most: int) -> Iterator[tuple[slice, slice]]:
+    """Yield at most `most` query heads and their key heads: whole runs that share a key head, or a part of one."""
+    run = heads // key_heads
+    for keys in spans(key_heads, max(1, most // run)):
+        first, end = keys.start * run, min(keys.stop * run, heads)
+        for start in range(first, end, most):
+            yield slice(start, min(start + most, end)), keys

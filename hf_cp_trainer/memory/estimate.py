@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
-from hf_cp_trainer.tensors import free_bytes
 
 UNLIMITED = 2**62
 USABLE = 0.85  # of free memory; the rest is left for fragmentation and communication buffers
+SPENDABLE = 0.9  # the same, once a step has been measured
 
 
 @dataclass(frozen=True)
@@ -45,16 +44,6 @@ class Footprint:
         )
 
 
-def spare_bytes(
-    parts: ModelParts, tokens: int, options: ContextParallelConfig, device: torch.device, dtype: torch.dtype | None
-) -> int:
-    """Estimate what will be left of the device's memory at the peak of the call that begins now."""
-    if options.keep_attention is not None or device.type != "cuda":
-        return 0 if options.keep_attention is False else UNLIMITED
-    need = Footprint.of(parts, tokens, options, size=(dtype or next(parts.layers.parameters()).dtype).itemsize)
-    return int(USABLE * free_bytes(device)) - (need.checkpoints + need.layer + need.head + need.loss)
-
-
 def peak_bytes(parts: ModelParts, length: int, cp: int, ranks: int, lora: bool, media: float) -> dict[str, float]:
     """Estimate a job's peak in bf16 with AdamW, with attention `kept` or `recomputed`, or activations `offloaded`.
 
@@ -83,12 +72,18 @@ def count_parameters(module: nn.Module | None) -> int:
     return sum(parameter.numel() for parameter in module.parameters()) if module is not None else 0
 
 
-def optimizer_bytes(model: nn.Module, optimizer: Any, holds_whole_gradients: bool) -> int:
+def gradient_bytes(model: nn.Module) -> int:
+    """Of the gradients that this rank holds now."""
+    grads = [x.grad for x in model.parameters() if x.grad is not None and x.grad.device.type != "cpu"]
+    return sum(getattr(grad, "to_local", grad.detach)().nbytes for grad in grads)
+
+
+def optimizer_bytes(model: nn.Module, optimizer: Any) -> int:
     """Estimate what gradients and Adam's two moments will add to what is allocated now."""
     learning = trainable(model)
     local = sum(getattr(parameter, "to_local", parameter.detach)().nbytes for parameter in learning)
     moments = 0 if getattr(optimizer, "state", None) else 2
-    return (1 + moments) * local + holds_whole_gradients * sum(2 * parameter.numel() for parameter in learning)
+    return (1 + moments) * local
 
 
 def _layer_values(config: Any, tokens: int, options: ContextParallelConfig) -> int:

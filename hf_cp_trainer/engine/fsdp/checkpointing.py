@@ -1,17 +1,16 @@
 """The activation checkpointing that an FSDP config asks for, with no wrapper that would rename a module."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 
-import torch
 from torch import nn
-from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.memory.offload import checkpoint_on_host
 
 
 @dataclass(frozen=True)
@@ -20,21 +19,15 @@ class Checkpointing:
     offload: bool = False  # keep their inputs on the host
 
     @contextmanager
-    def applied(self, device: torch.device) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
+        function = partial(checkpoint_on_host if self.offload else checkpoint, use_reentrant=False)
         with ExitStack() as stack:
             for module in self.modules:
-                stack.enter_context(patched(module, "checkpoint_fn", partial(checkpoint, use_reentrant=False)))
-                stack.enter_context(patched(module, "forward", self._forward(module, device)))
+                stack.enter_context(patched(module, "checkpoint_fn", function))
+                stack.enter_context(patched(module, "forward", _checkpointed(module)))
             yield
 
-    def _forward(self, module: Any, device: torch.device) -> Callable[..., Any]:
-        forward = module.forward
 
-        @wraps(forward)
-        def checkpointed(*args: Any, **kwargs: Any) -> Any:
-            with (
-                save_on_cpu(pin_memory=device.type != "cpu", device_type=device.type) if self.offload else nullcontext()
-            ):
-                return module.checkpoint_fn(forward, *args, **kwargs)
-
-        return checkpointed
+def _checkpointed(module: Any) -> Callable[..., Any]:
+    forward = module.forward
+    return wraps(forward)(lambda *args, **kwargs: module.checkpoint_fn(forward, *args, **kwargs))

@@ -53,6 +53,7 @@ class MixingShardedAndWhole(TorchFunctionMode):
         part = x[key]
         is_view = not any(isinstance(index, Tensor | list) for index in (key, *tree_leaves(key)))
         if is_view and not part.is_inference() and part.placements != x.placements:  # type: ignore[attr-defined]
+            part = part.clone()  # with a version of its own
             self._slices.append((x, key, part))
         return part
 

@@ -131,8 +131,9 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
         *saved, sinks = ctx.saved_tensors
+        learning_sinks = sinks if sinks is not None and ctx.needs_input_grad[-1] else None
         with torch.autocast(grads[0].device.type, enabled=False):
-            return None, None, *ctx.exchange.backward(grads[0], saved, sinks, ctx.states)
+            return None, None, *ctx.exchange.backward(grads[0], saved, learning_sinks, ctx.states)
 
 
 def _query_factor(module: nn.Module, context: ShardContext) -> Tensor | None:

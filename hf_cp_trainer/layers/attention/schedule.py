@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hf_cp_trainer.distributed.group import Pending
+from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.layers.attention.kernels.choice import Launch, Problem, choose_kernels
 from hf_cp_trainer.layers.attention.masks import Mask
 from hf_cp_trainer.layers.context import ShardContext
@@ -81,6 +82,9 @@ class Schedule:
         """Return, for each block of keys, the work that this block's queries have with it."""
         if problem not in self._launches:
             self._launches[problem] = [self._against(keys, problem) for keys in self._keys]
+            self.context.kernels["attention"] |= {x.kernel.name for block in self._launches[problem] for x in block}
+            if self.context.fuses and problem.suits_flash4 and not problem.has_flash4:
+                warn_once("FlashAttention 4 is faster on this GPU: pip install 'hf-cp-trainer[fast]'")
         return self._launches[problem]
 
     def _against(self, key_sections: list[Tensor], problem: Problem) -> list[Launch]:

@@ -1,54 +1,75 @@
-"""Short causal convolutions. Each chunk of a row needs only the few tokens before it."""
+"""Short causal convolutions. Each chunk of a row needs only a halo: the few tokens before it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.activations import ACT2FN
 
+from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
+from hf_cp_trainer.layers.fast.fusion import fused
 from hf_cp_trainer.tensors import upload
 
 
 def convolve(
-    context: ShardContext, original: Callable[..., Tensor], x: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+    context: ShardContext,
+    original: Callable[..., Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    **kwargs: Any,
 ) -> Tensor:
-    """Run the model's own convolution on `[rows, channels, local tokens]`."""
-    reach = (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
+    """Stand in for the model's convolution of `[rows, channels, local tokens]`, in the layers' own memory layout."""
+    layout, dilation = context.layout, kwargs.get("dilation", 1)
+    reach = (weight.shape[-1] - 1) * dilation
+    function = context.once(("activation", activation), lambda: ACT2FN[activation or "linear"])
+    stock = partial(original, weight=weight, bias=bias, activation=activation, **kwargs)
     if context.probing:
+        _check(stock, partial(_convolve, weight=weight, bias=bias, activation=function, dilation=dilation), x, reach)
         return x * weight[:, -1:].to(x.dtype)
-    layout = context.layout
-    if reach == 0 or (layout.size == 1 and not context.documents.packed):
-        return original(x, weight, *args, **kwargs)
-    sources, picks = context.once(("convolution", reach), lambda: _line_up(context, reach))
-    tokens = x.transpose(1, 2)  # [rows, local, channels]
-    tails = context.cp.all_gather(tokens.unflatten(1, (-1, layout.chunk))[:, :, -reach:])
-    pool = torch.cat([tokens.flatten(0, 1), tails.flatten(0, 3), x.new_zeros(1, x.shape[1])])
-    out = original(pool.index_select(0, sources).T[None], weight, *args, **kwargs)
-    return out[0].T.index_select(0, picks).unflatten(0, (layout.rows, -1)).transpose(1, 2)
+    if reach == 0 or (layout.size == 1 and not context.documents.packed and not context.fuses):
+        return stock(x)
+    context.kernels["convolutions"].add("fused" if context.fuses else "PyTorch")
+    sources, offsets = context.once(("convolution", reach), lambda: _halos(context, reach))
+    chunks = x.transpose(1, 2).unflatten(1, (-1, layout.chunk)).flatten(0, 1)  # [chunks, tokens, channels]
+    halo = context.cp.all_gather(chunks[:, -reach:]).flatten(0, 2)[sources]
+    out = fused(context, _convolve, chunks, halo, offsets, weight, bias, function, dilation)
+    return out.view(layout.rows, layout.local, -1).transpose(1, 2)
 
 
-def _line_up(context: ShardContext, reach: int) -> tuple[Tensor, Tensor]:
-    """Lay this rank's tokens in one line, with `reach` tokens of history before each chunk and each document.
+def _convolve(
+    x: Tensor, halo: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, activation: Callable, dilation: int
+) -> Tensor:
+    """`offsets` count from each token's document's start, before which it sees zeros."""
+    line, total = torch.cat([halo, x], 1), 0 if bias is None else bias.float()
+    for tap in range(weight.shape[1]):
+        start = tap * dilation
+        earlier = line[:, start : start + x.shape[1]].where(offsets[..., None] >= halo.shape[1] - start, 0)
+        total = total + earlier.float() * weight[:, tap].float()
+    return activation(total).to(x.dtype)
 
-    History from before a document's start is zeros. Return the line's places in the pool (own tokens, every chunk's
-    tail, one zero), and the own tokens' places in the line.
-    """
-    layout = context.layout
-    own = layout.addresses[layout.rank]
+
+def _check(stock: Callable[..., Tensor], ours: Callable[..., Tensor], x: Tensor, reach: int) -> None:
+    """A model might compute something else under the same name."""
+    tokens = torch.arange(x.numel(), device=x.device).sin().to(x.dtype).view(len(x), x.shape[2], -1)
+    offsets = torch.arange(x.shape[2], device=x.device)
+    want, got = stock(tokens.mT).mT.float(), ours(tokens, tokens.new_zeros(len(x), reach, x.shape[1]), offsets).float()
+    if want.shape != got.shape or (want - got).norm() > 0.03 * want.norm():
+        raise UnsupportedError(f"The model's `causal_conv1d_fn` is not a plain causal convolution. {USE_TRAINER}")
+
+
+def _halos(context: ShardContext, reach: int) -> tuple[Tensor, Tensor]:
+    """Return the places of this rank's halos among all chunks' last tokens, and its tokens' offsets in documents."""
+    layout, device = context.layout, context.cp.device
     tails = layout.addresses.view(-1, layout.chunk)[:, -reach:].flatten()
-    zero = len(own) + len(tails)
-    in_pool = torch.full((layout.rows * layout.padded,), zero)
-    in_pool[tails] = len(own) + torch.arange(len(tails))
-
-    first = layout.pad(context.documents.first) + torch.arange(layout.rows)[:, None] * layout.padded
-    first = first.flatten()[own]
-    begins = (own % layout.chunk == 0) | (own == first)
-    picks = torch.arange(len(own)) + reach * begins.cumsum(0)
-    history = own[begins, None] + torch.arange(-reach, 0)
-    sources = torch.empty(int(picks[-1]) + 1, dtype=torch.long)
-    sources[picks] = torch.arange(len(own))
-    sources[picks[begins, None] + torch.arange(-reach, 0)] = in_pool[history.clamp(min=0)].where(
-        history >= first[begins, None], zero
+    among_tails = torch.zeros(layout.rows * layout.padded, dtype=torch.long).scatter_(
+        0, tails, torch.arange(len(tails))
     )
-    return upload(sources, context.cp.device), upload(picks, context.cp.device)
+    starts = layout.addresses[layout.rank].view(-1, layout.chunk)[:, :1]
+    offsets = layout.columns[layout.rank] - layout.shard(context.documents.first)
+    sources = among_tails[(starts + torch.arange(-reach, 0)).clamp(min=0)]
+    return upload(sources, device), upload(offsets.view(-1, layout.chunk), device)

@@ -1,5 +1,6 @@
 """Recurrent scans. A rank exchanges its tokens for some of the heads, and runs the model's own scan on those."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.compat.python import defining_module
+from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.heads import HeadSplit
-from hf_cp_trainer.tensors import inverse, upload
+from hf_cp_trainer.layers.recurrent.ssd import ssd_scan
+from hf_cp_trainer.tensors import dense, inverse, linear_map, upload
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,18 @@ class Scan:
     tokens_last: bool = False  # the token axis is the last, not the second
     returns_state: bool = False
     boundaries: str | None = None  # the argument through which the fused kernel restarts at documents
+    package: str = "mamba_ssm"  # whose kernel transformers runs, if it is installed
+    ours: Callable[..., Tensor] | None = None  # for a GPU that lacks the package
 
 
 _DELTA_RULE = Scan(
     ("query", "key", "value", "g", "beta"), "value", ("query", "key", "value", "g", "beta"),
-    returns_state=True, boundaries="cu_seqlens",
+    returns_state=True, boundaries="cu_seqlens", package="fla",
 )  # fmt: skip
 SCANS = {
     "mamba2_chunk_scan": Scan(
         ("hidden_states", "dt", "A", "B", "C"), "hidden_states", ("hidden_states", "dt", "B", "C", "z"),
-        per_head=("A", "D", "dt_bias"), boundaries="seq_idx",
+        per_head=("A", "D", "dt_bias"), boundaries="seq_idx", ours=ssd_scan,
     ),
     "mamba_selective_scan": Scan(
         ("hidden_states", "dt", "A", "B", "C"), "hidden_states", ("hidden_states", "dt", "z"),
@@ -43,6 +48,7 @@ SCANS = {
     "torch_chunk_gated_delta_rule": _DELTA_RULE,
     "chunk_kimi_delta_attention": _DELTA_RULE,
 }  # fmt: skip
+_INSTALL = {"fla": "pip install 'hf-cp-trainer[fast]'", "mamba_ssm": "pip install --no-build-isolation mamba-ssm"}
 _RESTARTS: dict[tuple[Any, str], bool] = {}  # whether a function, on a kind of device, can scan all documents at once
 
 
@@ -58,21 +64,42 @@ def run_scan(scan: Scan, context: ShardContext, original: Callable[..., Any], *a
             "by heads. Train this model with `transformers.Trainer`."
         )
 
+    if context.probing:
+        return (given[scan.value], None) if scan.returns_state else given[scan.value]
+    function = _fastest(scan, context, original, given)
+
     def call(changes: Mapping[str, Any]) -> Tensor:
         arguments = given | dict(changes)
         positional = [arguments.pop(name) for name in scan.positional[: len(args)]]
-        out = original(*positional, **arguments)
+        out = (
+            original(*positional, **arguments) if function is original else function(context, *positional, **arguments)
+        )
         return out[0] if scan.returns_state else out
 
-    if context.probing:
-        out = given[scan.value]
-    elif context.layout.size == 1 and not context.documents.packed:
+    if context.layout.size == 1 and not context.documents.packed:
         out = call({})
     else:
-        out = _split(
-            scan, context, original, {name: given[name] for name in known if given.get(name) is not None}, call
-        )
+        tensors = {name: given[name] for name in known if given.get(name) is not None}
+        out = _split(scan, context, function, tensors, call)
     return (out, None) if scan.returns_state else out
+
+
+def _fastest(scan: Scan, context: ShardContext, original: Callable[..., Any], given: Mapping[str, Any]) -> Callable:
+    """Choose between the model's function and ours, and say what runs."""
+    if scan.package in sys.modules and context.cp.device.type != "cpu":
+        context.kernels["scans"].add(scan.package)
+        return original
+    is_stock = defining_module(original).startswith("transformers.")
+    is_plain = is_stock and given.get("z") is None and not given.get("return_final_states")
+    if scan.ours and context.fuses and is_plain and given[scan.value].dtype == torch.bfloat16:
+        context.kernels["scans"].add("fused products")
+        return scan.ours
+    context.kernels["scans"].add("PyTorch")
+    if context.fuses:
+        warn_once(
+            f"The recurrent layers run transformers' slow PyTorch scan. For a fused one: {_INSTALL[scan.package]}"
+        )
+    return original
 
 
 def _split(
@@ -91,13 +118,16 @@ def _split(
     layout, cp = context.layout, context.cp
     heads = tokens_second(tensors[scan.value]).shape[2]
     split = HeadSplit(heads, cp.size)
-    order, back, sizes = context.once("scan", lambda: _line_up(context))
+    route = context.once("scan", lambda: _Route(context))
+    sizes = route.sizes
     parameters = {name: split.spread(tensors.pop(name)[None])[cp.rank, 0] for name in scan.per_head if name in tensors}
     lines = {}  # [1, all rows' tokens, this rank's heads, ...]
     for name, x in tensors.items():
         x = tokens_second(x).flatten(0, 1)
-        x = cp.all_gather(x) if name in scan.shared else cp.all_to_all(split.spread(x))
-        lines[name] = x.flatten(0, 1).index_select(0, order)[None]
+        if name in scan.shared:
+            lines[name] = cp.all_gather(x).flatten(0, 1).index_select(0, route.order)[None]
+        else:
+            lines[name] = linear_map(split.spread(x), route.to_heads, route.to_tokens)[None]
 
     def run(parts: Mapping[str, Tensor], **more: Tensor) -> Tensor:
         return tokens_second(call({name: as_given(x) for name, x in parts.items()} | parameters | more))
@@ -115,7 +145,7 @@ def _split(
     else:
         documents = zip(*(x.split(sizes, 1) for x in lines.values()), strict=True)
         out = torch.cat([run(dict(zip(lines, parts, strict=True))) for parts in documents], 1)
-    out = cp.all_to_all(out.flatten(0, 1).index_select(0, back).unflatten(0, (cp.size, -1)))
+    out = linear_map(out.flatten(0, 1), route.to_tokens, route.to_heads)
     return as_given(split.collect(out, heads).unflatten(0, (layout.rows, -1)))
 
 
@@ -146,8 +176,24 @@ def _restarts(
     return bool(out[:, edge - 1].any() & ~out[:, edge:].any())
 
 
-def _line_up(context: ShardContext) -> tuple[Tensor, Tensor, list[int]]:
-    """Return the index from tokens as received to tokens in order, its inverse, and the documents' lengths."""
-    received = context.layout.addresses.flatten()
-    sizes = context.layout.pad(context.documents.ids).flatten().bincount().tolist()
-    return upload(inverse(received), context.cp.device), upload(received, context.cp.device), sizes
+class _Route:
+    """Between `[ranks, this rank's tokens, ...]` and all the rows' tokens in order, `[tokens, ...]`."""
+
+    def __init__(self, context: ShardContext) -> None:
+        self.cp, layout = context.cp, context.layout
+        received = layout.addresses.flatten()
+        self.order, self.back = upload(inverse(received), self.cp.device), upload(received, self.cp.device)
+        self.sizes = layout.pad(context.documents.ids).flatten().bincount().tolist()  # of the documents
+        self.sorts = layout.rows == 1 and self.cp.size > 1 and self.cp.can_sort
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        if self.sorts:
+            return self.cp.start_sorting(x)().flatten(0, 1)
+        return self.cp.start_all_to_all(x)().flatten(0, 1).index_select(0, self.order)
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        if self.sorts:
+            x = self.cp.start_sorting(x.unflatten(0, (self.cp.size, -1)), back=True)()
+        else:
+            x = self.cp.start_all_to_all(x.index_select(0, self.back).unflatten(0, (self.cp.size, -1)))()
+        return dense(x.transpose(0, 1)).transpose(0, 1)  # in memory, a token's heads lie together

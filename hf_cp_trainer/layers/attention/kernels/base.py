@@ -26,6 +26,9 @@ class Scores:
 class Kernel(Protocol):
     """Attention of some queries to some keys, under a mask that the kernel was built with."""
 
+    @property
+    def name(self) -> str: ...
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Forward: ...
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Forward) -> Gradients: ...

@@ -48,9 +48,13 @@ class Problem:
         return fits and plain and self._generation >= 9 and self._passes(torch.backends.cuda.can_use_cudnn_attention)
 
     @property
+    def suits_flash4(self) -> bool:
+        plain = not (self.scores.dropout or self.scores.softcap or torch.are_deterministic_algorithms_enabled())
+        return plain and self.has_gpu_kernels and self._generation == 9 and self.dims in FLASH4_DIMS
+
+    @property
     def has_flash4(self) -> bool:
-        plain = not (self.scores.dropout or torch.are_deterministic_algorithms_enabled())
-        return plain and self._generation == 9 and self.dims in FLASH4_DIMS and has_flash4()
+        return self.suits_flash4 and has_flash4()
 
     def _passes(self, check: Callable[[Any], bool]) -> bool:
         """Ask torch, which knows the cards, builds and settings for which a kernel is wrong or missing."""

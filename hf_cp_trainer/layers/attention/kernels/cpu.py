@@ -12,6 +12,7 @@ from hf_cp_trainer.layers.attention.kernels.base import Forward, Gradients, Scor
 class Cpu:
     """SDPA's CPU kernel: one causal square, or one full rectangle."""
 
+    name = "SDPA"
     scores: Scores
     causal: bool
 

@@ -19,6 +19,7 @@ CUDNN_TILE = 65536
 class Cudnn:
     """One causal square, or one full rectangle."""
 
+    name = "cuDNN"
     scores: Scores
     causal: bool
 

@@ -14,6 +14,7 @@ from hf_cp_trainer.layers.attention.kernels.base import Forward, Gradients, Scor
 class CudnnVarlen:
     """Causal documents side by side."""
 
+    name = "Transformer Engine's cuDNN"
     scores: Scores
     edges: Tensor
     longest: int

@@ -13,6 +13,7 @@ from hf_cp_trainer.layers.attention.kernels.base import Forward, Gradients, Scor
 class Flash:
     """Causal documents side by side, with or without a window; or, with no `edges`, one full rectangle."""
 
+    name = "torch's FlashAttention"
     scores: Scores
     edges: Tensor | None = None
     longest: int = 0

@@ -14,6 +14,8 @@ FLASH4_DIMS = ((64, 64), (128, 128), (256, 256))  # of keys and of values
 class Flash4(Flash):
     """It has no dropout."""
 
+    name = "FlashAttention 4"
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Forward:
         out, lse, *_ = flash4_forward(*self._detached(q, k, v), return_lse=True, **self._options())
         return out.flatten(0, -3), lse.flatten(0, -2), None

@@ -18,6 +18,8 @@ FLEX_BLOCK = 128
 class Flex(Ranges):
     """The same on FlexAttention, which skips the blocks that no query sees. It has no dropout."""
 
+    name = "FlexAttention"
+
     def __init__(self, scores: Scores, low: Tensor, high: Tensor, keys: int) -> None:
         # Whole blocks, and at least two of them, so that new lengths pass the compiled code's guards.
         self.lengths = [max(2, -(-n // FLEX_BLOCK)) * FLEX_BLOCK for n in (len(low), keys)]

@@ -12,6 +12,7 @@ from hf_cp_trainer.layers.attention.kernels.base import Forward, Gradients, Scor
 class Ranges:
     """Any ranges of keys and any scores, in plain PyTorch. It holds all its scores, so it is given few queries."""
 
+    name = "PyTorch"
     scores: Scores
     low: Tensor
     high: Tensor

@@ -1,0 +1,104 @@
+"""transformers' grouped experts, with fewer passes over the `[tokens x top k, hidden]` rows.
+
+The router's weights scale the narrow activations, not the outputs. So those are not saved, and a recomputation stops
+before the second product. Both ways between tokens and rows are gathers.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from hf_cp_trainer.compat.liger import is_liger_code
+from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.transformers import apply_gate, grouped_experts_wrapped, grouped_linear, is_expert_parallel
+from hf_cp_trainer.layers.context import ShardContext, active_context
+from hf_cp_trainer.layers.fast.fusion import compiled, fused
+from hf_cp_trainer.model.introspection import trainable
+
+
+def stacked_experts(layers: nn.Module) -> list[nn.Module]:
+    """Those that use transformers' interface for experts."""
+    return [module for module in layers.modules() if {"has_gate", "is_transposed"} <= vars(module).keys()]
+
+
+@contextmanager
+def experts_in_few_passes(layers: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(grouped_experts_wrapped(_experts))
+        for module in stacked_experts(layers):
+            if is_liger_code(module.forward):  # whose kernels tune themselves for minutes
+                stack.enter_context(patched(module, "forward", type(module).forward.__get__(module)))
+        yield
+
+
+def _experts(stock: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    context = None if torch.compiler.is_compiling() else active_context()
+    if context is None or context.probing or kwargs or not _is_plain(module):
+        return stock(module, *args, **kwargs)
+    context.kernels["experts"].add("grouped products")
+    size = context.config.mlp_chunk_tokens
+    if len(args[0]) <= size:
+        return _run(context, module, *args)
+    chunks = zip(*(x.split(size) for x in args), strict=True)
+    return torch.cat([checkpoint(_run, context, module, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+def _is_plain(module: Any) -> bool:
+    has_weights_in_activation = (
+        hasattr(module, "act_fn") and isinstance(module.act_fn, nn.Module) and trainable(module.act_fn)
+    )
+    is_local = all(type(x) in (Tensor, nn.Parameter) for x in module.parameters()) and not is_expert_parallel(module)
+    return is_local and not (module.has_post_expert_norm or has_weights_in_activation)
+
+
+def _run(context: ShardContext, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """`x` is `[tokens, hidden]`. The `chosen` experts and their `weights` are `[tokens, top k]`."""
+    up = "gate_up_proj" if module.has_gate else "up_proj"
+    experts, order = chosen.flatten().sort(stable=True)  # a row for each choice, by expert
+    ends = torch.searchsorted(experts, torch.arange(module.num_experts, device=x.device), right=True, out_int32=True)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device)).view_as(chosen)
+    tokens, add = order // chosen.shape[1], compiled(_sum_rows) if context.fuses else _sum_rows
+
+    rows = _Gather.apply(x, _take_rows, tokens, add, places)
+    rows = grouped_linear(rows, getattr(module, up), ends, is_transposed=module.is_transposed)
+    bias = getattr(module, f"{up}_bias") if module.has_bias else None
+    rows = fused(context, _activate, rows, weights.flatten().gather(0, order), bias, experts, module)
+    rows = grouped_linear(rows, module.down_proj, ends, is_transposed=module.is_transposed)
+    out = _Gather.apply(rows, add, places, _take_rows, tokens)
+    if module.has_bias:
+        shares = weights.new_zeros(len(x), module.num_experts).scatter_add(1, chosen, weights)
+        out = torch.addmm(out, shares.to(out.dtype), module.down_proj_bias.to(out.dtype))
+    return out.to(x.dtype)
+
+
+def _activate(rows: Tensor, weights: Tensor, bias: Tensor | None, experts: Tensor, module: Any) -> Tensor:
+    biased = rows if bias is None else rows + bias[experts]
+    activated = apply_gate(module, biased) if module.has_gate else module.act_fn(biased)
+    return (activated * weights[:, None]).to(rows.dtype)
+
+
+def _take_rows(x: Tensor, tokens: Tensor) -> Tensor:
+    return x.index_select(0, tokens)
+
+
+def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
+    return rows[places].sum(1).to(rows.dtype)
+
+
+class _Gather(torch.autograd.Function):
+    """A gather whose adjoint is another."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, apply: Callable, index: Tensor, adjoint: Callable, adjoint_index: Tensor
+    ) -> Tensor:
+        ctx.adjoint, ctx.index = adjoint, adjoint_index.int()  # saving it would make a recomputation run this far
+        return apply(x.detach(), index.int())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return ctx.adjoint(grads[0], ctx.index), None, None, None, None

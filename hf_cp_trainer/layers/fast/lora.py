@@ -1,0 +1,53 @@
+"""LoRA with no passes of its own over the output: the base layer's product is added onto the adapter's."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hf_cp_trainer.compat.python import defining_module, patched
+from hf_cp_trainer.compat.torch import has_hooks
+
+
+def lora_linears(layers: nn.Module) -> list[nn.Module]:
+    return [
+        module
+        for module in layers.modules()
+        if defining_module(module.forward) == "peft.tuners.lora.layer" and type(module.base_layer) is nn.Linear
+    ]
+
+
+@contextmanager
+def lora_in_one_pass(layers: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in lora_linears(layers):
+            stack.enter_context(patched(module, "forward", partial(_forward, module, module.forward)))
+        yield
+
+
+def _forward(module: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if torch.compiler.is_compiling() or args or kwargs or (name := _only_plain_adapter(module, x)) is None:
+        return stock(x, *args, **kwargs)
+    base, up = module.base_layer, module.lora_B[name]
+    low = module.lora_A[name](module.lora_dropout[name](x)) * module.scaling[name]
+    out = F.linear(low.flatten(0, -2), up.weight, base.bias).addmm_(x.flatten(0, -2), base.weight.T)
+    return out.unflatten(0, x.shape[:-1])
+
+
+def _only_plain_adapter(module: Any, x: Tensor) -> str | None:
+    """The active adapter, if there is one, and nothing depends on the calls of the two layers that are passed by."""
+    names = [name for name in module.active_adapters if name in module.lora_A]
+    if module.disable_adapters or module.merged or len(names) != 1 or names[0] in module.lora_variant:
+        return None
+    (name,), kind = names, x.device.type
+    passed_by = module.base_layer, module.lora_B[name]
+    if any(type(part) is not nn.Linear or has_hooks(part) or "forward" in vars(part) for part in passed_by):
+        return None
+    weights = [part.weight for part in (*passed_by, module.lora_A[name])]
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    is_plain = all(type(y) in (Tensor, nn.Parameter) and y.dtype == dtype for y in (x, *weights))
+    return name if is_plain and x.ndim > 1 and passed_by[1].bias is None else None

@@ -1,0 +1,54 @@
+"""transformers' norms and rotary embedding, which it spells out as several passes over memory in fp32."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_cp_trainer.compat.liger import is_liger_code
+from hf_cp_trainer.compat.python import defining_module, patched
+from hf_cp_trainer.layers.context import active_context
+from hf_cp_trainer.layers.fast.fusion import fused
+from hf_cp_trainer.model.introspection import modeling_files
+
+ROTARY_FUNCTION = "apply_rotary_pos_emb"
+
+
+def plain_norms(decoder: nn.Module) -> list[nn.Module]:
+    """transformers' modules that have an epsilon and only vectors as weights, unless someone has replaced them."""
+    return [
+        module
+        for module in decoder.modules()
+        if not {"eps", "variance_epsilon"}.isdisjoint(vars(module))
+        and defining_module(module.forward).startswith("transformers.models.")
+        and not any(module.children())
+        and {x.ndim for x in module.parameters()} == {1}
+    ]
+
+
+@contextmanager
+def fusing_norms_and_rope(decoder: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for norm in plain_norms(decoder):
+            stack.enter_context(patched(norm, "forward", partial(_run, "norms", type(norm).forward, norm)))
+        for file in modeling_files(decoder):
+            rotate = vars(file).get(ROTARY_FUNCTION)
+            if rotate and file.__name__.startswith("transformers.") and not (_is_ours(rotate) or is_liger_code(rotate)):
+                stack.enter_context(patched(file, ROTARY_FUNCTION, partial(_run, "RoPE", rotate)))
+        yield
+
+
+def _is_ours(function: Callable[..., Any]) -> bool:
+    """Another model of the step may have wrapped it already."""
+    return defining_module(function) == __name__
+
+
+def _run(kind: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    context = None if torch.compiler.is_compiling() else active_context()
+    if context is None or not context.fuses or not args:
+        return function(*args, **kwargs)
+    context.kernels[kind].add("fused")
+    return fused(context, function, *args, **kwargs)

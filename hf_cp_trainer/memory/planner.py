@@ -1,0 +1,159 @@
+"""Spending free memory on time, anew in each call of the decoder.
+
+In this order: attention's outputs are kept, the last layers skip recomputation, and weights stay gathered until
+backward. The first is decided by `estimate`. The others wait for a step of about that length that was measured.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_cp_trainer.compat.torch import is_checkpointed
+from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.distributed.mesh import is_sharded
+from hf_cp_trainer.errors import warn_once
+from hf_cp_trainer.memory.estimate import SPENDABLE, UNLIMITED, USABLE, Footprint, count_parameters, gradient_bytes
+from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.tensors import free_bytes
+
+MOST_WHOLE_GRADIENTS = 2**29  # elements that may wait, unsharded, for the end of an accumulation
+Meet = Callable[[Sequence[int]], Sequence[int]]  # gives the least of the ranks' offers
+
+
+@dataclass
+class Measurement:
+    """What one step took, in bytes, with every layer recomputed."""
+
+    tokens: int
+    device: torch.device
+    start: int  # allocated as the decoder began, without gradients of earlier micro-batches
+    rise: int | None = None  # from there to the step's peak
+    layers: Counter[nn.Module] = field(default_factory=Counter)  # what each would add if it were not recomputed
+
+    def watching(self, layer: nn.Module, function: Callable[..., Any], offloaded: int) -> Callable[..., Any]:
+        """Return `function` for a checkpoint. What its second run allocates is what the first did not keep."""
+        runs = 0
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            nonlocal runs
+            runs, before = runs + 1, torch.cuda.memory_allocated(self.device)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                if runs == 2:
+                    self.layers[layer] += torch.cuda.memory_allocated(self.device) - before + offloaded
+                elif runs > 2:  # a second backward needs the recomputation: Liger's kernels overwrite what they saved
+                    self.layers[layer] = UNLIMITED
+
+        return run
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The choices for one call of the decoder. All ranks make the same."""
+
+    attention_bytes: int = 0  # for outputs that outlive checkpointing
+    not_recomputed: Sequence[nn.Module] = ()
+    gathered: Sequence[nn.Module] = ()  # until backward
+    offloaded: Sequence[nn.Module] = ()  # beyond those that the user offloads
+    measurement: Measurement | None = None  # to be filled in
+
+
+class MemoryPlanner:
+    """Makes a job's plans, and remembers its measurements."""
+
+    def __init__(self, config: ContextParallelConfig, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.config, self.device, self.dtype = config, device, dtype
+        self.is_lean = config.keep_attention is False
+        self._measured: dict[Hashable, Measurement] = {}
+        self._calls, self._most_calls = 0, 0  # with gradients, in this step and in any
+        self._has_logged = False
+
+    def holds_whole_gradients(self, model: nn.Module) -> bool:
+        """Whether an accumulation may save itself the reduction after each micro-batch."""
+        return not self.is_lean and sum(x.numel() for x in trainable(model)) <= MOST_WHOLE_GRADIENTS
+
+    def plan(self, parts: ModelParts, tokens: int, reserved_bytes: int, meet: Meet) -> MemoryPlan:
+        """For `tokens` on this rank. `reserved_bytes` are for the optimizer."""
+        layers = list(parts.layers.children())
+        need = Footprint.of(
+            parts, tokens, self.config, size=(self.dtype or next(parts.layers.parameters()).dtype).itemsize
+        )
+        attention = max(0, self._for_attention(need) - reserved_bytes)
+        is_recomputing = torch.is_grad_enabled() and any(map(is_checkpointed, layers))
+        self._calls += torch.is_grad_enabled()
+        measurement, extras = None, 0
+        if is_recomputing and self.device.type == "cuda" and not self.is_lean and attention >= need.attention:
+            measurement, extras = self._from_measurement(parts, tokens, layers)
+        attention, extras = meet([attention, extras])
+        last_first = layers[::-1]
+        return self._logged(
+            MemoryPlan(
+                attention,
+                not_recomputed=last_first[:extras],
+                gathered=last_first[: max(0, extras - len(layers))],
+                offloaded=layers[: self._to_offload(parts, need.checkpoints // len(layers))] if is_recomputing else (),
+                measurement=measurement,
+            ),
+            len(layers),
+            attention >= need.attention,
+        )
+
+    def end_step(self) -> None:
+        self._calls, self._most_calls = 0, max(self._calls, self._most_calls)
+        for measurement in self._measured.values():
+            if measurement.rise is None and measurement.layers:
+                measurement.rise = torch.cuda.max_memory_allocated(self.device) - measurement.start
+
+    def _for_attention(self, need: Footprint) -> int:
+        if self.config.keep_attention is not None or self.device.type != "cuda":
+            return 0 if self.is_lean else UNLIMITED
+        return int(USABLE * free_bytes(self.device)) - (need.checkpoints + need.layer + need.head + need.loss)
+
+    def _from_measurement(
+        self, parts: ModelParts, tokens: int, layers: list[nn.Module]
+    ) -> tuple[Measurement | None, int]:
+        """Begin a measurement, or count what fits: first layers that are not recomputed, then gathered ones."""
+        if max(self._calls, self._most_calls) > 1:  # the first call cannot know how long the second's rows are
+            return None, 0
+        key = (
+            id(parts.model),
+            len(trainable(parts.model)),
+            math.ceil(2 * math.log2(tokens)),
+            tokens > self.config.mlp_chunk_tokens,
+        )
+        if (known := self._measured.get(key)) is None or known.rise is None:
+            self._measured = {key: x for key, x in self._measured.items() if x.rise is not None}
+            torch.cuda.reset_peak_memory_stats(self.device)
+            start = torch.cuda.memory_allocated(self.device) - gradient_bytes(parts.model)
+            return self._measured.setdefault(key, Measurement(tokens, self.device, start)), 0
+        scale, size = max(1, tokens / known.tokens), (self.dtype or torch.float32).itemsize
+        costs = [scale * known.layers[layer] for layer in layers[::-1]]
+        costs += [size * count_parameters(layer) for layer in layers[::-1] if is_sharded(parts.layers)]
+        return None, affordable(costs, SPENDABLE * free_bytes(self.device) - scale * known.rise)
+
+    def _to_offload(self, parts: ModelParts, each: int) -> int:
+        """In the lean mode, the layers' inputs make room for the gradients of earlier micro-batches."""
+        return gradient_bytes(parts.model) // max(1, each) if self.is_lean and self.device.type == "cuda" else 0
+
+    def _logged(self, plan: MemoryPlan, layers: int, keeps_all: bool) -> MemoryPlan:
+        if not self._has_logged and (plan.not_recomputed or not (keeps_all or self.is_lean)):
+            self._has_logged = True
+            warn_once(
+                f"Memory: attention's output is kept for {'all' if keeps_all else 'some'} of the {layers} layers, "
+                f"{len(plan.not_recomputed)} skip recomputation, and {len(plan.gathered)} keep their weights gathered. "
+                "This follows each step's length and the free memory. `keep_attention=False` uses the least."
+            )
+        return plan
+
+
+def affordable(costs: Iterable[float], spare: float) -> int:
+    """How many of the first costs fit."""
+    return sum(total <= spare for total in accumulate(max(0, cost) for cost in costs))

@@ -1,0 +1,69 @@
+"""The faster forms of norms, RoPE, convolutions, LoRA and experts, which on a GPU are compiled."""
+
+import pytest
+import torch
+from harness import check, on_ranks, pack, repeat, text, with_lora
+from scenarios import CHECKPOINTING
+from zoo import FAMILIES
+
+from hf_cp_trainer.engine import decoder
+from hf_cp_trainer.layers.attention import ulysses
+from hf_cp_trainer.layers.context import ShardContext
+
+KINDS = {
+    "qwen3_5": {"norms", "RoPE", "convolutions"},
+    "nemotron_h": {"norms", "convolutions", "experts"},
+    "gpt_oss": {"norms", "RoPE", "experts"},
+    "qwen3_moe": {"norms", "RoPE", "experts"},
+    "gemma3": {"norms", "RoPE"},
+}
+
+
+def check_fused(name, lora, **options):
+    def build(attention):
+        model = FAMILIES[name].build(attention)
+        return with_lora(model) if lora else model
+
+    ShardContext.fuses, kinds = True, set()
+    decoder._name_kernels = lambda _, context: kinds.update(context.kernels)
+    row, documents = pack([5, 30, 26])
+    check(build, [row], documents, args=CHECKPOINTING["transformers"], options=options)
+    assert kinds >= KINDS[name], kinds
+
+
+@pytest.mark.parametrize(
+    ("name", "lora"), [("qwen3_5", False), ("nemotron_h", True), ("gpt_oss", False), repeat("qwen3_moe", True)]
+)
+@on_ranks(2)
+def test_fused_forms_that_save_only_their_inputs(name, lora):
+    torch.compiler.set_stance("force_eager")
+    check_fused(name, lora, mlp_chunk_tokens=12)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", KINDS)
+@on_ranks(2)
+def test_each_compiles_as_one_graph(name):
+    compile = torch.compile
+    torch.compile = lambda function: compile(function, backend="aot_eager")
+    check_fused(name, lora=False)
+    counters = torch._dynamo.utils.counters
+    assert counters["frames"]["ok"] == counters["frames"]["total"] > 0 and not counters["graph_break"], counters
+
+
+@on_ranks(2)
+def test_a_hook_on_a_layer_that_lora_passes_by_still_runs():
+    def build(attention):
+        model = with_lora(FAMILIES["llama"].build(attention, attention_bias=True))
+        model.get_decoder().layers[0].mlp.up_proj.base_layer.register_forward_hook(lambda _, __, out: 2 * out)
+        return model
+
+    check(build, [text(61)])
+
+
+@pytest.mark.parametrize(("name", "cp"), [("gpt_oss", 2), ("llama", 3)])
+@on_ranks()
+def test_stages_of_heads_that_take_turns(name, cp):
+    ulysses.MOST_AT_ONCE = 1
+    row, documents = pack([5, 30, 26])
+    check(name, [row], documents)
