@@ -26,6 +26,7 @@ setup(
         "peft": ["peft>=0.22,<0.23"],
         "datasets": ["datasets>=5.2,<6"],
         "trl": ["trl>=1.20,<1.21"],
+        "fast": ["flash-attn-4>=4.0.0b43,<4.1", "liger-kernel>=0.8.7,<0.9", "fla-core>=0.6.2,<0.7"],
         "transformer-engine": ["transformer-engine[pytorch]>=2.21,<3"],
         "examples": EXAMPLES,
         "test": [*EXAMPLES, "trl>=1.20,<1.21", "liger-kernel>=0.8.7,<0.9", "requests", "pytest"],

@@ -11,9 +11,34 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future
 
+WIRE_BYTES_PER_SECOND = 350e9
+
+
+class Wire:
+    """A stream on which each transfer takes as long as the model says, and whoever needs its result must wait."""
+
+    def __init__(self) -> None:
+        self.stream, self.token = torch.cuda.Stream(), torch.empty(1, device="cuda")
+        torch.cuda._sleep(10**7)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        torch.cuda._sleep(10**8)
+        end.record()
+        end.synchronize()
+        self.cycles_per_byte = 10**8 / (start.elapsed_time(end) / 1000) / WIRE_BYTES_PER_SECOND
+
+    def transfer(self, size: float) -> torch.futures.Future:
+        future: torch.futures.Future = torch.futures.Future(devices=[self.token.device])
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            torch.cuda._sleep(int(size * self.cycles_per_byte))
+            future.set_result([self.token])
+        return future
+
 
 class LoneRank(dist.ProcessGroup):
     bytes_received: ClassVar[float] = 0
+    wire: ClassVar[Wire | None] = None
 
     @classmethod
     def start(cls, rank: int, size: int) -> None:
@@ -32,7 +57,10 @@ class LoneRank(dist.ProcessGroup):
 
     def _finish(self, result: list[Tensor], payload: float = 0, shared: bool = True) -> dist.Work:
         """Count a transfer. Of a `shared` payload, one rank's part is already here."""
-        LoneRank.bytes_received += payload * (1 - shared / self.size())
+        size = payload * (1 - shared / self.size())
+        LoneRank.bytes_received += size
+        if self.wire and result and result[0].is_cuda:
+            return _create_work_from_future(self.wire.transfer(size))
         future: torch.futures.Future = torch.futures.Future()
         future.set_result(result)
         return _create_work_from_future(future)

@@ -3,7 +3,7 @@
     python benchmarks/rank_step.py --workload packed --liger
 
 The peers are simulated (lone_rank.py), so `step_s` is this rank's compute. `wire_s` is a model: the bytes that the
-rank would receive, at 350 GB/s.
+rank would receive, at 350 GB/s. With `--wire`, the step waits for that model where it cannot overlap it.
 """
 
 import argparse
@@ -15,24 +15,27 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import peft
 import torch
 import transformers
 from accelerate import ParallelismConfig
-from lone_rank import LoneRank
-from workloads import WORKLOADS, document_lengths, make_batch, make_config
+from lone_rank import WIRE_BYTES_PER_SECOND, LoneRank, Wire
+from losses import LOSSES
+from workloads import MODELS, WORKLOADS, document_lengths, make_batch, make_config, model_config
 
 from hf_cp_trainer import ContextParallelConfig, ContextParallelTrainer
 from hf_cp_trainer.compat.flash_attn import has_flash4
 from hf_cp_trainer.compat.transformer_engine import fused_attention
 
-WIRE_BYTES_PER_SECOND = 350e9
-
 
 class Stopwatch(transformers.TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, trace: str | None) -> None:
         self.steps: list[float] = []
+        self.trace, self.profile = trace, torch.profiler.profile()
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if self.trace and state.global_step == state.max_steps - 1:
+            self.profile.start()
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
         LoneRank.bytes_received = 0
@@ -40,6 +43,12 @@ class Stopwatch(transformers.TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.steps[-1] += self._now()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self.trace:
+            self.profile.stop()
+            self.profile.export_chrome_trace(self.trace)
+            self.steps.pop()
 
     def _now(self) -> float:
         if torch.cuda.is_available():
@@ -51,19 +60,34 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--stock", action="store_true", help="measure transformers.Trainer")
     parser.add_argument("--workload", choices=WORKLOADS, default="dense")
+    parser.add_argument("--model", choices=MODELS, help="in place of the workload's own")
+    parser.add_argument("--lora", action="store_true", help="rank 16 on the decoder's linear layers")
+    parser.add_argument("--loss", choices=[*LOSSES, "smoothed"], help="in place of the model's own")
+    parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a step")
     parser.add_argument("--length", type=int, default=131072)
     parser.add_argument("--cp", type=int, default=8)
     parser.add_argument("--rank", type=int, default=0)
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layers", type=int, help="default: all")
     parser.add_argument("--steps", type=int, default=3, help="the first is not timed")
     parser.add_argument("--liger", action="store_true", help="use Liger's kernels")
     parser.add_argument("--compile", action="store_true", help="compile each layer")
     parser.add_argument("--offload", action="store_true", help="keep the layers' inputs in host memory")
     parser.add_argument("--strategy", default="auto")
-    parser.add_argument("--no-keep", action="store_true", help="recompute attention")
+    parser.add_argument("--head-groups", type=int)
+    parser.add_argument("--wire", action="store_true", help="make each transfer take its modelled time")
+    parser.add_argument("--trace", help="run one more step, and write its Chrome trace to this file")
+    parser.add_argument("--no-keep", action="store_true", help="the lean mode: recompute everything")
     parser.add_argument("--gpu-memory", type=float, help="leave only this many GiB of a larger GPU free")
     parser.add_argument("--shrink", type=int, default=1, help="divide the model's widths, to try this on a CPU")
     return parser.parse_args(words)
+
+
+def with_lora(model: Any) -> Any:
+    """Routers stay frozen, and PEFT refuses a Mamba layer's `out_proj`."""
+    inside = set(model.get_decoder().modules())
+    names = [name for name, module in model.named_modules() if module in inside and type(module) is torch.nn.Linear]
+    targets = [name for name in names if name.rpartition(".")[2] not in ("out_proj", "router", "gate")]
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets))
 
 
 def measure(cli: argparse.Namespace) -> dict[str, Any]:
@@ -74,8 +98,10 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
         RANK=str(cli.rank), LOCAL_RANK="0", WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1"
     )
     LoneRank.start(cli.rank, cli.cp)
+    LoneRank.wire = Wire() if cli.wire else None
     arguments = transformers.TrainingArguments(
-        tempfile.mkdtemp(), max_steps=cli.steps, per_device_train_batch_size=1, learning_rate=1e-7, bf16=True,
+        tempfile.mkdtemp(), max_steps=cli.steps + bool(cli.trace), per_device_train_batch_size=1, learning_rate=1e-7,
+        bf16=True, gradient_accumulation_steps=cli.accumulate, label_smoothing_factor=0.1 * (cli.loss == "smoothed"),
         activation_checkpointing=True, activation_checkpointing_kwargs={"offload": True} if cli.offload else None,
         use_liger_kernel=cli.liger, torch_compile=cli.compile, use_cpu=not on_gpu, save_strategy="no",
         fsdp=True, fsdp_config={"version": 2, "cpu_ram_efficient_loading": False}, report_to=[], disable_tqdm=True,
@@ -84,7 +110,9 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
     )  # fmt: skip
     excess = torch.cuda.mem_get_info()[0] - int(cli.gpu_memory * 2**30) if on_gpu and cli.gpu_memory else 0
     ballast = torch.empty(max(0, excess), dtype=torch.uint8, device=arguments.device)
-    config = make_config(cli.workload, cli.layers, cli.shrink)
+    config = (
+        model_config(cli.model, cli.layers) if cli.model else make_config(cli.workload, cli.layers or 32, cli.shrink)
+    )
     auto = transformers.AutoModelForImageTextToText if config.sub_configs else transformers.AutoModelForCausalLM
     with arguments.device:
         model = auto.from_config(config, dtype=torch.bfloat16)
@@ -94,25 +122,27 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
     pairs = sum(n * n for n in document_lengths(cli.workload, cli.length, 0)) / 2
     flops = 6 * cli.length * sum(p.numel() for p in model.get_decoder().layers.parameters())
     flops += 6 * int((labels != -100).sum()) * text.vocab_size * text.hidden_size
-    flops += 12 * pairs * cli.layers * text.num_attention_heads * text.head_dim
+    flops += 12 * pairs * text.num_hidden_layers * text.num_attention_heads * text.head_dim
 
-    watch = Stopwatch()
-    options = ContextParallelConfig(strategy=cli.strategy, keep_attention=False if cli.no_keep else None)
-    (transformers.Trainer if cli.stock else ContextParallelTrainer)(
-        model=model,
+    watch, keep = Stopwatch(cli.trace), False if cli.no_keep else None
+    options = ContextParallelConfig(strategy=cli.strategy, keep_attention=keep, head_groups=cli.head_groups)
+    own_loss = {"compute_loss": staticmethod(LOSSES[cli.loss])} if cli.loss in LOSSES else {}
+    type("Job", (transformers.Trainer if cli.stock else ContextParallelTrainer,), own_loss)(
+        model=with_lora(model) if cli.lora else model,
         args=arguments,
-        train_dataset=list(range(cli.steps * cli.cp)),
+        train_dataset=list(range((cli.steps + 1) * cli.accumulate * cli.cp)),
         data_collator=lambda rows: make_batch(cli.workload, config, cli.length, rows[0]),
         callbacks=[watch],
         **({} if cli.stock else {"cp_config": options}),
     ).train()
     seconds = statistics.median(watch.steps[1:])
+    is_other_work = cli.workload == "window" or cli.model or cli.lora or cli.accumulate > 1
     return {
         "step_s": round(seconds, 3),
         "steps_s": [round(step, 2) for step in watch.steps],
         "peak_gib": round((torch.cuda.max_memory_allocated() - len(ballast)) / 2**30, 1) if on_gpu else None,
         "wire_s": round(LoneRank.bytes_received / WIRE_BYTES_PER_SECOND, 2),
-        "tflops": None if cli.workload == "window" else round(flops / cli.cp / seconds / 1e12),
+        "tflops": None if is_other_work else round(flops / cli.cp / seconds / 1e12),
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",
         "torch": torch.__version__,
         "flash_attention_4": bool(on_gpu and has_flash4()),  # either package changes the kernels

@@ -24,6 +24,19 @@ PACKED = "--liger --workload packed"
 LENGTHS = ("", " --length 65536", " --length 32768", " --length 16384")
 GROUPS = {
     "steps": [*TRAINERS, "", "--liger --no-keep", PACKED, "--liger --workload varying"],
+    "models": [
+        f"{PACKED} --lora",
+        "--model qwen3_moe --lora --workload packed",
+        "--model nemotron_h --lora",
+        "--model qwen3_5",
+        "--model gemma3 --liger",
+        "--model gpt_oss --lora --liger",
+    ],
+    "losses": [
+        f"{PACKED} --no-keep {flags}"
+        for flags in ("", "--loss weighted", "--loss smoothed", "--lora", "--lora --loss distill")
+    ],
+    "wire": [PACKED, f"{PACKED} --wire", f"{PACKED} --wire --head-groups 2"],
     "strategies": ["--liger --strategy ring", "--liger --strategy transformer_engine"],
     "kernels": ["--liger", PACKED],  # run it again with FlashAttention 4 or Transformer Engine installed
     "media": ["", "--workload frames", "--workload video"],

@@ -1,4 +1,4 @@
-"""The 8B models and the batches that the benchmarks train on."""
+"""The models and the batches that the benchmarks train on."""
 
 import torch
 import transformers
@@ -12,7 +12,33 @@ WORKLOADS = {
     "frames": "Qwen3-VL, with 90% of the row taken by 512-pixel images",
     "video": "Qwen3-VL, the same frames as one video",
 }
+NEMOTRON_LAYERS = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
+# Each has a config's defaults, and these sizes.
+MODELS = {
+    "qwen3_5": (transformers.Qwen3_5TextConfig, {"num_hidden_layers": 32}),
+    "qwen3_moe": (transformers.Qwen3MoeConfig, {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}),
+    "gpt_oss": (transformers.GptOssConfig, {"num_hidden_layers": 24, "num_local_experts": 32}),
+    "gemma3": (transformers.Gemma3TextConfig, {
+        "num_hidden_layers": 48, "hidden_size": 3840, "intermediate_size": 15360, "num_attention_heads": 16,
+        "num_key_value_heads": 8, "sliding_window": 1024,
+    }),
+    "nemotron_h": (transformers.NemotronHConfig, {
+        "num_hidden_layers": len(NEMOTRON_LAYERS), "hidden_size": 2688, "num_key_value_heads": 2, "mamba_num_heads": 64,
+        "n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+    }),
+}  # fmt: skip
 FRAME_PATCHES, PATCH_VALUES = 32 * 32, 3 * 2 * 16 * 16
+
+
+def model_config(model: str, layers: int | None = None) -> transformers.PreTrainedConfig:
+    kind, sizes = MODELS[model]
+    sizes = sizes | {"use_cache": False, "max_position_embeddings": 2**23}
+    sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
+    if model == "nemotron_h":
+        names = {"M": "linear_attention", "E": "moe", "*": "full_attention"}
+        sizes["layers_block_type"] = [names[letter] for letter in NEMOTRON_LAYERS[: sizes.pop("num_hidden_layers")]]
+    return kind(**sizes)
 
 
 def make_config(workload: str, layers: int, shrink: int = 1) -> transformers.PreTrainedConfig:

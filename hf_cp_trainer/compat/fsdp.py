@@ -50,9 +50,16 @@ def fsdp_pre_forward_wrapped(unit: nn.Module, around: Callable[..., Any]) -> Ite
         unit._forward_pre_hooks.update(own)
 
 
+def fsdp_units(model: nn.Module) -> list[Any]:
+    """A root that has run knows its units, which saves a walk over the model."""
+    if isinstance(model, FSDPModule) and (state := model._get_fsdp_state())._is_root:
+        return [module for unit in state._state_ctx.all_states for module in unit._modules]
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
 def _groups_of(model: nn.Module) -> list[Any]:
     """FSDP2's own record of each unit that has parameters."""
-    states = (module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
+    states = (module._get_fsdp_state() for module in fsdp_units(model))
     return list(dict.fromkeys(filter(None, (state._fsdp_param_group for state in states))))
 
 
@@ -203,3 +210,8 @@ def gathered_until_backward(modules: Iterable[nn.Module]) -> Iterator[None]:
         for group in (group for module in modules for group in _groups_of(module)):
             stack.enter_context(patched(group, "post_forward_mesh_info", None))
         yield
+
+
+def local_part(x: Tensor) -> Tensor:
+    """`to_local()` without its autograd function, which takes long for hundreds of weights."""
+    return x._local_tensor if isinstance(x, DTensor) else x

@@ -26,9 +26,9 @@ from hf_cp_trainer.layers.attention.interface import attention_across_ranks
 from hf_cp_trainer.layers.fast.experts import experts_in_few_passes, stacked_experts
 from hf_cp_trainer.layers.fast.lora import lora_in_one_pass, lora_linears
 from hf_cp_trainer.layers.fast.pointwise import fusing_norms_and_rope
-from hf_cp_trainer.layers.mlp import chunked_mlps, dense_mlps
+from hf_cp_trainer.layers.mlp import chunked_mlps, mlps
 from hf_cp_trainer.layers.recurrent import exchanging, scan_functions
-from hf_cp_trainer.layers.rope import depends_on_length, whole_sequence_rope
+from hf_cp_trainer.layers.rope import long_ropes, whole_sequence_rope
 from hf_cp_trainer.loss.logits.functions import gathering_for_functions
 from hf_cp_trainer.loss.scale import COUNT
 from hf_cp_trainer.media.kernels import (
@@ -152,37 +152,37 @@ STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
     Adapter(
         "recurrent",
         "Gives convolutions a halo, and scans the whole row for some of the heads",
-        lambda model: exchanging(model.parts.decoder),
-        lambda model: scan_functions(model.parts.decoder),
+        lambda model: exchanging(model.parts),
+        lambda model: scan_functions(model.parts),
     ),
     Adapter(
         "long_rope",
         "Shows long and dynamic RoPE each document's largest position",
-        lambda model: whole_sequence_rope(model.parts.decoder),
-        lambda model: any(map(depends_on_length, model.parts.decoder.modules())),
+        lambda model: whole_sequence_rope(model.parts),
+        lambda model: model.parts.find(long_ropes),
     ),
     Adapter(
         "mlp_chunks",
         "Runs dense MLPs on `mlp_chunk_tokens` tokens at a time",
-        lambda model: chunked_mlps(model.parts.layers, model.parts.width, model.job.config.mlp_chunk_tokens),
-        lambda model: any(True for _ in dense_mlps(model.parts.layers, model.parts.width)),
+        lambda model: chunked_mlps(model.parts, model.job.config.mlp_chunk_tokens),
+        lambda model: model.parts.find(mlps),
     ),
     Adapter(
         "fused_pointwise",
         "Compiles the norms and RoPE, for a long shard on a GPU",
-        lambda model: fusing_norms_and_rope(model.parts.decoder),
+        lambda model: fusing_norms_and_rope(model.parts),
     ),
     Adapter(
         "lora",
         "Adds a base layer's product onto its adapter's, in one pass",
-        lambda model: lora_in_one_pass(model.parts.layers),
-        lambda model: lora_linears(model.parts.layers),
+        lambda model: lora_in_one_pass(model.parts),
+        lambda model: model.parts.find(lora_linears),
     ),
     Adapter(
         "experts",
         "Runs grouped experts in few passes, on `mlp_chunk_tokens` tokens at a time",
-        lambda model: experts_in_few_passes(model.parts.layers),
-        lambda model: stacked_experts(model.parts.layers),
+        lambda model: experts_in_few_passes(model.parts),
+        lambda model: model.parts.find(stacked_experts),
     ),
     Adapter(
         "tower_precision",

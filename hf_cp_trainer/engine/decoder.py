@@ -27,7 +27,7 @@ from hf_cp_trainer.memory.offload import Offload, checkpoint_on_host
 from hf_cp_trainer.memory.planner import MemoryPlan
 from hf_cp_trainer.memory.release import release
 from hf_cp_trainer.model.introspection import trainable
-from hf_cp_trainer.model.parts import ModelParts, vocabulary
+from hf_cp_trainer.model.parts import ModelParts, decoder_modules, vocabulary
 from hf_cp_trainer.model.probe import PROBE_ROWS, PROBE_TOKENS, changing_hooks, probe
 from hf_cp_trainer.sequence.batch import OWN_KEYS, Inputs, documents_of, tokens_of
 from hf_cp_trainer.sequence.documents import Documents, real_tokens
@@ -50,7 +50,7 @@ class DecoderCall:
     def checkpoints_planned(self) -> AbstractContextManager:
         """Make activation checkpointing follow the plan, and recompute a layer in the context of its first run."""
         around = partial(self._checkpoint, Offload(self.context.cp.device))
-        return checkpoints_wrapped(self.model.parts.decoder.modules(), around)
+        return checkpoints_wrapped(self.model.parts.find(decoder_modules), around)
 
     def _checkpoint(
         self, offload: Offload, module: nn.Module, given: Any, function: Callable, /, *args: Any, **kwargs: Any
@@ -97,7 +97,7 @@ def run_decoder(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> An
     inputs, documents = _read(call, forward, inputs)
     rows, length = documents.real.shape
     layout = Zigzag(rows, length, job.mesh.cp.size, job.mesh.cp.rank)
-    plan = step.memory.plan(parts, layout.rows * layout.local, step.reserved_bytes, call.entry.rendezvous.meet)
+    plan = step.memory.plan(parts, layout.rows * layout.local, call.entry.rendezvous.meet)
 
     with _probed(model, forward) as positions_skip_padding:
         positions = whole_positions(inputs.get("position_ids"), documents, positions_skip_padding, job.mesh.device)

@@ -17,7 +17,8 @@ from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job, Step
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.transformer_engine import check_transformer_engine
-from hf_cp_trainer.memory.planner import MemoryPlanner
+from hf_cp_trainer.memory.planner import Learning, MemoryPlanner
+from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
 
@@ -83,7 +84,7 @@ class Engine:
 
     @contextmanager
     def step(
-        self, *models: nn.Module, training: bool = True, name: tuple[int, ...] = (), reserved_bytes: int = 0
+        self, *models: nn.Module, training: bool = True, name: tuple[int, ...] = (), has_moments: bool = False
     ) -> Iterator[Step]:
         """Shard the rows in every call of the models, forward and backward. Inside an open step, it joins that one.
 
@@ -91,7 +92,7 @@ class Engine:
             models: The trained model, then any others.
             training: Whether gradients are taken.
             name: Seeds each rank's own dropout. Steps of one name go on drawing new masks.
-            reserved_bytes: The device memory to leave for the optimizer.
+            has_moments: Whether the optimizer holds its state already.
         """
         if self.open_step is not None:
             yield self.open_step
@@ -99,19 +100,17 @@ class Engine:
         if name != self._randomness.name:
             self._randomness = RankRandomness(self.job.mesh, name)
         with ExitStack() as exits:
-            step = Step(self.job, models[0], training, self._randomness, reserved_bytes, self.memory, exits)
-            exits.callback(self.memory.end_step)
+            step = Step(self.job, models[0], training, self._randomness, self.memory, exits)
+            weights = trainable(models[0]) if training else []
+            exits.enter_context(self.memory.step(Learning.of(weights, has_moments)))
             exits.enter_context(patched(self, "open_step", step))
             exits.enter_context(patched(self, "_open", [self.prepare(model) for model in dict.fromkeys(models)]))
             for sharded in self._open:
                 exits.enter_context(sharded.during(step))
-            if training and isinstance(models[0], FSDPModule) and self._reduces_each_micro_batch(models[0]):
+            may_accumulate_whole = self.memory.holds_whole_gradients and not any(map(gradient_hooks, weights))
+            if weights and isinstance(models[0], FSDPModule) and not may_accumulate_whole:
                 models[0].set_requires_gradient_sync(True)
             exits.callback(begin_stage, self.job.mesh.cp)
             yield step
         for model in models if training else ():
             average_gradients(model, self.job.mesh.cp)
-
-    def _reduces_each_micro_batch(self, model: nn.Module) -> bool:
-        """Or else FSDP2 may hold the whole gradients until the accumulation ends."""
-        return not self.memory.holds_whole_gradients(model) or any(map(gradient_hooks, model.parameters()))

@@ -59,6 +59,9 @@ class ShardedModel:
     def __str__(self) -> str:
         parts, names = self.parts, {module: name for name, module in self.parts.model.named_modules()}
 
+        if self.step is None:
+            parts.notice_changes()
+
         def describe(module: nn.Module) -> str:
             return f"{names[module] or 'the model'} ({type(module).__name__})"
 
@@ -86,6 +89,7 @@ class ShardedModel:
     @contextmanager
     def during(self, step: Step) -> Iterator[None]:
         """Apply the step's adapters, and undo them on the way out."""
+        self.parts.notice_changes()
         with kept_gathered(self.parts.model), self._adapted:
             self._adapt(step)
             try:

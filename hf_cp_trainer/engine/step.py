@@ -70,7 +70,6 @@ class Step:
     trained: nn.Module  # any other model of the step runs unsplit if it must
     training: bool
     randomness: RankRandomness
-    reserved_bytes: int  # device memory that the optimizer will need, and does not hold yet
     memory: MemoryPlanner
     exits: ExitStack  # closes with the step
     asked_for_cache: set[nn.Module] = field(default_factory=set)  # the models whose calls had `use_cache`

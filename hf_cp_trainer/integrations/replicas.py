@@ -35,10 +35,9 @@ from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us, unshard_weights
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job
 from hf_cp_trainer.errors import warn_once
-from hf_cp_trainer.integrations.launch import job_fsdp_plugin
+from hf_cp_trainer.integrations.launch import check_precision, job_fsdp_plugin
 from hf_cp_trainer.integrations.optimizers import adapt_optimizer, clip_offloaded, optimizers_following
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
-from hf_cp_trainer.memory.estimate import optimizer_bytes
 from hf_cp_trainer.model.introspection import trainable
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -69,6 +68,7 @@ class ReplicaAccelerator(Accelerator):
         timeout: timedelta | None = None,
         **arguments: Any,
     ) -> None:
+        check_precision(arguments.get("mixed_precision"))
         self._head_is_called = head_is_called
         dynamo = arguments.pop("dynamo_plugin", None) or TorchDynamoPlugin(
             backend=arguments.pop("dynamo_backend", None)
@@ -182,15 +182,13 @@ class ReplicaAccelerator(Accelerator):
         trained = self.sharded(models[0]).parts.model
         others = [x if self.engine.knows(x) else self.unwrap_model(x) for x in models[1:]]
         others = [x for x in others if _is_apart(x, trained) and self.engine.can_split(x)]
-        reserved = 0
-        if training and self.device.type == "cuda":
-            reserved = optimizer_bytes(trained, optimizer)
+        has_moments = bool(getattr(optimizer, "state", None))
         self.engine.job.tokenwise.update(tokenwise_functions())
         with (
             self.counting_replicas(),
             gathering_by(self.gather, self._gather_objects) if self.mesh.peers.size > 1 else nullcontext(),
             logit_kernels_declining(ShardedLogits),
-            self.engine.step(trained, *others, training=training, name=name, reserved_bytes=reserved),
+            self.engine.step(trained, *others, training=training, name=name, has_moments=has_moments),
         ):
             yield
 

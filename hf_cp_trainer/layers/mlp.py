@@ -12,16 +12,21 @@ from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import rng_forked
 from hf_cp_trainer.layers.chunks import ChunkGradients
 from hf_cp_trainer.model.introspection import parameters, trainable
+from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tensors import spans
 
 
 @contextmanager
-def chunked_mlps(layers: nn.Module, width: int, size: int) -> Iterator[None]:
+def chunked_mlps(parts: ModelParts, size: int) -> Iterator[None]:
     """Make dense MLPs that get more than `size` tokens hold the activations of only that many."""
     with ExitStack() as stack:
-        for module in dense_mlps(layers, width):
+        for module in parts.find(mlps):
             stack.enter_context(patched(module, "forward", partial(_mlp, module, module.forward, size)))
         yield
+
+
+def mlps(parts: ModelParts) -> list[nn.Module]:
+    return list(dense_mlps(parts.layers, parts.width))
 
 
 def dense_mlps(module: nn.Module, width: int) -> Iterator[nn.Module]:

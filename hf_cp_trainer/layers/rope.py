@@ -11,21 +11,22 @@ from torch import Tensor, nn
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import tree_leaves
 from hf_cp_trainer.layers.context import ShardContext, active_context
+from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tensors import upload
 
 
 @contextmanager
-def whole_sequence_rope(decoder: nn.Module) -> Iterator[None]:
+def whole_sequence_rope(parts: ModelParts) -> Iterator[None]:
     """Long and dynamic RoPE choose their frequencies from the largest position they see. Show them the true one."""
     with ExitStack() as stack:
-        for module in filter(depends_on_length, decoder.modules()):
+        for module in parts.find(long_ropes):
             stack.enter_context(patched(module, "forward", partial(_rotate, module, module.forward)))
         yield
 
 
-def depends_on_length(module: nn.Module) -> bool:
-    kinds = str(vars(module).get("rope_type"))  # one kind, or one for each type of layer
-    return "dynamic" in kinds or "longrope" in kinds
+def long_ropes(parts: ModelParts) -> list[nn.Module]:
+    kinds = {module: str(vars(module).get("rope_type")) for module in parts.decoder.modules()}
+    return [module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
 
 
 def _rotate(

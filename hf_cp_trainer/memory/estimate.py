@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from hf_cp_trainer.config import ContextParallelConfig
-from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
 
 UNLIMITED = 2**62
@@ -34,7 +33,7 @@ class Footprint:
         attending = sum((kind.endswith("attention") and "linear" not in kind) or "hybrid" in kind for kind in kinds)
         heads = getattr(config, "num_attention_heads", None) or 0
         head_dim = getattr(config, "head_dim", None) or parts.width // max(1, heads)
-        layer_weights = (2 + 2 * learning) * max(map(count_parameters, layers))
+        layer_weights = (2 + 2 * learning) * max(parts.find(layer_sizes).values())
         return cls(
             checkpoints=size * tokens * parts.width * len(layers),
             attention=size * tokens * attending * heads * head_dim,
@@ -68,22 +67,12 @@ def peak_bytes(parts: ModelParts, length: int, cp: int, ranks: int, lora: bool, 
     return {"kept": peak(need.checkpoints + need.attention), "recomputed": peak(need.checkpoints), "offloaded": peak(0)}
 
 
+def layer_sizes(parts: ModelParts) -> dict[nn.Module, int]:
+    return {layer: count_parameters(layer) for layer in parts.layers.children()}
+
+
 def count_parameters(module: nn.Module | None) -> int:
     return sum(parameter.numel() for parameter in module.parameters()) if module is not None else 0
-
-
-def gradient_bytes(model: nn.Module) -> int:
-    """Of the gradients that this rank holds now."""
-    grads = [x.grad for x in model.parameters() if x.grad is not None and x.grad.device.type != "cpu"]
-    return sum(getattr(grad, "to_local", grad.detach)().nbytes for grad in grads)
-
-
-def optimizer_bytes(model: nn.Module, optimizer: Any) -> int:
-    """Estimate what gradients and Adam's two moments will add to what is allocated now."""
-    learning = trainable(model)
-    local = sum(getattr(parameter, "to_local", parameter.detach)().nbytes for parameter in learning)
-    moments = 0 if getattr(optimizer, "state", None) else 2
-    return (1 + moments) * local
 
 
 def _layer_values(config: Any, tokens: int, options: ContextParallelConfig) -> int:

@@ -6,25 +6,42 @@ backward. The first is decided by `estimate`. The others wait for a step of abou
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
+from hf_cp_trainer.compat.fsdp import local_part
 from hf_cp_trainer.compat.torch import is_checkpointed
 from hf_cp_trainer.config import ContextParallelConfig
-from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.errors import warn_once
-from hf_cp_trainer.memory.estimate import SPENDABLE, UNLIMITED, USABLE, Footprint, count_parameters, gradient_bytes
-from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.memory.estimate import SPENDABLE, UNLIMITED, USABLE, Footprint, layer_sizes
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tensors import free_bytes
 
 MOST_WHOLE_GRADIENTS = 2**29  # elements that may wait, unsharded, for the end of an accumulation
 Meet = Callable[[Sequence[int]], Sequence[int]]  # gives the least of the ranks' offers
+
+
+@dataclass(frozen=True)
+class Learning:
+    """The weights that a step trains."""
+
+    elements: int = 0
+    gradient_bytes: int = 0  # that this rank's device holds from earlier micro-batches
+    reserved_bytes: int = 0  # that gradients and Adam's two moments will add
+
+    @classmethod
+    def of(cls, weights: Sequence[Tensor], has_moments: bool) -> "Learning":
+        grads = [local_part(grad) for x in weights if (grad := x.grad) is not None]
+        held = sum(grad.nbytes for grad in grads if not grad.is_cpu)
+        own = sum(local_part(x).nbytes for x in weights)
+        return cls(sum(x.numel() for x in weights), held, own * (1 if has_moments else 3) - held)
 
 
 @dataclass
@@ -74,19 +91,29 @@ class MemoryPlanner:
         self.is_lean = config.keep_attention is False
         self._measured: dict[Hashable, Measurement] = {}
         self._calls, self._most_calls = 0, 0  # with gradients, in this step and in any
-        self._has_logged = False
+        self._learning, self._has_logged = Learning(), False
 
-    def holds_whole_gradients(self, model: nn.Module) -> bool:
+    @contextmanager
+    def step(self, learning: Learning) -> Iterator[None]:
+        self._learning, self._calls = learning, 0
+        yield
+        self._most_calls = max(self._calls, self._most_calls)
+        for measurement in self._measured.values():
+            if measurement.rise is None and measurement.layers:
+                measurement.rise = torch.cuda.max_memory_allocated(self.device) - measurement.start
+
+    @property
+    def holds_whole_gradients(self) -> bool:
         """Whether an accumulation may save itself the reduction after each micro-batch."""
-        return not self.is_lean and sum(x.numel() for x in trainable(model)) <= MOST_WHOLE_GRADIENTS
+        return not self.is_lean and self._learning.elements <= MOST_WHOLE_GRADIENTS
 
-    def plan(self, parts: ModelParts, tokens: int, reserved_bytes: int, meet: Meet) -> MemoryPlan:
-        """For `tokens` on this rank. `reserved_bytes` are for the optimizer."""
+    def plan(self, parts: ModelParts, tokens: int, meet: Meet) -> MemoryPlan:
+        """For `tokens` on this rank."""
         layers = list(parts.layers.children())
         need = Footprint.of(
             parts, tokens, self.config, size=(self.dtype or next(parts.layers.parameters()).dtype).itemsize
         )
-        attention = max(0, self._for_attention(need) - reserved_bytes)
+        attention = max(0, self._for_attention(need) - self._learning.reserved_bytes)
         is_recomputing = torch.is_grad_enabled() and any(map(is_checkpointed, layers))
         self._calls += torch.is_grad_enabled()
         measurement, extras = None, 0
@@ -99,18 +126,12 @@ class MemoryPlanner:
                 attention,
                 not_recomputed=last_first[:extras],
                 gathered=last_first[: max(0, extras - len(layers))],
-                offloaded=layers[: self._to_offload(parts, need.checkpoints // len(layers))] if is_recomputing else (),
+                offloaded=layers[: self._to_offload(need.checkpoints // len(layers))] if is_recomputing else (),
                 measurement=measurement,
             ),
             len(layers),
             attention >= need.attention,
         )
-
-    def end_step(self) -> None:
-        self._calls, self._most_calls = 0, max(self._calls, self._most_calls)
-        for measurement in self._measured.values():
-            if measurement.rise is None and measurement.layers:
-                measurement.rise = torch.cuda.max_memory_allocated(self.device) - measurement.start
 
     def _for_attention(self, need: Footprint) -> int:
         if self.config.keep_attention is not None or self.device.type != "cuda":
@@ -125,23 +146,23 @@ class MemoryPlanner:
             return None, 0
         key = (
             id(parts.model),
-            len(trainable(parts.model)),
+            self._learning.elements,
             math.ceil(2 * math.log2(tokens)),
             tokens > self.config.mlp_chunk_tokens,
         )
         if (known := self._measured.get(key)) is None or known.rise is None:
             self._measured = {key: x for key, x in self._measured.items() if x.rise is not None}
             torch.cuda.reset_peak_memory_stats(self.device)
-            start = torch.cuda.memory_allocated(self.device) - gradient_bytes(parts.model)
+            start = torch.cuda.memory_allocated(self.device) - self._learning.gradient_bytes
             return self._measured.setdefault(key, Measurement(tokens, self.device, start)), 0
         scale, size = max(1, tokens / known.tokens), (self.dtype or torch.float32).itemsize
         costs = [scale * known.layers[layer] for layer in layers[::-1]]
-        costs += [size * count_parameters(layer) for layer in layers[::-1] if is_sharded(parts.layers)]
+        costs += [size * parts.find(layer_sizes)[layer] for layer in layers[::-1] if isinstance(layer, FSDPModule)]
         return None, affordable(costs, SPENDABLE * free_bytes(self.device) - scale * known.rise)
 
-    def _to_offload(self, parts: ModelParts, each: int) -> int:
+    def _to_offload(self, each: int) -> int:
         """In the lean mode, the layers' inputs make room for the gradients of earlier micro-batches."""
-        return gradient_bytes(parts.model) // max(1, each) if self.is_lean and self.device.type == "cuda" else 0
+        return self._learning.gradient_bytes // max(1, each) if self.is_lean and self.device.type == "cuda" else 0
 
     def _logged(self, plan: MemoryPlan, layers: int, keeps_all: bool) -> MemoryPlan:
         if not self._has_logged and (plan.not_recomputed or not (keeps_all or self.is_lean)):

@@ -1,8 +1,9 @@
 """Finding the parts of a model: its decoder, the modules around that, its head and its towers."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -10,8 +11,10 @@ from transformers import PreTrainedModel
 from hf_cp_trainer.compat.transformers import has_standard_loss, shifts_labels
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.model.families import Family, family_of
-from hf_cp_trainer.model.introspection import is_custom, is_peft_code, parameters
+from hf_cp_trainer.model.introspection import is_custom, is_peft_code, modeling_files, parameters
 from hf_cp_trainer.sequence.batch import Conventions
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class ModelParts:
     outer: PreTrainedModel  # the outermost Hugging Face model
     config: Any  # the decoder's
     family: Family
+    _found: dict[Any, Any] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelParts":
@@ -104,6 +108,22 @@ class ModelParts:
     def width(self) -> int:
         return getattr(self.config, "hidden_size", 0)
 
+    def find(self, search: Callable[["ModelParts"], T]) -> T:
+        """Return `search(self)`. Walking a large model takes milliseconds, so the result is kept until it changes."""
+        if search not in self._found:
+            self._found[search] = search(self)
+        return self._found[search]
+
+    def notice_changes(self) -> None:
+        """Forget what was found, if a module, its class or its `forward` has been replaced since the last call."""
+        modules = [self.model]
+        for module in modules:
+            modules.extend(module.children())
+        structure = [(module, type(module), vars(module).get("forward")) for module in modules]
+        if self._found.get("structure") != structure:
+            self._found.clear()
+            self._found["structure"] = structure
+
     def below(self, module: nn.Module) -> list[nn.Module]:
         """The chain from `module` down."""
         return self.chain[self.chain.index(module) :]
@@ -111,7 +131,7 @@ class ModelParts:
     def decoder_configs(self) -> list[Any]:
         """The configs from which the decoder's masks and attention are chosen, and no tower's."""
         configs = [self.config, self.outer.config.get_text_config()]
-        configs += [vars(module).get("config") for module in self.layers.modules()]
+        configs += [vars(module).get("config") for module in self.find(layer_modules)]
         return list({id(config): config for config in configs if config is not None}.values())
 
     def encoders(self) -> list[nn.Module]:
@@ -127,6 +147,18 @@ class ModelParts:
         holders = self.chain if self.family.embed else self.chain[:-1]
         children = {name: child for module in holders for name, child in module.named_children() if child not in text}
         return {name: child for name, child in children.items() if next(child.parameters(), None) is not None}
+
+
+def decoder_modules(parts: ModelParts) -> list[nn.Module]:
+    return list(parts.decoder.modules())
+
+
+def layer_modules(parts: ModelParts) -> list[nn.Module]:
+    return list(parts.layers.modules())
+
+
+def decoder_files(parts: ModelParts) -> set[ModuleType]:
+    return modeling_files(parts.decoder)
 
 
 def vocabulary(table: Any) -> int:

@@ -110,3 +110,23 @@ def after_training(job, folder):
 
 def test_averaging_adafactor_adding_lora_resuming_and_merging(tmp_path):
     assert_same_update(after_training, 2e-4, folder=tmp_path)
+
+
+@on_gpu
+def quantized(job, folder):
+    bits = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16, bnb_4bit_quant_storage=torch.bfloat16
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=bits, dtype=torch.bfloat16, device_map={"": 0}
+    )
+    model = with_lora(model, target_modules="all-linear")
+    args = job.arguments(bf16=True, activation_checkpointing=True)
+    update = update_by(job.kind()(model, args, pad_rows, rows_of(2, lambda _: 600)))
+    return {name: x for name, x in update.items() if "lora" in name}
+
+
+def test_qlora(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    LLAMA.build().save_pretrained(tmp_path)
+    assert_same_update(quantized, 5e-2, folder=tmp_path)

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from hf_cp_trainer.compat.fsdp import all_units_gathered, classes_unsharded, in_fsdp_forward, remove_fsdp
+from hf_cp_trainer.compat.fsdp import all_units_gathered, classes_unsharded, fsdp_units, in_fsdp_forward, remove_fsdp
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import in_backward
 from hf_cp_trainer.distributed.agreement import together
@@ -60,9 +60,8 @@ def unshard_weights(model: nn.Module, reason: str) -> None:
 
 
 def reshard(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    for unit in fsdp_units(model):
+        unit.reshard()
 
 
 @contextmanager

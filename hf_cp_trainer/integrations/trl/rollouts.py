@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
+from hf_cp_trainer.compat.fsdp import fsdp_units
 from hf_cp_trainer.compat.torch import calls_replaced
 from hf_cp_trainer.compat.trl import completions_sent_by
 from hf_cp_trainer.distributed.agreement import together
@@ -81,7 +81,7 @@ class RolloutSupport(TrlSupport):
                     continue
                 if needs_policy and model is self.model:
                     return self._cp_from_first_rank(run, all_run=True)
-                for unit in (module for module in model.modules() if isinstance(module, FSDPModule)):
+                for unit in fsdp_units(model):
                     stack.enter_context(calls_replaced(unit, _refuse_call))
             return self._cp_from_first_rank(run)
 

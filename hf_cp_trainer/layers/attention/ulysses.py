@@ -102,6 +102,9 @@ class Ulysses:
         """`[ranks, this rank's tokens, heads of the stage, dim]` leaves, and `[queries, ...]` arrives."""
         if self.group.size == 1:
             return lambda: [self.schedule.line_up(x[0]).contiguous() for x in parts]
+        if len(self.turns) > 1 and len(parts) > 1:  # kernels could not index one buffer for all, and would copy it
+            waits = [self._start_to_heads([x]) for x in parts]
+            return lambda: [wait()[0] for wait in waits]
         wait, shapes = self.schedule.start_to_block(_pack(parts)), [x.shape[-2:] for x in parts]
         return lambda: _unpack(wait(), shapes)
 

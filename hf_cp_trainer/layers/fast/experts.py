@@ -18,18 +18,19 @@ from hf_cp_trainer.compat.transformers import apply_gate, grouped_experts_wrappe
 from hf_cp_trainer.layers.context import ShardContext, active_context
 from hf_cp_trainer.layers.fast.fusion import compiled, fused
 from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.model.parts import ModelParts
 
 
-def stacked_experts(layers: nn.Module) -> list[nn.Module]:
+def stacked_experts(parts: ModelParts) -> list[nn.Module]:
     """Those that use transformers' interface for experts."""
-    return [module for module in layers.modules() if {"has_gate", "is_transposed"} <= vars(module).keys()]
+    return [module for module in parts.layers.modules() if {"has_gate", "is_transposed"} <= vars(module).keys()]
 
 
 @contextmanager
-def experts_in_few_passes(layers: nn.Module) -> Iterator[None]:
+def experts_in_few_passes(parts: ModelParts) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(grouped_experts_wrapped(_experts))
-        for module in stacked_experts(layers):
+        for module in parts.find(stacked_experts):
             if is_liger_code(module.forward):  # whose kernels tune themselves for minutes
                 stack.enter_context(patched(module, "forward", type(module).forward.__get__(module)))
         yield
@@ -86,7 +87,8 @@ def _take_rows(x: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
-    return rows[places].sum(1).to(rows.dtype)
+    first, *others = (rows[index] for index in places.unbind(1))  # compiled, this is faster than a sum over an axis
+    return sum(others, first.float()).to(rows.dtype)
 
 
 class _Gather(torch.autograd.Function):

@@ -11,20 +11,21 @@ from torch.nn import functional as F
 
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import has_hooks
+from hf_cp_trainer.model.parts import ModelParts
 
 
-def lora_linears(layers: nn.Module) -> list[nn.Module]:
+def lora_linears(parts: ModelParts) -> list[nn.Module]:
     return [
         module
-        for module in layers.modules()
+        for module in parts.layers.modules()
         if defining_module(module.forward) == "peft.tuners.lora.layer" and type(module.base_layer) is nn.Linear
     ]
 
 
 @contextmanager
-def lora_in_one_pass(layers: nn.Module) -> Iterator[None]:
+def lora_in_one_pass(parts: ModelParts) -> Iterator[None]:
     with ExitStack() as stack:
-        for module in lora_linears(layers):
+        for module in parts.find(lora_linears):
             stack.enter_context(patched(module, "forward", partial(_forward, module, module.forward)))
         yield
 

@@ -12,16 +12,16 @@ from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.layers.context import active_context
 from hf_cp_trainer.layers.fast.fusion import fused
-from hf_cp_trainer.model.introspection import modeling_files
+from hf_cp_trainer.model.parts import ModelParts, decoder_files
 
 ROTARY_FUNCTION = "apply_rotary_pos_emb"
 
 
-def plain_norms(decoder: nn.Module) -> list[nn.Module]:
+def plain_norms(parts: ModelParts) -> list[nn.Module]:
     """transformers' modules that have an epsilon and only vectors as weights, unless someone has replaced them."""
     return [
         module
-        for module in decoder.modules()
+        for module in parts.decoder.modules()
         if not {"eps", "variance_epsilon"}.isdisjoint(vars(module))
         and defining_module(module.forward).startswith("transformers.models.")
         and not any(module.children())
@@ -30,11 +30,11 @@ def plain_norms(decoder: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def fusing_norms_and_rope(decoder: nn.Module) -> Iterator[None]:
+def fusing_norms_and_rope(parts: ModelParts) -> Iterator[None]:
     with ExitStack() as stack:
-        for norm in plain_norms(decoder):
+        for norm in parts.find(plain_norms):
             stack.enter_context(patched(norm, "forward", partial(_run, "norms", type(norm).forward, norm)))
-        for file in modeling_files(decoder):
+        for file in parts.find(decoder_files):
             rotate = vars(file).get(ROTARY_FUNCTION)
             if rotate and file.__name__.startswith("transformers.") and not (_is_ours(rotate) or is_liger_code(rotate)):
                 stack.enter_context(patched(file, ROTARY_FUNCTION, partial(_run, "RoPE", rotate)))

@@ -19,7 +19,8 @@ from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext, active_context
 from hf_cp_trainer.layers.recurrent.convolution import convolve
 from hf_cp_trainer.layers.recurrent.scan import SCANS, run_scan
-from hf_cp_trainer.model.introspection import is_running, modeling_files
+from hf_cp_trainer.model.introspection import is_running
+from hf_cp_trainer.model.parts import ModelParts, decoder_files
 
 
 def _declined(context: ShardContext, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -34,17 +35,17 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def scan_functions(decoder: nn.Module) -> list[tuple[ModuleType, str]]:
+def scan_functions(parts: ModelParts) -> list[tuple[ModuleType, str]]:
     """The functions to wrap, each as its modeling file and its name."""
-    return [(file, name) for file in modeling_files(decoder) for name in REPLACEMENTS if vars(file).get(name)]
+    return [(file, name) for file in parts.find(decoder_files) for name in REPLACEMENTS if vars(file).get(name)]
 
 
 @contextmanager
-def exchanging(decoder: nn.Module) -> Iterator[None]:
+def exchanging(parts: ModelParts) -> Iterator[None]:
     """Make the decoder's convolutions and scans communicate. Calls by any other model or thread pass through."""
     with ExitStack() as stack:
-        for file, name in scan_functions(decoder):
-            stack.enter_context(patched(file, name, _wrap(vars(file)[name], REPLACEMENTS[name], decoder)))
+        for file, name in scan_functions(parts):
+            stack.enter_context(patched(file, name, _wrap(vars(file)[name], REPLACEMENTS[name], parts.decoder)))
         yield
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.activations import ACT2FN
 
+from hf_cp_trainer.compat.python import defining_module
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.fast.fusion import fused
@@ -29,7 +30,9 @@ def convolve(
     function = context.once(("activation", activation), lambda: ACT2FN[activation or "linear"])
     stock = partial(original, weight=weight, bias=bias, activation=activation, **kwargs)
     if context.probing:
-        _check(stock, partial(_convolve, weight=weight, bias=bias, activation=function, dilation=dilation), x, reach)
+        if not defining_module(original).startswith("transformers."):
+            ours = partial(_convolve, weight=weight, bias=bias, activation=function, dilation=dilation)
+            _check(stock, ours, x, reach)
         return x * weight[:, -1:].to(x.dtype)
     if reach == 0 or (layout.size == 1 and not context.documents.packed and not context.fuses):
         return stock(x)
@@ -54,7 +57,7 @@ def _convolve(
 
 
 def _check(stock: Callable[..., Tensor], ours: Callable[..., Tensor], x: Tensor, reach: int) -> None:
-    """A model might compute something else under the same name."""
+    """Code outside transformers might compute something else under the same name."""
     tokens = torch.arange(x.numel(), device=x.device).sin().to(x.dtype).view(len(x), x.shape[2], -1)
     offsets = torch.arange(x.shape[2], device=x.device)
     want, got = stock(tokens.mT).mT.float(), ours(tokens, tokens.new_zeros(len(x), reach, x.shape[1]), offsets).float()

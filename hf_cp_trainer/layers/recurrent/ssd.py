@@ -32,7 +32,7 @@ def ssd_scan(
     **_: Any,
 ) -> Tensor:
     """It takes the arguments of transformers' `mamba2_chunk_scan`."""
-    rows, length, heads, _ = hidden_states.shape
+    rows, length, heads = hidden_states.shape[:3]
     dt = dt.float() if dt_bias is None else dt.float() + dt_bias.float()
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
     ids = torch.zeros_like(dt[..., 0], dtype=torch.int32) if seq_idx is None else seq_idx

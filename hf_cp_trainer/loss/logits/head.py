@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
-from hf_cp_trainer.compat.fsdp import is_fsdp_code, whole_tensor
+from hf_cp_trainer.compat.fsdp import is_fsdp_code, local_part, whole_tensor
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import call_with_hooks, forward_hooks, hooks_filtered, own_attributes
 from hf_cp_trainer.distributed.group import Group
@@ -67,7 +67,9 @@ class Head:
             return
         self._kept = kept = {place: weight.detach().clone() for place, weight in weights.items()}
         if group is not None:
-            self._changed = lambda: not group.all_true(all(_local(kept[at]).equal(_local(weights[at])) for at in kept))
+            self._changed = lambda: (
+                not group.all_true(all(local_part(kept[at]).equal(local_part(weights[at])) for at in kept))
+            )
 
     def gathered(self, run: Callable[..., Any], *inputs: Tensor) -> Any:
         """Return `run(*inputs)`, which may call the head any number of times. FSDP2 sees one call."""
@@ -113,7 +115,3 @@ class Head:
 
 def parameter_places(module: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
     return {(part, name): x for part in module.modules() for name, x in part.named_parameters(recurse=False)}
-
-
-def _local(x: Tensor) -> Tensor:
-    return x.to_local() if isinstance(x, DTensor) else x

@@ -33,7 +33,7 @@ def _is_view(value: Lazy, x: Lazy, entries: Any) -> bool:
     """Whether `value` is those entries of `x`, in its memory."""
     storage, own = value.storage, views.ALL
     if isinstance(storage, Alias) and storage.source is x.storage and storage.entries is not None:
-        storage, own = storage.source, storage.entries
+        own, storage = storage.entries, storage.source
     is_same_memory = storage is x.storage and isinstance(entries, slice) and entries == own
     return is_same_memory and value.axis == x.axis and value.tokens.equal(x.tokens)
 

@@ -54,7 +54,7 @@ class ShardedLogits(Tensor):
                 self._whole = lazy.node, tensor.view(lazy.folded) if lazy.folded else tensor
         return self._whole[1]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedLogits(size={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
