@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import psutil
@@ -69,3 +70,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         return ctx.adjoint(grads[0]), None, None
+
+
+@cache
+def side_stream(device: torch.device) -> Any:
+    """For copies between the host and the device."""
+    return torch.get_device_module(device).Stream()

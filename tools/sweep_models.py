@@ -96,7 +96,14 @@ def check(model_type: str) -> dict[str, Any]:
     padded, packed = reports
     verdict = "wrong" if packed.verdict == "wrong" else padded.verdict
     worst = max(((error, name) for report in reports for name, error in report.errors.items()), default=None)
-    return {"verdict": verdict, "reason": padded.reason, "packed": packed.reason, "media": media, "worst": worst}
+    return {
+        "verdict": verdict,
+        "reason": padded.reason,
+        "packed": packed.reason,
+        "media": media,
+        "shared": padded.shared,
+        "worst": worst,
+    }
 
 
 def first_sentence(reason: str) -> str:
@@ -107,13 +114,22 @@ def first_sentence(reason: str) -> str:
     return sentence if len(sentence) < 240 else f"{sentence[:236]} ..."
 
 
+def shared(result: dict[str, Any]) -> str:
+    kinds = [kind for kind in result["media"] if kind in result["shared"]]
+    return "yes" if kinds == result["media"] else ", ".join(kinds) or "no"
+
+
 def page(results: dict[str, dict[str, Any]]) -> str:
     def named(verdict: str) -> dict[str, dict[str, Any]]:
         return {name: result for name, result in results.items() if result["verdict"] == verdict}
 
     def table(head: str, rows: dict[str, str]) -> str:
         return "\n".join(
-            [f"| Model type | {head} |", "|---|---|", *(f"| `{name}` | {x} |" for name, x in rows.items())]
+            [
+                f"| Model type | {head} |",
+                "|---" * (2 + head.count("|")) + "|",
+                *(f"| `{name}` | {x} |" for name, x in rows.items()),
+            ]
         )
 
     def reasons(verdict: str) -> str:
@@ -122,13 +138,17 @@ def page(results: dict[str, dict[str, Any]]) -> str:
     counts, exact = Counter(result["verdict"] for result in results.values()), named("exact")
     listed = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     takes_images = {name for name in listed if transformers.CONFIG_MAPPING[name].sub_configs}
+    with_media = {name: result for name, result in exact.items() if result["media"]}
+    sharing = sum(shared(result) == "yes" for result in with_media.values())
     text_only = [name for name, result in exact.items() if not result["media"]]
     unpacked = {name: first_sentence(result["packed"]) for name, result in exact.items() if result["packed"]}
     totals = {"unchecked": counts["not checkable"]} | {key: counts[key] for key in ("exact", "refused", "wrong")}
     sections = [
         INTRODUCTION.format(total=len(results), version=transformers.__version__, **totals).rstrip(),
         "## Exact, checked with media",
-        table("Media", {name: ", ".join(result["media"]) for name, result in exact.items() if result["media"]}),
+        f"The ranks share the work of all the towers that were checked for {sharing} of these {len(with_media)}. Any "
+        "other tower runs whole on every rank; see [Media](media.md#sharing-a-towers-work).",
+        table("Media | Shared", {name: f"{', '.join(x['media'])} | {shared(x)}" for name, x in with_media.items()}),
         "## Exact, checked with text",
         ", ".join(f"`{name}`" for name in text_only if name not in takes_images),
         "These also take media, in a layout that `verify` cannot make from a config. Those that bring media into "

@@ -8,13 +8,14 @@ from typing import Any
 
 import yaml
 
-from hf_cp_trainer.memory.estimate import peak_bytes
+from hf_cp_trainer.memory.estimate import offloaded_bytes, peak_bytes
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
 from hf_cp_trainer.verification.shrink import skeleton
 
 GIB = 2**30
 FITS = 0.9  # of a GPU's memory; the rest is for the CUDA context, communication and fragmentation
+CONTEXT_GIB = 2  # of a GPU's nominal memory, which no tensor can have
 HEADER = "# Written by `hf-cp-trainer plan`"
 # From the fastest to the smallest.
 MODES = {"kept": "attention kept", "recomputed": "attention recomputed", "offloaded": "activations offloaded"}
@@ -24,21 +25,31 @@ MODES = {"kept": "attention kept", "recomputed": "attention recomputed", "offloa
 class Split:
     cp: int
     dp: int
-    gib: dict[str, float]  # for each mode
+    gib: dict[str, float]  # for each mode, and by default
+    host_gib: float  # that a node pins if activations are offloaded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--length", type="positive", required=True, help="tokens in one replica's batch")
     parser.add_argument("--gpus", type="positive", required=True)
     parser.add_argument("--gpu-memory", type=float, default=80, help="GiB on each GPU (default: 80)")
+    parser.add_argument("--host-memory", type=float, default=2048, help="GiB on each node (default: 2048)")
     parser.add_argument("--gpus-per-node", type="positive", default=8, help="(default: 8)")
     parser.add_argument("--media", type=float, default=0.9, help="the share of tokens from images (default: 0.9)")
     parser.add_argument("--output", type=Path, help="the config to write (default: cpN_dpM.yaml)")
 
 
 def _estimate(parts: ModelParts, cp: int, args: argparse.Namespace) -> Split:
-    peaks = peak_bytes(parts, args.length, cp, args.gpus, args.lora, args.media)
-    return Split(cp, args.gpus // cp, {mode: round(peaks[mode] / GIB, 1) for mode in MODES})
+    peaks = peak_bytes(parts, args.length, cp, args.gpus, args.lora, args.media, (args.gpu_memory - CONTEXT_GIB) * GIB)
+    host = offloaded_bytes(parts, args.length, cp) * min(args.gpus, args.gpus_per_node)
+    return Split(
+        cp, args.gpus // cp, {mode: round(peak / GIB, 1) for mode, peak in peaks.items()}, round(host / GIB, 1)
+    )
+
+
+def _fits(split: Split, mode: str, args: argparse.Namespace) -> bool:
+    host_has_room = mode != "offloaded" or split.host_gib <= FITS * args.host_memory
+    return host_has_room and split.gib[mode] <= FITS * args.gpu_memory
 
 
 def accelerate_config(split: Split, gpus_per_node: int) -> dict[str, Any]:
@@ -69,7 +80,7 @@ def run(config: Any, args: argparse.Namespace) -> int:
     parts = ModelParts.of(skeleton(config))
     check_model(parts)
     splits = [_estimate(parts, cp, args) for cp in range(1, args.gpus + 1) if args.gpus % cp == 0]
-    fitting = ((split, mode) for mode in MODES for split in splits if split.gib[mode] <= FITS * args.gpu_memory)
+    fitting = ((split, mode) for mode in MODES for split in splits if _fits(split, mode, args))
     best, mode = next(fitting, (None, ""))  # the least cp sends the least
     file = best and (args.output or Path(f"cp{best.cp}_dp{best.dp}.yaml"))
     if best and file:
@@ -82,11 +93,12 @@ def run(config: Any, args: argparse.Namespace) -> int:
         print(json.dumps({"splits": [asdict(split) for split in splits], "best": chosen}))
         return int(best is None)
     print(f"Estimated peak GiB on each rank, for {args.length:,} tokens with bf16, AdamW and activation checkpointing:")
-    print("   cp   dp" + "".join(f"{title:>23}" for title in MODES.values()))
+    print("   cp   dp" + "".join(f"{title:>23}" for title in ("by default", *MODES.values(), "then on a node's host")))
     for split in splits:
-        print(f"{split.cp:5}{split.dp:5}" + "".join(f"{gib:23.1f}" for gib in split.gib.values()))
+        print(f"{split.cp:5}{split.dp:5}" + "".join(f"{gib:23.1f}" for gib in (*split.gib.values(), split.host_gib)))
     if best is None:
-        print(f"Nothing fits in {FITS:.0%} of {args.gpu_memory:g} GiB. Use more GPUs, shorter rows or `--lora`.")
+        print(f"Nothing fits in {FITS:.0%} of {args.gpu_memory:g} GiB, and of {args.host_memory:g} GiB on the host.")
+        print("Use more GPUs, shorter rows or `--lora`.")
         return 1
     offload = """ --activation_checkpointing_kwargs '{"offload": true}'""" * (mode == "offloaded")
     print(

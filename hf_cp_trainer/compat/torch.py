@@ -2,7 +2,7 @@
 
 import atexit
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache, partial
@@ -15,10 +15,12 @@ from torch.distributed.checkpoint import _nested_dict
 from torch.distributed.tensor.experimental._context_parallel import _attention
 from torch.nn import functional as F
 from torch.utils import _pytree
+from torch.utils.serialization import config as serialization_config
 
 from hf_cp_trainer.compat.python import patched
 
 tree_flatten, tree_leaves, tree_map_only = _pytree.tree_flatten, _pytree.tree_leaves, _pytree.tree_map_only
+no_torch_function = torch._C._disabled_torch_function_impl
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
 unflatten_state_dict = _nested_dict.unflatten_state_dict
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -214,3 +216,18 @@ def autograd_functions_wrapped(around: Callable[..., Any]) -> AbstractContextMan
         return around(kind, stock.__get__(None, kind), args, kwargs)
 
     return patched(torch.autograd.Function, "apply", classmethod(apply))
+
+
+def hollow_tensor(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, **layout: Any) -> Any:
+    """A tensor of a class with `__torch_dispatch__`, which has no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device, **layout)
+
+
+def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an ATen operator changes in place."""
+    given = [(x, args[i] if i < len(args) else kwargs.get(x.name)) for i, x in enumerate(operator._schema.arguments)]
+    return tree_leaves([value for x, value in given if x.alias_info and x.alias_info.is_write])
+
+
+def saving_without_checksums() -> AbstractContextManager:
+    return serialization_config.patch({"save.compute_crc32": False})

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, masking_utils
 from transformers.integrations import moe
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
@@ -71,3 +71,8 @@ def without_offload(checkpoint: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(checkpoint, partial) and defining_module(checkpoint) == PreTrainedModel.__module__:
         return partial(torch.utils.checkpoint.checkpoint, **checkpoint.keywords)
     return checkpoint
+
+
+def full_masks_kept() -> Any:
+    """A context in which a bidirectional mask with no padding is still built. Without one, SDPA obeys `is_causal`."""
+    return patched(masking_utils, "_ignore_bidirectional_mask_sdpa", lambda *_, **__: False)

@@ -12,9 +12,12 @@ from torch import Tensor
 
 from hf_cp_trainer.compat.torch import tree_flatten, tree_leaves, tree_map_only
 from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.distributed.on_host import OnHost
 from hf_cp_trainer.distributed.randomness import share_random_state
 from hf_cp_trainer.tensors import as_bytes, pad_rows
 
+SAMPLED_BYTES, SAMPLED_RUN = 2**26, 61
+PIECE = 2**26  # elements of a host tensor that pass through the device at a time
 FOLD = 509  # the width at which a tensor's words are laid out to be summed
 
 
@@ -22,18 +25,19 @@ def same_for_group(group: Group, batches: list[Any]) -> list[Any]:
     """Return the first rank's batches, and take over its random state. Only what differs is sent."""
     if group.size == 1:
         return batches
-    share_random_state(group)
-    if group.all_equal(fingerprint(batches)):
+    drew_alike = share_random_state(group)
+    if group.all_equal(fingerprint(batches, samples=drew_alike)):
         return batches
     return [like(next(iter(batches), None), batch) for batch in broadcast_batches(group, batches)]
 
 
-def fingerprint(batches: list[Any]) -> int:
-    """A hash that changes when values change or move. It reads each tensor twice, on the device where it lies."""
+def fingerprint(batches: list[Any], samples: bool = False) -> int:
+    """A hash that changes when values change or move. It reads each tensor where it lies, or `samples` a large one."""
     digest = hashlib.blake2b(digest_size=7)
     for leaf in tree_leaves(_plain(batches, ordered=True)):
         if isinstance(leaf, Tensor):
-            data = as_bytes(leaf.detach().contiguous())
+            values = leaf.host if isinstance(leaf, OnHost) else leaf.detach()
+            data = as_bytes((_sample(values) if samples else values).contiguous())
             data = data if data.storage_offset() % 8 == 0 else data.clone()
             whole = len(data) // (8 * FOLD) * 8 * FOLD
             blocks = (data[:whole], pad_rows(data[whole:], 8 * FOLD))
@@ -48,21 +52,40 @@ def fingerprint(batches: list[Any]) -> int:
     return int.from_bytes(digest.digest(), "big")
 
 
+def _sample(x: Tensor) -> Tensor:
+    """Short runs, evenly spread. An augmentation of one frame in thousands still meets many of them."""
+    step = x.nbytes // SAMPLED_BYTES | 1  # odd, so that it does not fall in with the width of a row
+    if step == 1 or not (x.is_floating_point() and x.is_contiguous()):
+        return x
+    return x.view(-1).unfold(0, SAMPLED_RUN, step * SAMPLED_RUN)
+
+
 @dataclass
 class _Slot:
     shape: torch.Size
     dtype: torch.dtype
+    on_host: bool
 
 
 def broadcast_batches(group: Group, batches: list[Any]) -> list[Any]:
     batches = _plain(batches)
     tensors = iter([leaf for leaf in tree_leaves(batches) if isinstance(leaf, Tensor)])
-    outline = group.broadcast_object(tree_map_only(Tensor, lambda x: _Slot(x.shape, x.dtype), batches))
+    outline = group.broadcast_object(
+        tree_map_only(Tensor, lambda x: _Slot(x.shape, x.dtype, isinstance(x, OnHost)), batches)
+    )
 
     def fill(slot: _Slot) -> Tensor:
-        return group.broadcast(
-            torch.empty(slot.shape, dtype=slot.dtype, device=group.device) if group.rank else next(tensors)
-        )
+        own: Any = None if group.rank else next(tensors)
+        if not slot.on_host:
+            return group.broadcast(
+                torch.empty(slot.shape, dtype=slot.dtype, device=group.device) if group.rank else own
+            )
+        host = torch.empty(slot.shape, dtype=slot.dtype) if group.rank else own.host.to(slot.dtype).contiguous()
+        for piece in host.view(-1).split(PIECE):
+            arrived = group.broadcast(piece)
+            if group.rank:
+                piece.copy_(arrived)
+        return OnHost.of(host, group.device)
 
     return tree_map_only(_Slot, fill, outline)
 

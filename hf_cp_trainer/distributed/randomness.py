@@ -26,16 +26,17 @@ def digest(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(pickle.dumps(value), digest_size=7).digest(), "big")
 
 
-def share_random_state(group: Group) -> None:
-    """Give every rank's global generators the state of the first rank's."""
+def share_random_state(group: Group) -> bool:
+    """Give every rank's global generators the state of the first rank's. Return whether they had it already."""
     state = random_state(group.device)
     if group.all_equal(digest(state)):
-        return
+        return True
     python, numpy, others = group.broadcast_object(state)
     random.setstate(python)
     np.random.set_state(numpy)
     for generator, other in zip(_torch_generators(group.device), others, strict=True):
         generator.set_rng_state(torch.from_numpy(other))
+    return False
 
 
 def _torch_generators(device: torch.device) -> list[Any]:

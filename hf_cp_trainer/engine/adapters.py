@@ -42,7 +42,7 @@ from hf_cp_trainer.media.kernels import (
 )
 from hf_cp_trainer.media.mrope import mrope_on_host
 from hf_cp_trainer.media.rotary import rotary_files, rotating_in_two_passes
-from hf_cp_trainer.media.towers import frozen_without_autograd
+from hf_cp_trainer.media.shares import frozen_without_autograd
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import vocabulary
 
@@ -251,16 +251,22 @@ ENTRY_ADAPTERS: list[Adapter["Entry"]] = [
         lambda entry: entry.inner_calls_plain(),  # type: ignore[has-type]
     ),
     Adapter(
-        "shared_towers",
-        "Encodes a share of the media items on each rank",
-        lambda entry: entry.towers.installed(),
-        _towers,
-    ),
-    Adapter(
         "frozen_towers",
         "Runs frozen towers without autograd",
         lambda entry: frozen_without_autograd(_towers(entry.model)),
         lambda model: not all(map(trainable, _towers(model))),
+    ),
+    Adapter(
+        "shared_towers",
+        "Encodes a share of the media items on each rank, a chunk at a time",
+        lambda entry: entry.towers.installed(),
+        _towers,
+    ),
+    Adapter(
+        "lazy_embedding",
+        "Merges text and media as row numbers, and embeds only a rank's own tokens",
+        lambda entry: entry.merge.embedding_lazily(),
+        lambda model: _towers(model) and model.parts.embedding is not None,
     ),
     Adapter(
         "merge_by_token", "Scatters media features by token, not by element", lambda _: merging_by_token(), _towers
@@ -302,7 +308,7 @@ DECODER_ADAPTERS: list[Adapter["DecoderCall"]] = [
     ),
     Adapter(
         "recomputation",
-        "Recomputes checkpointed layers on the same shard, or not at all if memory is free",
+        "Recomputes checkpointed layers on the same shard, unless memory is free",
         lambda call: call.checkpoints_planned(),
     ),
     Adapter(

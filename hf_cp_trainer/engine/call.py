@@ -18,10 +18,12 @@ from hf_cp_trainer.engine.adapters import CALL_ADAPTERS, ENTRY_ADAPTERS, applied
 from hf_cp_trainer.engine.checks import check_no_cache
 from hf_cp_trainer.engine.decoder import run_decoder
 from hf_cp_trainer.engine.fsdp.units import check_same_media
+from hf_cp_trainer.engine.merging import Merge
 from hf_cp_trainer.engine.step import Step
 from hf_cp_trainer.loss.logits.tensor import made_whole
 from hf_cp_trainer.loss.scale import COUNT, LossScale, count_targets
 from hf_cp_trainer.loss.standard import StandardLoss
+from hf_cp_trainer.media.lazy_rows import made_real
 from hf_cp_trainer.media.merge import merge_media
 from hf_cp_trainer.media.mrope import prepare_mrope
 from hf_cp_trainer.media.towers import SharedTowers
@@ -51,6 +53,7 @@ class Entry:
     step: Step
     modules: list[nn.Module]  # from the one that was called down to the decoder
     own_keys: frozenset[str]  # those of our keys that the user's `forward` takes
+    merge: Merge
     towers: SharedTowers
     rendezvous: Rendezvous  # the ranks meet at the decoder, and so hear of each other's errors before it
 
@@ -118,12 +121,17 @@ def run_call(model: "ShardedModel", module: nn.Module, inputs: Inputs, request: 
         return model.forward_of(module)(**batch.inputs)
 
     own_keys = frozenset(key for key in OWN_KEYS if key in batch.inputs) & _own_keys_taken(modules)
-    towers = SharedTowers(parts, step.randomness, batch.inputs.get("input_ids"), own_keys)
-    entry = Entry(model, step, modules, own_keys, towers, Rendezvous(lockstep))
+    ids = batch.inputs.get("input_ids")
+    merge = Merge(parts, modules, step.job.mesh.cp, ids)
+    towers = SharedTowers(
+        parts, model.findings.towers, step.randomness, step.exits, merge.table, merge.is_lazy, ids, own_keys
+    )
+    entry = Entry(model, step, modules, own_keys, merge, towers, Rendezvous(lockstep))
     with entry.rendezvous, applied(ENTRY_ADAPTERS, model, entry):
         call = _prepare(entry, batch, request)
         with applied(CALL_ADAPTERS, model, call):
-            return call.run()
+            output = call.run()
+        return output if torch.is_grad_enabled() else made_real(output, "output")  # predictions are read on any rank
 
 
 def _read(model: "ShardedModel", step: Step, modules: list[nn.Module], inputs: Inputs) -> Batch:

@@ -16,7 +16,7 @@ from hf_cp_trainer.compat.transformers import without_offload
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.adapters import DECODER_ADAPTERS, applied
 from hf_cp_trainer.engine.checks import check_decoder_call, without_empty_cache
-from hf_cp_trainer.engine.shards import shard_inputs, unshard_output, whole_positions, with_defaults
+from hf_cp_trainer.engine.shards import settled, shard_inputs, unshard_output, whole_positions, with_defaults
 from hf_cp_trainer.engine.step import Findings
 from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.layers.attention.interface import prepare_schedules
@@ -99,13 +99,15 @@ def run_decoder(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> An
     layout = Zigzag(rows, length, job.mesh.cp.size, job.mesh.cp.rank)
     plan = step.memory.plan(parts, layout.rows * layout.local, call.entry.rendezvous.meet)
 
+    inputs = settled(inputs)
     with _probed(model, forward) as positions_skip_padding:
         positions = whole_positions(inputs.get("position_ids"), documents, positions_skip_padding, job.mesh.device)
         inputs = with_defaults(forward, inputs, documents, positions)
         context = _context(call, layout, documents, positions, frozenset(inputs), Budget(plan.attention_bytes))
         local = _joining_backward(parts, shard_inputs(inputs, context, step))
-        if call.frees_rows and (features := call.entry.towers.features):
-            release([*features, *(inputs.get("deepstack_visual_embeds") or ()), inputs["inputs_embeds"]])
+        call.entry.merge.has_ended = True
+        if call.frees_rows:
+            _free_whole_rows(call, inputs)
         with (
             applied(DECODER_ADAPTERS, model, DecoderCall(model, context, plan, inputs.get("input_ids"))),
             context.active(),
@@ -115,6 +117,15 @@ def run_decoder(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> An
             output = forward(**local)
     _name_kernels(model, context)
     return unshard_output(output, context, partial(_whole_hidden, call, context), type(parts.decoder).__name__)
+
+
+def _free_whole_rows(call: "Call", inputs: Inputs) -> None:
+    """The model's frames still name the features, and any real rows. A described family reads neither again."""
+    entry = call.entry
+    entry.merge.table.sources.clear()
+    if entry.model.parts.family.towers and entry.model.findings.towers.shared and entry.step.job.mesh.cp.size > 1:
+        rows = (inputs.get("inputs_embeds"), *(inputs.get("deepstack_visual_embeds") or ()))
+        release(x for x in rows if type(x) is Tensor)
 
 
 def _name_kernels(model: "ShardedModel", context: ShardContext) -> None:

@@ -51,6 +51,10 @@ class Engine:
             self._models[model] = ShardedModel(model, self.job)
         return self._models[model]
 
+    @property
+    def has_towers(self) -> bool:
+        return any(model.parts.towers() for model in self._models.values())
+
     def knows(self, model: nn.Module) -> bool:
         return model in self._models
 

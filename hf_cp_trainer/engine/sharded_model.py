@@ -52,7 +52,7 @@ class ShardedModel:
         is_ddp = mesh.cp.size == 1 and mesh.world.size > 1
         can = job.fsdp or not (is_ddp or isinstance(self.parts.model, FSDPModule) or mesh.tp_size > 1)
         head = self.parts.head
-        if head is None or has_custom_hooks(head):  # they expect the whole rows, during the model's call
+        if head is None or has_custom_hooks(head.modules()):  # they expect the whole rows, during the model's call
             return False
         return job.config.shard_logits and can and vocabulary(head) > 0
 

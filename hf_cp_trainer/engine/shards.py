@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_cp_trainer.compat.torch import gradient_hooks, tree_map_only
+from hf_cp_trainer.compat.torch import gradient_hooks, tree_leaves, tree_map_only
 from hf_cp_trainer.engine.step import Step
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
+from hf_cp_trainer.media.lazy_rows import LazyRows
 from hf_cp_trainer.model.introspection import accepts, is_library_code, parameters
 from hf_cp_trainer.sequence.batch import FILLS, Inputs
 from hf_cp_trainer.sequence.documents import Documents
+from hf_cp_trainer.sequence.zigzag import Zigzag
+from hf_cp_trainer.tensors import upload
 
 
 def token_axis(name: str, x: Tensor, documents: Documents) -> int | None:
@@ -42,12 +45,26 @@ def whole_positions(given: Tensor | None, documents: Documents, skip_padding: bo
     return positions.expand(*positions.shape[:-2], rows, -1).contiguous()
 
 
+def settled(inputs: Inputs) -> Inputs:
+    """Keep the embeddings and DeepStack's features lazy, if they still are. Make all other rows real."""
+
+    def settle(key: str, x: LazyRows) -> Tensor:
+        return x if x.is_lazy and key in ("inputs_embeds", "deepstack_visual_embeds") else x.real(key)
+
+    has_lazy = [key for key, value in inputs.items() if any(isinstance(x, LazyRows) for x in tree_leaves(value))]
+    return inputs | {key: tree_map_only(LazyRows, partial(settle, key), inputs[key]) for key in has_lazy}
+
+
 def shard_inputs(inputs: Inputs, context: ShardContext, step: Step) -> Inputs:
     layout, local = context.layout, dict(inputs)
     if (features := inputs.get("deepstack_visual_embeds")) is not None:  # one row for each visual token
         visual = inputs["visual_pos_masks"].reshape(layout.rows, layout.length, -1)[..., 0]
-        rows = layout.shard(visual.flatten().cumsum(0).view_as(visual) - 1)[layout.shard(visual, fill=False)]
-        local["deepstack_visual_embeds"] = [x.index_select(0, rows) for x in features]
+        by_rank = _by_rank(layout, (visual.flatten().cumsum(0).view_as(visual) - 1).where(visual, -1).cpu(), fill=-1)
+        wanted = [places[places >= 0] for places in by_rank]
+        local["deepstack_visual_embeds"] = [
+            x.take(wanted) if isinstance(x, LazyRows) else x.index_select(0, upload(wanted[layout.rank], x.device))
+            for x in features
+        ]
     if layout.size == 1:
         return local
 
@@ -66,10 +83,19 @@ def shard_inputs(inputs: Inputs, context: ShardContext, step: Step) -> Inputs:
     if index[0].tolist() != [layout.rank, layout.chunks - 1 - layout.rank]:
         raise UnsupportedError("Torch's context-parallel load balancing is turned off. Leave it on.")
     for key, axis in axes.items():
-        local[key] = (
-            buffers[key].flatten(axis, axis + 1) if key in buffers else layout.shard(inputs[key], axis, fills.get(key))
-        )
+        if key in buffers:
+            local[key] = buffers[key].flatten(axis, axis + 1)
+        elif isinstance(inputs[key], LazyRows):
+            places = torch.arange(layout.rows * layout.length).view(layout.rows, -1)
+            local[key] = inputs[key].take(_by_rank(layout, places)).unflatten(0, (layout.rows, -1))
+        else:
+            local[key] = layout.shard(inputs[key], axis, fills.get(key))
     return local
+
+
+def _by_rank(layout: Zigzag, x: Tensor, fill: int | None = None) -> list[Tensor]:
+    """Each rank's part of `[rows, length]`, flat."""
+    return list(layout.pad(x, fill=fill).flatten()[layout.addresses])
 
 
 def unshard_output(output: Any, context: ShardContext, whole_hidden: Callable[[Tensor], Tensor], owner: str) -> Any:

@@ -16,6 +16,7 @@ from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.distributed.randomness import RankRandomness
 from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.layers.attention.strategy import ulysses_size
+from hf_cp_trainer.media.towers import TowerFindings
 from hf_cp_trainer.memory.planner import MemoryPlanner
 from hf_cp_trainer.model.parts import ModelParts
 
@@ -80,5 +81,6 @@ class Findings:
     """What running the decoder has shown."""
 
     positions_skip_padding: bool | None = None  # known once the probe has passed
+    towers: TowerFindings = field(default_factory=TowerFindings)
     has_named_kernels: bool = False
     reads_only_targets: bool = False  # for its own loss, the model reads no token that has no target

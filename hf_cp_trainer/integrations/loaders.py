@@ -1,6 +1,6 @@
 """Data loaders that deal batches out to replicas, not to ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.distributed.batches import broadcast_batches, same_for_group
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import Mesh
+from hf_cp_trainer.distributed.on_host import media_left_on_host
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
 
 
@@ -54,7 +55,7 @@ class Dispatcher(DataLoaderStateMixin):
             pass
 
         def deal() -> list[Any]:
-            batches = broadcast_batches(world, list(islice(source, replicas.size)))
+            batches = broadcast_batches(world, [_left_on_host(x, world) for x in islice(source, replicas.size)])
             return [] if self.loader.base_dataloader.drop_last and len(batches) < replicas.size else batches
 
         self.begin()
@@ -71,6 +72,10 @@ class Dispatcher(DataLoaderStateMixin):
                 yield dealt[replicas.rank % len(dealt)]
         finally:
             self.end()
+
+
+def _left_on_host(batch: Any, world: Group) -> Any:
+    return media_left_on_host(batch, world.device) if isinstance(batch, Mapping) else batch
 
 
 class WholeBatches(BatchSamplerShard):

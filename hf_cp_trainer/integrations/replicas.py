@@ -35,6 +35,7 @@ from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us, unshard_weights
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job
 from hf_cp_trainer.errors import warn_once
+from hf_cp_trainer.integrations.collation import collating_for_group
 from hf_cp_trainer.integrations.launch import check_precision, job_fsdp_plugin
 from hf_cp_trainer.integrations.optimizers import adapt_optimizer, clip_offloaded, optimizers_following
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
@@ -169,7 +170,14 @@ class ReplicaAccelerator(Accelerator):
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
         with patched(self, "_shown", None):  # Accelerate works the replica out from the rank
-            return super().prepare_data_loader(*args, **kwargs)
+            loader = super().prepare_data_loader(*args, **kwargs)
+        once = self.engine.job.config.collate_once
+        is_new = loader is not (args[0] if args else kwargs["data_loader"])
+        return (
+            collating_for_group(loader, self.mesh.peers, once)
+            if is_new and (once or self.engine.has_towers)
+            else loader
+        )
 
     @contextmanager
     def step_of_engine(

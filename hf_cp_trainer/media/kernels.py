@@ -127,7 +127,11 @@ def merging_by_token() -> AbstractContextManager:
     by_element = Tensor.masked_scatter
 
     def masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-        same_along_width = mask.ndim == self.ndim == 3 and (mask.shape[2] == 1 or mask.stride(2) == 0)
+        same_along_width = (
+            type(self) is type(source) is Tensor
+            and mask.ndim == self.ndim == 3
+            and (mask.shape[2] == 1 or mask.stride(2) == 0)
+        )
         if same_along_width and mask.shape[:2] == self.shape[:2] and source.dtype == self.dtype:
             tokens = mask[..., 0].flatten().nonzero()[:, 0]
             if source.numel() == len(tokens) * self.shape[2]:

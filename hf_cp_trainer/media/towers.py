@@ -1,9 +1,10 @@
-"""Sharing the towers' work: each rank encodes a run of the media items, and all get the features."""
+"""Sharing the towers' work: each rank encodes a run of the media items, and holds only their features."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
-from itertools import accumulate
+from collections.abc import Callable, Container, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,113 +12,197 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_cp_trainer.compat.python import defining_module, patched
-from hf_cp_trainer.compat.torch import BatchNorm, tree_leaves
 from hf_cp_trainer.distributed.agreement import together
+from hf_cp_trainer.distributed.mesh import is_sharded
+from hf_cp_trainer.distributed.on_host import uploaded
 from hf_cp_trainer.distributed.randomness import RankRandomness
 from hf_cp_trainer.errors import warn_once
+from hf_cp_trainer.media.batch_norm import SameLayerDrop, statistics_summed, training_batch_norms
+from hf_cp_trainer.media.division import candidates, media_argument, proven
+from hf_cp_trainer.media.lazy_rows import LazyRows, made_real
+from hf_cp_trainer.media.outputs import as_tensor, map_rows, tensors_of
+from hf_cp_trainer.media.routing import Encoded, RowTable
+from hf_cp_trainer.media.shares import balance, chunk_count, encode_run, masked_as_a_whole
 from hf_cp_trainer.model.families import Items
-from hf_cp_trainer.model.introspection import is_custom, is_library_code, named, parameters, trainable
+from hf_cp_trainer.model.families.splitters import Arguments, Splitter
+from hf_cp_trainer.model.introspection import is_custom, is_library_code, named, parameters
 from hf_cp_trainer.model.parts import ModelParts
 
 METHODS = ("get_image_features", "get_video_features", "get_audio_features")
 
 
-def balance(costs: Sequence[int], ranks: int) -> list[int]:
-    """Cut items into `ranks` runs of nearly equal cost. Rank r gets `edges[r]:edges[r + 1]`, which may be empty."""
-    middles = [2 * end - cost for cost, end in zip(costs, accumulate(costs), strict=True)]
-    total = 2 * sum(costs)
-    return [sum(middle * ranks < total * rank for middle in middles) for rank in range(ranks)] + [len(costs)]
+@dataclass
+class TowerFindings:
+    """What running a model's towers has shown."""
+
+    divisions: dict[Hashable, Splitter | None] = field(default_factory=dict)  # proven, or found wanting
+    shared: set[str] = field(default_factory=set)  # the kinds of media whose work the ranks have shared
 
 
+@dataclass(frozen=True)
+class Encoder:
+    """A place at which media can be divided: a `get_*_features` method, or else a tower's own `forward`."""
+
+    owner: Any
+    name: str
+    kind: str  # image, video or audio
+    towers: list[nn.Module]
+
+    def modules(self) -> list[nn.Module]:
+        return [module for tower in self.towers for module in tower.modules()]
+
+
+def encoders(parts: ModelParts) -> list[Encoder]:
+    # The innermost model with a method does the work; outer ones pass the call on.
+    owners = {name: module for module in parts.chain for name in METHODS if hasattr(type(module), name)}
+    found, towers = [], parts.towers()
+    for name, owner in owners.items():
+        kind = name.split("_")[1]
+        found.append(
+            Encoder(owner, name, kind, [x for path, x in towers.items() if ("audio" in path) == (kind == "audio")])
+        )
+    for name, tower in towers.items():
+        for path, model in _outermost_models(tower, name):
+            found.append(Encoder(model, "forward", "audio" if "audio" in path else "image", [model]))
+    return found
+
+
+def _outermost_models(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(module, PreTrainedModel):
+        yield path, module
+    else:
+        for name, child in module.named_children():
+            yield from _outermost_models(child, f"{path}.{name}")
+
+
+@dataclass
 class SharedTowers:
-    """The towers of one model, for one call. `hidden` names keyword arguments that are not meant for them."""
+    """The towers of one model, for one call."""
 
-    def __init__(
-        self, parts: ModelParts, randomness: RankRandomness, input_ids: Tensor | None, hidden: Container[str]
-    ) -> None:
-        self.parts, self.randomness, self.input_ids, self.hidden = parts, randomness, input_ids, hidden
-        self.cp = randomness.mesh.cp
-        self.features: list[Tensor] = []  # whole-row tensors made here, which can be freed once they are sharded
-        # The innermost model with a method does the work; outer ones pass the call on.
-        self._owners = {name: module for module in parts.chain for name in METHODS if hasattr(type(module), name)}
-        self._methods = {name: getattr(owner, name) for name, owner in self._owners.items()}
+    parts: ModelParts
+    findings: TowerFindings
+    randomness: RankRandomness
+    step_exits: ExitStack
+    table: RowTable
+    stays_lazy: bool  # only libraries' code will meet the features
+    input_ids: Tensor | None
+    hidden: Container[str]  # keyword arguments that are not meant for the towers
+    _running: list[str] = field(default_factory=list)  # the kinds of the encoders that are being called
+    _functions: dict[int, Callable[..., Any]] = field(default_factory=dict)
 
     def installed(self) -> AbstractContextManager:
-        return self._calling({name: partial(self._encode, name) for name in self._methods})
+        self._functions = {id(x): getattr(x.owner, x.name) for x in self.parts.find(encoders)}
+        return self._calling(lambda x: wraps(self._functions[id(x)])(partial(self._encode, x)))
 
     @contextmanager
-    def _calling(self, methods: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    def _calling(self, function_of: Callable[[Encoder], Callable[..., Any]]) -> Iterator[None]:
         with ExitStack() as stack:
-            for name, method in methods.items():
-                stack.enter_context(patched(self._owners[name], name, method))
+            for encoder in self.parts.find(encoders):
+                stack.enter_context(patched(encoder.owner, encoder.name, function_of(encoder)))
             yield
 
-    def _encode(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        method, kwargs = self._methods[name], {key: x for key, x in kwargs.items() if key not in self.hidden}
-        with self._calling(self._methods):  # a video method may call the image method
-            arguments = named(method, args, kwargs)
-            items = self._items(name, method, arguments) if arguments and self.cp.size > 1 else None
-            output = self._share(method, arguments, items) if arguments and items else method(*args, **kwargs)
-        if name == "get_audio_features" and name in self.parts.family.towers:
+    def _encode(self, encoder: Encoder, /, *args: Any, **kwargs: Any) -> Any:
+        function, kwargs = self._functions[id(encoder)], {key: x for key, x in kwargs.items() if key not in self.hidden}
+        kind = self._running[0] if self._running else encoder.kind
+        args, kwargs = made_real((args, kwargs), encoder.name)
+        arguments, output = named(function, args, kwargs), None
+        function = masked_as_a_whole(function, arguments or {}, encoder.modules())
+        with self._calling(lambda x: self._functions[id(x)]):  # what it calls in turn is not divided again
+            items, reason = self._items(encoder, function, arguments) if arguments else (None, "")
+            if arguments and items:
+                output = self._share(encoder, function, arguments, items)
+                self.findings.shared.add(kind)
+        if output is None:
+            with patched(self, "_running", [*self._running, kind]):
+                args, kwargs = uploaded((args, kwargs)) if encoder.name == "forward" else (args, kwargs)
+                output = function(*args, **kwargs)
+        if reason and not self._running and kind not in self.findings.shared and self.table.cp.size > 1:
+            warn_once(
+                f"The {kind} tower of {type(self.parts.outer).__name__} runs whole on every rank, because {reason}. "
+                "That is exact, but it saves no time or memory there."
+            )
+        if encoder.name == "get_audio_features" and encoder.name in self.parts.family.towers:
             self._check_audio(output)
         return output
 
-    def _items(self, name: str, method: Callable[..., Any], arguments: Mapping[str, Any]) -> Items | None:
-        """Return the items to share, or `None` if the tower must run whole on every rank."""
-        split, kind = self.parts.family.towers.get(name), name.split("_")[1]
-        towers = [tower for path, tower in self.parts.towers().items() if ("audio" in path) == (kind == "audio")]
-        if any(isinstance(module, BatchNorm) and module.training for t in towers for module in t.modules()):
-            reason = "BatchNorm makes its items depend on each other"
-        elif split is None:
-            reason = "no `register_family` says how its input splits"
-        elif defining_module(split).startswith("hf_cp_trainer.") and (
-            not is_library_code(method) or any(is_custom(module) for tower in towers for module in tower.modules())
+    def _items(self, encoder: Encoder, function: Callable, arguments: Arguments) -> tuple[Items | None, str]:
+        """Return the items to share, or else the reason why the tower must run whole, if it needs one."""
+        split, cp, modules = self.parts.family.towers.get(encoder.name), self.table.cp, encoder.modules()
+        own = {
+            key: x for key, x in arguments.items() if key in parameters(function) or key.startswith(f"{encoder.kind}_")
+        }
+        is_ours = split is None or defining_module(split).startswith("hf_cp_trainer.")
+        if is_ours and (
+            any(map(is_custom, modules)) or not is_library_code(getattr(type(encoder.owner), encoder.name))
         ):
-            reason = "a part of it is your own code, and no `register_family` of yours says that its items stay apart"
-        else:
+            return (
+                None,
+                "a part of it is your own code, and no `register_family` of yours says that its items stay apart",
+            )
+        if cp.size == 1 and chunk_count(Items([1, 1], lambda *_: {}), own, 0, 2) == 1:
+            return None, ""
+        if split is None and not any(map(is_sharded, encoder.towers)):  # a trial would call its units unequally often
+            split = self._division(encoder, function, arguments, own)
+        if split is None:
+            return None, "no division of its input gives the same features, and no `register_family` names one"
+        items = split(arguments)
+        if len(items.costs) < max(2, cp.size if training_batch_norms(modules) else 0):
+            return None, ""
+        if left := [key for key in own.keys() - items.take(0, 1).keys() if isinstance(own[key], Tensor)]:
+            return None, f"its family does not say how `{left[0]}` splits"
+        return items, ""
+
+    def _division(self, encoder: Encoder, function: Callable, arguments: Arguments, own: Arguments) -> Splitter | None:
+        media, divisions = media_argument(own), self.findings.divisions
+        for split in candidates(own) if media else ():
             items = split(arguments)
             if len(items.costs) < 2:
-                return None
-            own = {key for key in arguments if key in parameters(method) or key.startswith(f"{kind}_")}
-            if not (left := [key for key in own - items.take(0, 1).keys() if isinstance(arguments[key], Tensor)]):
-                return items
-            reason = f"its family does not say how `{left[0]}` splits"
-        warn_once(
-            f"The {kind} tower of {type(self.parts.outer).__name__} runs whole on every rank, because {reason}. "
-            "That is exact, but it saves no time or memory there."
-        )
+                continue
+            options = repr({key: x for key, x in own.items() if isinstance(x, bool | int | str)})
+            key = id(encoder), split.__qualname__, *items.take(0, 1), options
+            if key not in divisions:
+                found = proven(split, function, arguments, media, encoder.modules())  # type: ignore[arg-type]
+                divisions[key] = found if self.table.cp.all_true(found is not None) else None
+            if divisions[key]:
+                return divisions[key]
         return None
 
-    def _share(self, method: Callable[..., Any], arguments: Mapping[str, Any], items: Items) -> Any:
-        cp, costs = self.cp, list(items.costs)
-        edges = balance(costs, cp.size)
-        shares = [sum(costs[edges[rank] : edges[rank + 1]]) for rank in range(cp.size)]
-        start, stop = edges[cp.rank : cp.rank + 2]
-        if idle := start == stop:  # encode the cheapest item and discard it, so that backward is the same everywhere
-            start = costs.index(min(costs))
-            stop = start + 1
-        with together(cp), self.randomness.own(self.parts.model.training):
-            output = method(**{**arguments, **items.take(start, stop)})
+    def _share(self, encoder: Encoder, function: Callable, arguments: Arguments, items: Items) -> Any:
+        cp, costs, modules = self.table.cp, list(items.costs), encoder.modules()
+        edges, norms = balance(costs, cp.size), training_batch_norms(modules)
+        run = range(*edges[cp.rank : cp.rank + 2])
+        if is_idle := not run:  # encode the cheapest item and discard it, so that backward is the same everywhere
+            run = range(cheapest := costs.index(min(costs)), cheapest + 1)
+        in_one_call = norms or any(map(is_sharded, encoder.towers))
+        chunks = 1 if in_one_call else chunk_count(items, arguments, run.start, run.stop)
+        self.step_exits.enter_context(statistics_summed(norms if cp.size > 1 else (), cp))
+        drops_layers = norms and cp.size > 1 and any(vars(module).get("layerdrop") for module in modules)
+        with SameLayerDrop() if drops_layers else nullcontext():
+            with together(cp), self.randomness.own(self.parts.model.training):
+                output = encode_run(function, arguments, items, run, chunks, encoder.towers)
+        if cp.size == 1:
+            return output
 
-        def gather(features: Tensor | Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
-            x = features if isinstance(features, Tensor) else torch.cat(list(features))
-            if items.proportional:
-                counts = [share * len(x) // sum(costs[start:stop]) for share in shares]
-            else:
-                counts = cp.gather_ints(0 if idle else len(x))
-            parts = cp.all_gather_rows(x[: counts[cp.rank]], counts)
-            parts = [torch.cat(parts)] if isinstance(features, Tensor) else parts
-            self.features += parts
-            return parts[0] if isinstance(features, Tensor) else tuple(parts)
+        parts = tensors_of(output, items.outputs)
+        own = [[] if is_idle else [len(x)] if isinstance(x, Tensor) else list(map(len, x)) for x in parts]
+        if items.proportional:  # each rank's count follows from its cost
+            shares = [sum(costs[start:stop]) for start, stop in pairwise(edges)]
+            rows = [len(as_tensor(x)) for x in parts]
+            sizes = [[[share * n // sum(costs[run.start : run.stop])] for n in rows] for share in shares]
+        else:
+            sizes = cp.gather_objects(own)
+        by_part = iter(zip(*sizes, strict=True))
+        return map_rows(lambda x: self._whole(x, next(by_part)), [output], items.outputs)
 
-        whole = {}  # other fields, such as hidden states, cover only this rank's items and are left out
-        for field in items.outputs:
-            if (value := getattr(output, field, None)) is not None:
-                whole[field] = [gather(layer) for layer in value] if field == "deepstack_features" else gather(value)
-        result = type(output)()
-        for field, value in whole.items():
-            result[field] = value
-        return result
+    def _whole(self, own: Any, sizes: tuple[list[int], ...]) -> Any:
+        """From this rank's tensor or entries to all ranks', given each rank's numbers of rows."""
+        cp, x, counts = self.table.cp, as_tensor(own), list(map(sum, sizes))
+        if self.stays_lazy and x.is_floating_point() and x.ndim > 1:
+            source = Encoded(cp, x.flatten(0, -2), [count * x.shape[1:-1].numel() for count in counts])
+            whole: Tensor = LazyRows.of(self.table, source, (sum(counts), *x.shape[1:]), x.dtype)
+        else:
+            whole = torch.cat(cp.all_gather_rows(x[: counts[cp.rank]], counts))
+        return whole if isinstance(own, Tensor) else whole.split([size for rank in sizes for size in rank])
 
     def _check_audio(self, output: Any) -> None:
         """Some models scatter audio features without counting them."""
@@ -129,19 +214,3 @@ class SharedTowers:
                     f"Audio features and audio tokens do not match, tokens: {count}, features: {len(features)}. "
                     "Check that the row was not truncated."
                 )
-
-
-@contextmanager
-def frozen_without_autograd(towers: Iterable[nn.Module]) -> Iterator[None]:
-    """Checkpointing would make a frozen tower keep activations that nothing needs."""
-    with ExitStack() as stack:
-        for tower in towers:
-            if isinstance(tower, PreTrainedModel) and not trainable(tower):
-                stack.enter_context(patched(tower, "forward", partial(_frozen, tower.forward)))
-        yield
-
-
-def _frozen(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    needed = any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves((args, kwargs)))
-    with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
-        return forward(*args, **kwargs)

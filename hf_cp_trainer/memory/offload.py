@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_cp_trainer.compat.torch import tensor_version
 from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.tensors import side_stream
 
 MOST_PREFETCHED = 2**31  # bytes. A larger input's layer runs for so long that its copy need not hide.
 
@@ -47,7 +47,7 @@ class Offload:
             with saved_tensors_hooks(pack, unpack):
                 yield
         finally:  # the device's copies may be freed from here on
-            torch.get_device_module(self.device).current_stream().wait_stream(_side_stream(self.device))
+            torch.get_device_module(self.device).current_stream().wait_stream(side_stream(self.device))
         if any(tensor_version(x) != version for x, version in sources):
             raise UnsupportedError("A layer changes its input in place, so it cannot be checkpointed. Change a copy.")
         sources.clear()
@@ -71,7 +71,7 @@ class _OnHost:
 
     def take(self) -> Tensor:
         x, self._arriving = self._fetch(), None
-        torch.get_device_module(self.device).current_stream().wait_stream(_side_stream(self.device))
+        torch.get_device_module(self.device).current_stream().wait_stream(side_stream(self.device))
         return x
 
     def _fetch(self) -> Tensor:
@@ -81,7 +81,7 @@ class _OnHost:
         return self._arriving
 
     def _copy(self, target: Tensor, x: Tensor) -> None:
-        module, side = torch.get_device_module(self.device), _side_stream(self.device)
+        module, side = torch.get_device_module(self.device), side_stream(self.device)
         side.wait_stream(module.current_stream())
         with module.stream(side):
             target.copy_(x, non_blocking=True)
@@ -89,8 +89,3 @@ class _OnHost:
     def __del__(self) -> None:
         if self._arriving is not None:  # backward stopped before its layer, and the copy may still be writing
             self.take()
-
-
-@cache
-def _side_stream(device: torch.device) -> Any:
-    return torch.get_device_module(device).Stream()

@@ -24,9 +24,9 @@ def is_custom(module: nn.Module) -> bool:
     return not is_library_code(type(module).forward)
 
 
-def has_custom_hooks(module: nn.Module) -> bool:
-    """Whether the user has put a forward hook on the module, or on one inside it."""
-    tables = (hooks for part in module.modules() for hooks in forward_hooks(part).values())
+def has_custom_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Whether the user has put a forward hook on any of them."""
+    tables = (hooks for module in modules for hooks in forward_hooks(module).values())
     return not all(is_library_code(hook) for hooks in tables for hook in hooks.values())
 
 

@@ -37,6 +37,7 @@ class Report:
         loss: The loss on the ranks.
         reference_loss: The loss on one process.
         errors: The relative error of each trainable parameter's gradient, the worst first.
+        shared: The kinds of media whose tower's work the ranks shared.
     """
 
     verdict: str
@@ -44,6 +45,7 @@ class Report:
     loss: float | None = None
     reference_loss: float | None = None
     errors: dict[str, float] = field(default_factory=dict)
+    shared: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.verdict == "exact"
@@ -201,4 +203,8 @@ def _compare(model: nn.Module, batch: Inputs, cp: int, dp: int, options: Any, wa
             return Report("refused", str(error))
     errors = _errors(got, want[1])
     exact = abs(loss - want[0]) <= LOSS_TOLERANCE * abs(want[0]) and max(errors.values()) <= GRADIENT_TOLERANCE
-    return Report("exact" if exact else "wrong", "", loss, want[0], dict(sorted(errors.items(), key=lambda x: -x[1])))
+    worst_first, shared = (
+        dict(sorted(errors.items(), key=lambda x: -x[1])),
+        trainer.sharded_model.findings.towers.shared,
+    )
+    return Report("exact" if exact else "wrong", "", loss, want[0], worst_first, tuple(sorted(shared)))

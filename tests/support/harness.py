@@ -25,7 +25,9 @@ LOSS_TOLERANCE, GRADIENT_TOLERANCE = 2e-5, 2e-4
 def run(size, function, *args, **kwargs):
     """Return what a module-level function gives on each of `size` fresh ranks."""
     call = functools.partial(_call, function.__module__, function.__name__, args, kwargs)
-    return run_ranks(size, call, timeout=240, start_method="forkserver", gpu=getattr(function, "on_gpu", False))
+    gpu = getattr(function, "on_gpu", False)
+    starts_cuda = gpu and importlib.util.find_spec("bitsandbytes")  # on import, and a fork cannot inherit that
+    return run_ranks(size, call, timeout=240, start_method="spawn" if starts_cuda else "forkserver", gpu=gpu)
 
 
 def _call(module, name, args, kwargs):

@@ -48,11 +48,11 @@ class MixingShardedAndWhole(TorchFunctionMode):
         return result
 
     def _slice(self, x: Tensor, key: Any) -> Tensor:
-        """Along the sharded axis it is a copy, so a change to it must be written back."""
+        """Along the sharded axis torch makes a copy, so a change to a slice must be written back."""
         self._expect_all()
         part = x[key]
         is_view = not any(isinstance(index, Tensor | list) for index in (key, *tree_leaves(key)))
-        if is_view and not part.is_inference() and part.placements != x.placements:  # type: ignore[attr-defined]
+        if is_view and not part.is_inference():
             part = part.clone()  # with a version of its own
             self._slices.append((x, key, part))
         return part

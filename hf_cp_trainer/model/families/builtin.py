@@ -14,7 +14,7 @@ from hf_cp_trainer.model.families.splitters import (
     packed,
     packed_frames,
     stacked,
-    tubelets,
+    stacked_frames,
 )
 
 IMAGE, VIDEO, AUDIO = "get_image_features", "get_video_features", "get_audio_features"
@@ -61,7 +61,9 @@ for _names, _family in {
     "mistral3": Family(towers={IMAGE: _PIXTRAL}),
     "gemma4": Family(towers=_GEMMA4),
     "kimi_k25": Family(towers=_KIMI),  # its frames are pooled over time, so a video is one item
-    "nemotron_h_omni": Family(towers={IMAGE: packed("pixel_values", "image_grid_hw"), VIDEO: tubelets}),
+    "nemotron_h_omni": Family(
+        towers={IMAGE: packed("pixel_values", "image_grid_hw"), VIDEO: stacked_frames("pixel_values_videos")}
+    ),
     "phi4_multimodal": Family(embed=_phi4_embed),
     "llama4_text": Family(query_scale=_llama4_temperature),
     "qwen2_audio": Family(inline_loss=True),

@@ -24,13 +24,18 @@ def stacked(*names: str, cost: Callable[[Arguments], Tensor] | None = None, **op
     return split
 
 
-def packed(pixels: str, grid: str) -> Splitter:
-    """All items' patches lie end to end, and each row of `grid` gives one item's extent."""
+def packed(pixels: str, grid: str, *names: str) -> Splitter:
+    """All items' patches lie end to end, and each row of `grid` gives one item's extent. `names` are stacked."""
 
     def split(arguments: Arguments) -> Items:
         costs = arguments[grid].prod(-1).tolist()
         edges = _edges(costs, arguments[pixels], grid)
-        return Items(costs, lambda a, b: {pixels: arguments[pixels][edges[a] : edges[b]], grid: arguments[grid][a:b]})
+
+        def take(start: int, stop: int) -> Arguments:
+            by_item = {name: arguments[name][start:stop] for name in (grid, *names)}
+            return {pixels: arguments[pixels][edges[start] : edges[stop]], **by_item}
+
+        return Items(costs, take)
 
     return split
 
@@ -87,8 +92,12 @@ def frames_as_images(arguments: Arguments) -> Items:
     return Items(items.costs, lambda a, b: {**items.take(a, b), "num_frames_per_video": torch.tensor([b - a])})
 
 
-def tubelets(arguments: Arguments) -> Items:
-    """`[videos, tubelets, ...]`."""
-    videos = arguments["pixel_values_videos"]
-    count = videos.shape[:2].numel() if videos.ndim == 5 else 1
-    return Items([1] * count, lambda start, stop: {"pixel_values_videos": videos.flatten(0, 1)[None, start:stop]})
+def stacked_frames(name: str) -> Splitter:
+    """`[videos, frames or tubelets, ...]`."""
+
+    def split(arguments: Arguments) -> Items:
+        videos = arguments[name]
+        count = videos.shape[:2].numel() if videos.ndim == 5 else 1
+        return Items([1] * count, lambda start, stop: {name: videos.flatten(0, 1)[None, start:stop]})
+
+    return split

@@ -21,6 +21,7 @@ from harness import (
 )
 from zoo import END, FAMILIES, IMAGE, START, VIDEO
 
+from hf_cp_trainer.media import towers
 from hf_cp_trainer.media.rotary import ROTARY_FUNCTION
 
 
@@ -68,16 +69,16 @@ def test_media_anywhere_in_a_row_and_fewer_items_than_ranks():
     check("llava", [images_at(0), images_at(0, 15, 31), images_at(9, 31)])
 
 
-@pytest.mark.parametrize("towers", ["trainable", repeat("frozen"), repeat("lora")])
+@pytest.mark.parametrize("way", ["trainable", repeat("frozen"), repeat("lora")])
 @on_ranks(4)
-def test_a_replica_without_media(towers):
+def test_a_replica_without_media(way):
     family = FAMILIES["qwen2_5_omni_thinker"]
 
     def build(attention):
         model = family.build(attention)
         for tower in family.towers:
-            getattr(model.model, tower).requires_grad_(towers != "frozen")
-        return with_lora(model) if towers == "lora" else model
+            getattr(model.model, tower).requires_grad_(way != "frozen")
+        return with_lora(model) if way == "lora" else model
 
     batches = [family.batch(seed, 61, media=seed in (0, 3)) for seed in range(4)]
     check(build, batches, dp=2, args={"activation_checkpointing": True})
@@ -161,7 +162,7 @@ def test_a_frozen_tower_keeps_no_activations():
 @on_ranks(2)
 def test_dropout_in_a_repeated_tower_draws_one_mask():
     model, outputs = FAMILIES["qwen2_audio"].build(), []
-    model.model.audio_tower.dropout = 0.5
+    model.model.audio_tower.dropout, towers.proven = 0.5, lambda *_: None
     model.model.audio_tower.register_forward_hook(lambda _, __, out: outputs.append(out[0].detach()))
     trainer = make_trainer(model, [FAMILIES["qwen2_audio"].batch(0, 61)], args={"max_steps": 2, "learning_rate": 0.0})
     torch.manual_seed(rank())

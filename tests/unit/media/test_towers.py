@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_cp_trainer.media import kernels
-from hf_cp_trainer.media.towers import balance
+from hf_cp_trainer.media.shares import balance
 
 
 def test_balance_covers_all_items_and_is_nearly_even():
@@ -13,6 +13,7 @@ def test_balance_covers_all_items_and_is_nearly_even():
         costs, ranks = torch.randint(1, 50, (count,), generator=rng).tolist(), 1 + count % 7
         edges = balance(costs, ranks)
         assert edges[0] == 0 and edges[-1] == count and edges == sorted(edges)
+        assert len(set(edges)) == min(count, ranks) + 1
         assert max(sum(costs[edges[r] : edges[r + 1]]) for r in range(ranks)) <= sum(costs) / ranks + max(costs)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -41,7 +42,7 @@ class Problem:
     def has_gpu_kernels(self) -> bool:
         return self._generation >= 8 and self.dtype in (torch.bfloat16, torch.float16) and max(self.dims) <= 256
 
-    @property
+    @cached_property
     def has_cudnn(self) -> bool:
         fits = self.dims == (192, 128) or all(dim <= 128 and dim % 8 == 0 for dim in self.dims)
         plain = not (self.scores.dropout or torch.are_deterministic_algorithms_enabled())

@@ -1,0 +1,63 @@
+"""The merge of text and media in one call: on rows that hold no memory, if only libraries' code will meet them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced
+from hf_cp_trainer.distributed.attendance import expect_every_rank
+from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.errors import warn_once
+from hf_cp_trainer.layers.context import active_context
+from hf_cp_trainer.media.lazy_rows import LazyRows
+from hf_cp_trainer.media.merge import has_merge_hook
+from hf_cp_trainer.media.routing import Replicated, RowTable
+from hf_cp_trainer.model.introspection import has_custom_hooks, is_custom
+from hf_cp_trainer.model.parts import ModelParts
+
+
+class Merge:
+    """The rows of one call. `modules` run from the one that was called down to the decoder."""
+
+    def __init__(self, parts: ModelParts, modules: list[nn.Module], cp: Group, input_ids: Tensor | None) -> None:
+        self.parts, self.input_ids, self.has_ended = parts, input_ids, False
+        self.table = RowTable(cp, self._on_gather)
+        inner = [*modules[1:], *parts.towers().values()]
+        is_seen = any(is_custom(x) or has_merge_hook(x) for x in modules) or has_custom_hooks(inner)
+        self.is_lazy = cp.size > 1 and bool(parts.towers()) and not is_seen
+
+    @contextmanager
+    def embedding_lazily(self) -> Iterator[None]:
+        """Make the embedding of the whole rows only note which token each row is of."""
+        embedding = self.parts.embedding
+        assert embedding is not None
+
+        def embed(*args: Any, **kwargs: Any) -> Any:
+            ids = args[0] if len(args) == 1 and not kwargs else None
+            is_of_the_rows = ids is not None and self.input_ids is not None and ids.shape == self.input_ids.shape
+            if not (is_of_the_rows and is_plain) or active_context() or not ids.numel():  # type: ignore[union-attr]
+                return call_with_hooks(embedding, *args, **kwargs)
+            tokens = args[0].flatten().clone()
+            with torch.no_grad():
+                sample = call_with_hooks(embedding, tokens[None, :1])
+            source = Replicated(self.table.cp, lambda places: call_with_hooks(embedding, tokens[places][None])[0])
+            return LazyRows.of(self.table, source, (*args[0].shape, sample.shape[-1]), sample.dtype)
+
+        has_noise = hasattr(embedding, "neftune_noise_alpha")  # which is scaled by the length that it sees
+        is_plain = self.is_lazy and not (
+            has_noise or has_custom_hooks(embedding.modules()) or any(map(is_custom, embedding.modules()))
+        )
+        with calls_replaced(embedding, embed):
+            yield
+
+    def _on_gather(self, operation: str) -> None:
+        if self.has_ended:
+            expect_every_rank(self.table.cp, "Every rank of a CP group must read the sharded media features")
+        else:
+            warn_once(
+                f"{type(self.parts.outer).__name__} merges its media with `{operation}`, which does not only move "
+                "rows. So every rank holds the whole rows' features or embeddings for a while. That is exact."
+            )

@@ -1,0 +1,58 @@
+"""BatchNorm in a tower whose items lie on several ranks."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.torch import BatchNorm
+from hf_cp_trainer.distributed.group import Group
+
+
+def training_batch_norms(modules: Iterable[nn.Module]) -> list[Any]:
+    """Those that take their statistics from the batch."""
+    return [x for x in modules if isinstance(x, BatchNorm) and (x.training or x.running_mean is None)]
+
+
+@contextmanager
+def statistics_summed(norms: Iterable[nn.Module], cp: Group) -> Iterator[None]:
+    """As `SyncBatchNorm`, which runs only on GPUs. It must last through backward, which may recompute the layers."""
+    with ExitStack() as stack:
+        for norm in norms:
+            stack.enter_context(patched(norm, "forward", partial(_normalize, norm, cp)))
+        yield
+
+
+def _normalize(norm: Any, cp: Group, input: Tensor) -> Tensor:
+    x = input.float().movedim(1, -1)
+    rows = x.flatten(0, -2)
+    total = cp.sum(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
+    count = total[-1].detach()
+    mean = total[:-1] / count
+    variance = cp.sum((rows - mean).square().sum(0)) / count
+    if norm.training and norm.running_mean is not None:
+        norm.num_batches_tracked += 1
+        rate = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+        norm.running_mean.lerp_(mean.detach().to(norm.running_mean), rate)
+        norm.running_var.lerp_((variance.detach() * count / (count - 1)).to(norm.running_var), rate)
+    out = (x - mean) * (variance + norm.eps).rsqrt()
+    out = out if norm.weight is None else out * norm.weight
+    return (out if norm.bias is None else out + norm.bias).movedim(-1, 1).to(input.dtype)
+
+
+class SameLayerDrop(TorchFunctionMode):
+    """Ranks that dropped different layers would wait for each other's statistics. Build it from their common state."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func is torch.rand and not kwargs and args in (([],), ((),)):
+            return torch.rand((), generator=self.generator)
+        return func(*args, **kwargs or {})

@@ -1,0 +1,43 @@
+"""A tower's output as a tree of tensors with rows, whatever class it has."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BY_LAYER = ("deepstack_features", "hidden_states")  # any other sequence in an output has an entry for each item
+
+
+def map_rows(function: Callable[..., Any], outputs: Sequence[Any], fields: Container[str]) -> Any:
+    """Return one output, with `function` of the outputs' tensors, or tuples of entries, in each of its `fields`."""
+    first = outputs[0]
+    if not isinstance(first, Mapping):
+        return None if first is None else function(*outputs)
+    result = {} if type(first) is dict else type(first)()
+    for name, value in first.items():
+        if name in fields and value is not None:
+            values = [output[name] for output in outputs]
+            if name in BY_LAYER and not isinstance(value, Tensor):
+                result[name] = type(value)(map_rows(function, layer, ()) for layer in zip(*values, strict=True))
+            else:
+                result[name] = function(*values)
+    return result
+
+
+def joined(*parts: Any) -> Any:
+    """The rows of several runs of items."""
+    if isinstance(parts[0], Tensor):
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+    return tuple(entry for part in parts for entry in part)
+
+
+def as_tensor(rows: Any) -> Tensor:
+    return rows if isinstance(rows, Tensor) else joined(*rows)
+
+
+def tensors_of(output: Any, fields: Container[str]) -> list[Any]:
+    """The tensors, or tuples of entries, that `map_rows` meets, in its order."""
+    found: list[Any] = []
+    map_rows(lambda rows: found.append(rows) or rows, [output], fields)  # type: ignore[func-returns-value]
+    return found

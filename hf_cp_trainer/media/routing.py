@@ -1,0 +1,80 @@
+"""Where the rows of embeddings and features lie, and how a rank gets those that it wants."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.tensors import inverse, upload
+
+ZERO = -1  # the number of a row of zeros
+
+
+class Source(Protocol):
+    def __call__(self, wanted: Sequence[Tensor]) -> Tensor:
+        """Return `[rows, width]` for this rank, given the rows that each rank wants, as host tensors."""
+
+
+@dataclass
+class Replicated:
+    """Rows that every rank can make: a tensor's, or tokens' embeddings."""
+
+    cp: Group
+    take: Callable[[Tensor], Tensor]
+
+    def __call__(self, wanted: Sequence[Tensor]) -> Tensor:
+        return self.take(upload(wanted[self.cp.rank], self.cp.device))
+
+
+@dataclass
+class Encoded:
+    """Features of which rank r has made the next `counts[r]` rows."""
+
+    cp: Group
+    local: Tensor
+    counts: Sequence[int]
+
+    def __call__(self, wanted: Sequence[Tensor]) -> Tensor:
+        cp, ends = self.cp, torch.tensor(list(accumulate(self.counts)))
+        end = int(ends[cp.rank])
+        start = end - self.counts[cp.rank]
+        leaving = [rows[(rows >= start) & (rows < end)] - start for rows in wanted]
+        owners = torch.bucketize(wanted[cp.rank], ends, right=True)
+        x = self.local.index_select(0, upload(torch.cat(leaving), cp.device))
+        x = cp.all_to_all(x, owners.bincount(minlength=cp.size).tolist(), list(map(len, leaving)))
+        is_in_order = bool((owners.diff() >= 0).all())
+        return x if is_in_order else x.index_select(0, upload(inverse(owners.argsort(stable=True)), cp.device))
+
+
+@dataclass
+class RowTable:
+    """Numbers the rows of all the sources of one call of the model."""
+
+    cp: Group
+    on_gather: Callable[[str], None]  # given the operation that needs all the rows on every rank
+    sources: list[tuple[range, Source]] = field(default_factory=list)
+
+    def add(self, source: Source, shape: Sequence[int]) -> Tensor:
+        """Return the numbers of its rows, in this shape."""
+        start = self.sources[-1][0].stop if self.sources else 0
+        self.sources.append((range(start, start + torch.Size(shape).numel()), source))
+        return torch.arange(start, self.sources[-1][0].stop, device="cpu").view(shape)
+
+    def fetch(self, wanted: Sequence[Tensor], width: int, dtype: torch.dtype) -> Tensor:
+        """Return the rows `wanted[rank]`. Every rank of the group must call it, with the same numbers."""
+        own, parts = wanted[self.cp.rank], []
+        for span, source in self.sources:
+            inside = [(rows >= span.start) & (rows < span.stop) for rows in wanted]
+            if any(x.any() for x in inside):
+                rows = source([rows[x] - span.start for rows, x in zip(wanted, inside, strict=True)])
+                parts.append((inside[self.cp.rank].nonzero()[:, 0], rows.to(dtype)))
+        if len(parts) == 1 and len(parts[0][0]) == len(own):
+            return parts[0][1]
+        out = torch.zeros(len(own), width, dtype=dtype, device=self.cp.device)
+        for places, rows in parts:
+            out.index_put_((upload(places, out.device),), rows)
+        return out

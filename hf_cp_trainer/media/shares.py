@@ -1,0 +1,99 @@
+"""Encoding this rank's run of the media items, a chunk at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.torch import tree_leaves
+from hf_cp_trainer.compat.transformers import full_masks_kept
+from hf_cp_trainer.config import CHUNK_VALUES
+from hf_cp_trainer.distributed.on_host import uploaded
+from hf_cp_trainer.media.outputs import joined, map_rows
+from hf_cp_trainer.model.families import Items
+from hf_cp_trainer.model.introspection import trainable
+
+
+def balance(costs: Sequence[int], ranks: int) -> list[int]:
+    """Cut items into `ranks` runs of nearly equal cost. Rank r gets `edges[r]:edges[r + 1]`.
+
+    A run is empty only if there are fewer items than ranks.
+    """
+    ends, edges = list(accumulate(costs, initial=0)), [0]
+    for left in range(ranks, 1, -1):
+        start = edges[-1]
+        goal = ends[start] + (ends[-1] - ends[start]) / left
+        stops = range(min(start + 1, len(costs)), max(len(costs) - left + 1, min(start + 1, len(costs))) + 1)
+        edges.append(min(stops, key=lambda stop: abs(ends[stop] - goal)))
+    return [*edges, len(costs)]
+
+
+def chunk_count(items: Items, arguments: Mapping[str, Any], start: int, stop: int) -> int:
+    values = sum(x.numel() for x in arguments.values() if isinstance(x, Tensor) and x.is_floating_point())
+    share = values * sum(items.costs[start:stop]) // max(1, sum(items.costs))
+    return max(1, min(stop - start, -(-share // CHUNK_VALUES)))
+
+
+def encode_run(
+    encode: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    items: Items,
+    run: range,
+    chunks: int,
+    towers: list[nn.Module],
+) -> Any:
+    """Return the output for a run of items. Of several chunks, a tower that learns keeps nothing for backward."""
+
+    def encode_chunk(start: int, stop: int, _: Any = None) -> Any:
+        with frozen_without_autograd(towers):
+            output = encode(**uploaded({**arguments, **items.take(start, stop)}))
+        return map_rows(joined, [output], items.outputs)
+
+    if chunks == 1:
+        return encode_chunk(run.start, run.stop)
+    spans = pairwise(run.start + edge for edge in balance(items.costs[run.start : run.stop], chunks))
+    if any(trainable(tower) for tower in towers if isinstance(tower, PreTrainedModel)) and torch.is_grad_enabled():
+        on_device = next(towers[0].parameters()).new_empty(0)  # tells `checkpoint` whose generator to restore
+        outputs = [checkpoint(encode_chunk, *span, on_device, use_reentrant=False) for span in spans]
+    else:
+        outputs = [encode_chunk(*span) for span in spans]
+    return map_rows(joined, outputs, items.outputs)
+
+
+@contextmanager
+def frozen_without_autograd(towers: Iterable[nn.Module]) -> Iterator[None]:
+    """Checkpointing would make a frozen tower keep activations that nothing needs."""
+    with ExitStack() as stack:
+        for tower in towers:
+            if isinstance(tower, PreTrainedModel) and not trainable(tower):
+                stack.enter_context(patched(tower, "forward", partial(_frozen, tower.forward)))
+        yield
+
+
+def _frozen(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    needed = any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves((args, kwargs)))
+    with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
+        return forward(*args, **kwargs)
+
+
+def masked_as_a_whole(encode: Callable[..., Any], arguments: Mapping[str, Any], modules: list[nn.Module]) -> Callable:
+    """Some towers attend causally if they get no mask. A share without padding must then still get one."""
+    if not any(vars(module).get("is_causal") for module in modules):
+        return encode
+    masks = [x for name, x in arguments.items() if "mask" in name and isinstance(x, Tensor)]
+    if all(mask.all() for mask in masks):
+        return encode
+
+    @wraps(encode)
+    def masked(*args: Any, **kwargs: Any) -> Any:
+        with full_masks_kept():
+            return encode(*args, **kwargs)
+
+    return masked
