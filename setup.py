@@ -2,7 +2,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-EXAMPLES = ["peft>=0.22,<0.23", "datasets>=5.2,<6", "torchvision", "pillow", "av", "num2words"]
+TRAIN = ["peft>=0.22,<0.23", "datasets>=5.2,<6", "torchvision", "pillow", "av", "num2words"]
 
 setup(
     name="hf-cp-trainer",
@@ -20,6 +20,7 @@ setup(
         "packaging",
         "psutil",
         "pyyaml",
+        "tqdm",
     ],
     entry_points={"console_scripts": ["hf-cp-trainer=hf_cp_trainer.cli:main"]},
     extras_require={
@@ -28,7 +29,8 @@ setup(
         "trl": ["trl>=1.20,<1.21"],
         "fast": ["flash-attn-4>=4.0.0b43,<4.1", "liger-kernel>=0.8.7,<0.9", "fla-core>=0.6.2,<0.7"],
         "transformer-engine": ["transformer-engine[pytorch]>=2.21,<3"],
-        "examples": EXAMPLES,
-        "test": [*EXAMPLES, "trl>=1.20,<1.21", "liger-kernel>=0.8.7,<0.9", "requests", "pytest"],
+        "train": TRAIN,
+        "examples": TRAIN,
+        "test": [*TRAIN, "trl>=1.20,<1.21", "liger-kernel>=0.8.7,<0.9", "requests", "pytest"],
     },
 )

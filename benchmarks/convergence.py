@@ -14,16 +14,14 @@ import numpy as np
 import transformers
 from accelerate import ParallelismConfig
 
-from hf_cp_trainer import ContextParallelTrainer
+from hf_cp_trainer import ChatCollator, ContextParallelTrainer
 from hf_cp_trainer.verification.ranks import run_ranks
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "examples"))
 
-import chat_rows  # noqa: E402
 import document_qa  # noqa: E402
 import train  # noqa: E402
-from chat_collator import ChatCollator  # noqa: E402
 
 IMAGES = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 128}, "image_seq_len": 4}
 
@@ -36,7 +34,7 @@ def losses(cp: int, steps: int) -> list[float]:
     )  # fmt: skip
     model = transformers.AutoModelForImageTextToText.from_pretrained(train.DEMO_MODEL, dtype="float32")
     processor = transformers.AutoProcessor.from_pretrained(train.DEMO_MODEL, do_image_splitting=False, **IMAGES)
-    rows = chat_rows.Rows(document_qa.make_rows(steps, pages=2), "the drawn documents")
+    rows = document_qa.make_rows(steps, pages=2)
     transformers.set_seed(0)
     kind = ContextParallelTrainer if cp > 1 else transformers.Trainer
     trainer = kind(train.add_lora(model, train.Options()), args, ChatCollator(processor), rows)

@@ -9,15 +9,14 @@ ordinary `Trainer` script: only the name of the class is special.
 import json
 import os
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
-import chat_rows
 import document_qa
 import peft
 import transformers
-from chat_collator import ChatCollator
 
-from hf_cp_trainer import ContextParallelTrainer
+from hf_cp_trainer import ChatCollator, ContextParallelTrainer, read_chats
 
 DEMO_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TRAINING_DEFAULTS = {
@@ -29,7 +28,7 @@ TRAINING_DEFAULTS = {
 @dataclass
 class Options:
     model: str = field(default=DEMO_MODEL, metadata={"help": "A hub name or a folder."})
-    dataset: str | None = field(default=None, metadata={"help": "A JSON Lines file, or a name or folder for datasets."})
+    dataset: str | None = field(default=None, metadata={"help": "A data file, a folder or a hub name."})
     dataset_config: str | None = None
     dataset_split: str = "train"
     eval_rows: int = field(default=4, metadata={"help": "How many of the last rows to hold out. 0 skips evaluation."})
@@ -78,26 +77,27 @@ def add_lora(model: Any, options: Options) -> Any:
     return peft.get_peft_model(model, config)
 
 
-def read_rows(options: Options) -> tuple[chat_rows.Rows, chat_rows.Rows]:
+def read_rows(options: Options) -> tuple[Any, Any]:
     """Return the rows to train on, and those held out."""
-    if options.dataset is None:
-        rows = chat_rows.Rows(document_qa.make_rows(12 + options.eval_rows), "the drawn documents")
-    else:
-        rows = chat_rows.load(options.dataset, options.dataset_config, options.dataset_split)
+    data = options.dataset or document_qa.make_rows(12 + options.eval_rows)
+    rows = read_chats(data, config=options.dataset_config, split=options.dataset_split)
     if not 0 <= options.eval_rows < len(rows):
         raise ValueError(f"There are {len(rows)} rows, so --eval_rows must be between 0 and {len(rows) - 1}.")
-    return rows.split(len(rows) - options.eval_rows)
+    return rows[: len(rows) - options.eval_rows], rows[len(rows) - options.eval_rows :]
 
 
 def fine_tune(model: Any, processor: Any, rows: Any, options: Options, args: transformers.TrainingArguments) -> None:
     transformers.set_seed(args.seed)
     train_rows, eval_rows = rows
+    collator = ChatCollator(processor, options.packing, options.video_frames)
+    for row in chain(train_rows, eval_rows):  # a bad row raises now, and not hours into the run
+        collator.read(row)
     trainer = ContextParallelTrainer(
         model=add_lora(model, options) if options.lora else model,
         args=args,
         train_dataset=train_rows,
         eval_dataset=eval_rows or None,
-        data_collator=ChatCollator(processor, options.packing, options.video_frames),
+        data_collator=collator,
         processing_class=processor,
     )
     before = trainer.evaluate()["eval_loss"] if eval_rows else None

@@ -1,19 +1,25 @@
 """Exact context parallelism for unmodified Hugging Face models, as a drop-in `Trainer` or `Accelerator`."""
 
 from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.data.collator import ChatCollator
+from hf_cp_trainer.data.files import read_chats
 from hf_cp_trainer.data.packing import PackingCollator
+from hf_cp_trainer.data.sampler import PackingSampler
 from hf_cp_trainer.integrations.accelerator import ContextParallelAccelerator
 from hf_cp_trainer.integrations.trainer import ContextParallelTrainer
 from hf_cp_trainer.model.families import Family, Items, register_family
 from hf_cp_trainer.verification.compare import verify
 
 __all__ = [
+    "ChatCollator",
     "ContextParallelAccelerator",
     "ContextParallelConfig",
     "ContextParallelTrainer",
     "Family",
     "Items",
     "PackingCollator",
+    "PackingSampler",
+    "read_chats",
     "register_family",
     "verify",
 ]

@@ -25,7 +25,7 @@ class ContextParallelConfig:
         shard_logits: Keep the logits sharded under any loss. With `False`, only the model's own loss does, and other
             callers get ordinary tensors of the whole rows.
         collate_once: On each node, only the first rank of a CP group runs the collator, and the others map its batch.
-            Use it when the collator decodes media.
+            Use it when the collator decodes media. `None` turns it on for a `ChatCollator` that has a processor.
     """
 
     strategy: str = "auto"
@@ -34,16 +34,16 @@ class ContextParallelConfig:
     loss_chunk_tokens: int = 2048
     mlp_chunk_tokens: int = 32768
     shard_logits: bool = True
-    collate_once: bool = False
+    collate_once: bool | None = None
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
             raise ValueError(f"`strategy` is {self.strategy!r}. Choose one of {', '.join(STRATEGIES)}.")
-        if not isinstance(self.keep_attention, bool | None):
-            raise ValueError(f"`keep_attention` is {self.keep_attention!r}. Give True, False or None.")
-        for name in ("shard_logits", "collate_once"):
-            if not isinstance(getattr(self, name), bool):
-                raise ValueError(f"`{name}` is {getattr(self, name)!r}. Give True or False.")
+        for name in ("keep_attention", "collate_once"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise ValueError(f"`{name}` is {getattr(self, name)!r}. Give True, False or None.")
+        if not isinstance(self.shard_logits, bool):
+            raise ValueError(f"`shard_logits` is {self.shard_logits!r}. Give True or False.")
         for name in ("head_groups", "loss_chunk_tokens", "mlp_chunk_tokens"):
             value = getattr(self, name)
             if not (type(value) is int and value > 0) and not (name == "head_groups" and value is None):

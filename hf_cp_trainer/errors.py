@@ -3,6 +3,7 @@
 import torch
 from transformers.utils import logging
 
+CHOICES = logging.get_logger("transformers.hf_cp_trainer.choices")
 USE_TRAINER = "Train this model with `transformers.Trainer`."
 
 
@@ -18,3 +19,12 @@ def is_shareable(error: BaseException) -> bool:
 
 def warn_once(message: str) -> None:
     logging.get_logger("transformers.hf_cp_trainer").warning_once(message)
+
+
+def summarize(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def announce(message: str) -> None:
+    """Say once what was chosen for this job. A caller that prints its own summary disables `CHOICES`."""
+    CHOICES.warning_once(message)

@@ -2,14 +2,11 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
-import transformers
+from hf_cp_trainer.cli import inspect, plan, train, verify
 
-from hf_cp_trainer.cli import plan, verify
-from hf_cp_trainer.verification.ranks import summarize
+COMMANDS = {"train": train, "inspect": inspect, "plan": plan, "verify": verify}
 
 
 def positive(word: str) -> int:
@@ -18,32 +15,27 @@ def positive(word: str) -> int:
     return int(word.replace(",", ""))
 
 
-def _read_config(model: str) -> transformers.PreTrainedConfig:
-    path = Path(model)
-    if not path.exists() and (model.startswith(("/", ".", "~")) or model.count("/") > 1):
-        raise ValueError(f"There is no folder {model}. Give a folder with a config.json, or a hub name.")
-    try:
-        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-    except Exception as error:  # a field of the wrong type raises one of the hub's own classes
-        raise ValueError(f"Cannot read the config of {model}. {summarize(error)}") from error
-
-
 def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="hf-cp-trainer", description="Check a model before a long run.")
+    """Return the exit status, which is 2 for bad input."""
+    words = list(sys.argv[1:] if words is None else words)
+    parser = argparse.ArgumentParser(prog="hf-cp-trainer", description="Tune a model on rows that span several GPUs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("verify", verify), ("plan", plan)):
+    for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.register("type", "positive", positive)
         command.add_argument("model", metavar="MODEL", help="a hub name or a folder")
-        command.add_argument("--lora", action="store_true", help="train LoRA adapters instead of all the weights")
-        command.add_argument("--json", action="store_true", help="print one JSON object")
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, words=words, parser=command)
     args = parser.parse_args(words)
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
     try:
-        return args.run(_read_config(args.model), args)
+        return args.run(args)
     except (OSError, ValueError) as error:
         print(f"hf-cp-trainer: {error}", file=sys.stderr)
-        return 2
+    except ImportError as error:
+        cause = error.name or " ".join(str(error).split()).split(". ")[0]
+        print(
+            f"hf-cp-trainer: a package is missing ({cause}). Run: pip install 'hf-cp-trainer[train]'", file=sys.stderr
+        )
+    except KeyboardInterrupt:
+        return 130
+    return 2

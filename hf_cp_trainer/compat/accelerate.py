@@ -1,5 +1,6 @@
 """Accelerate."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -123,3 +124,8 @@ def gathering_by(tensors: Callable[[Any], Any], objects: Callable[[Any], list]) 
     operations = accelerate.utils.operations
     with patched(operations, "_gpu_gather", tensors), patched(operations, "_gpu_gather_object", objects):
         yield
+
+
+def silence_mesh_slicing() -> None:
+    """Accelerate slices its flattened axes from the root mesh. Torch warns of that, and a user can do nothing."""
+    warnings.filterwarnings("ignore", "Slicing a flattened dim from root mesh")

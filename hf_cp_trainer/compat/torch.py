@@ -20,7 +20,7 @@ from torch.utils.serialization import config as serialization_config
 from hf_cp_trainer.compat.python import patched
 
 tree_flatten, tree_leaves, tree_map_only = _pytree.tree_flatten, _pytree.tree_leaves, _pytree.tree_map_only
-no_torch_function = torch._C._disabled_torch_function_impl
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
 unflatten_state_dict = _nested_dict.unflatten_state_dict
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -205,7 +205,7 @@ def groups_timing_out_after(timeout: timedelta | None) -> AbstractContextManager
 
 
 def set_default_groups_timeout(timeout: timedelta) -> None:
-    dist.distributed_c10d._set_pg_timeout(timeout)
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout)  # public in newer torch
 
 
 def autograd_functions_wrapped(around: Callable[..., Any]) -> AbstractContextManager:
@@ -230,4 +230,4 @@ def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> lis
 
 
 def saving_without_checksums() -> AbstractContextManager:
-    return serialization_config.patch({"save.compute_crc32": False})
+    return serialization_config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ from typing import Any
 import transformers.trainer
 from accelerate import Accelerator
 from torch import nn
+from torch.utils.data import DataLoader
 
 from hf_cp_trainer.compat.python import patched
 
@@ -36,3 +37,13 @@ def named_as_unsharded(model: nn.Module) -> Any:
 def accelerator_built_by(build: Callable[..., Accelerator]) -> AbstractContextManager:
     """A context in which `Trainer` calls `build` with the arguments that it has for its accelerator."""
     return patched(transformers.trainer, "Accelerator", build)
+
+
+def loaders_batched_by(batch_sampler: Any) -> AbstractContextManager:
+    """A context in which `Trainer` builds its loaders round this batch sampler, with their other settings."""
+
+    def build(dataset: Any, **settings: Any) -> DataLoader:
+        kept = {key: x for key, x in settings.items() if key not in ("batch_size", "sampler", "drop_last")}
+        return DataLoader(dataset, batch_sampler=batch_sampler, **kept)
+
+    return patched(transformers.trainer, "DataLoader", build)

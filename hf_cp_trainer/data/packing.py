@@ -1,11 +1,12 @@
-"""A collator that packs processor outputs, media included, into one row."""
+"""Joining processor outputs, media included: packed into one row, or padded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from hf_cp_trainer.sequence.batch import IGNORE
 
@@ -30,12 +31,24 @@ class PackingCollator:
             if any(key in document for document in documents):
                 parts = [d.get(key, torch.full_like(d["input_ids"], key == "loss_mask")) for d in documents]
                 batch[key] = torch.cat(parts)[None]
-        for key in dict.fromkeys(key for example in examples for key in example):
-            if key not in (*batch, "attention_mask"):
-                values = [example[key] for example in examples if example.get(key) is not None]
-                if values:
-                    batch[key] = _media(key, values, examples)
-        return batch
+        return batch | _joined_media(examples, without=(*batch, "attention_mask"))
+
+
+def padded_rows(examples: Sequence[Mapping[str, Any]], pad_id: int) -> dict[str, Any]:
+    """The same examples as rows of their own, padded on the right. Their tokens have no batch axis."""
+    rows = [dict(example, attention_mask=torch.ones_like(example["input_ids"])) for example in examples]
+    fills, batch = {"input_ids": pad_id, "labels": IGNORE}, {}
+    for key in (key for key in (*TOKEN_KEYS, "attention_mask") if any(key in row for row in rows)):
+        parts = [row.get(key, torch.zeros_like(row["input_ids"])) for row in rows]
+        batch[key] = pad_sequence(parts, batch_first=True, padding_value=fills.get(key, 0))
+    return batch | _joined_media(examples, without=batch)
+
+
+def _joined_media(examples: Sequence[Mapping[str, Any]], without: Container[str]) -> dict[str, Any]:
+    keys = dict.fromkeys(
+        key for example in examples for key, x in example.items() if key not in without and x is not None
+    )
+    return {key: _media(key, [x[key] for x in examples if x.get(key) is not None], examples) for key in keys}
 
 
 def _tokens(number: int, example: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -80,5 +93,5 @@ def _media(key: str, values: list[Any], examples: Sequence[Mapping[str, Any]]) -
         widths = [n for size, have in zip(sizes[::-1], x.shape[:0:-1], strict=True) for n in (0, size - have)]
         return F.pad(x, widths, value=-1 if key in PADDED_WITH_MINUS_ONE else 0) if any(widths) else x
 
-    joined = torch.cat([pad(x) for x in tensors])
+    joined = tensors[0] if len(tensors) == 1 else torch.cat([pad(x) for x in tensors])
     return joined[None] if by_row else joined

@@ -29,7 +29,7 @@ class OnHost(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         self, kwargs = args[0] if args else None, kwargs or {}
         if written := [x for x in written_arguments(func, args, kwargs) if isinstance(x, cls)]:
             for x in written:

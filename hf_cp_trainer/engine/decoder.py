@@ -18,7 +18,7 @@ from hf_cp_trainer.engine.adapters import DECODER_ADAPTERS, applied
 from hf_cp_trainer.engine.checks import check_decoder_call, without_empty_cache
 from hf_cp_trainer.engine.shards import settled, shard_inputs, unshard_output, whole_positions, with_defaults
 from hf_cp_trainer.engine.step import Findings
-from hf_cp_trainer.errors import UnsupportedError, warn_once
+from hf_cp_trainer.errors import UnsupportedError, announce
 from hf_cp_trainer.layers.attention.interface import prepare_schedules
 from hf_cp_trainer.layers.context import Budget, ShardContext
 from hf_cp_trainer.loss.logits.graph import Lazy, Shard
@@ -129,12 +129,13 @@ def _free_whole_rows(call: "Call", inputs: Inputs) -> None:
 
 
 def _name_kernels(model: "ShardedModel", context: ShardContext) -> None:
-    if context.cp.device.type == "cpu" or model.findings.has_named_kernels:
+    if model.findings.kernels:
         return
-    model.findings.has_named_kernels = True
     kinds = [f"{kind}: {', '.join(sorted(names))}" for kind, names in context.kernels.items()]
     has_liger = any(is_liger_code(module.forward) for module in model.parts.layers.modules())
-    warn_once(f"Kernels for {'; '.join(kinds + ['others: Liger'] * has_liger)}.")
+    model.findings.kernels = "; ".join(kinds + ["others: Liger"] * has_liger) or "the model's own"
+    if context.cp.device.type != "cpu":
+        announce(f"Kernels for {model.findings.kernels}.")
 
 
 def _read(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> tuple[Inputs, Documents]:

@@ -49,7 +49,7 @@ def settled(inputs: Inputs) -> Inputs:
     """Keep the embeddings and DeepStack's features lazy, if they still are. Make all other rows real."""
 
     def settle(key: str, x: LazyRows) -> Tensor:
-        return x if x.is_lazy and key in ("inputs_embeds", "deepstack_visual_embeds") else x.real(key)
+        return x if x.is_lazy and key in ("inputs_embeds", "deepstack_visual_embeds") else x.gathered(key)
 
     has_lazy = [key for key, value in inputs.items() if any(isinstance(x, LazyRows) for x in tree_leaves(value))]
     return inputs | {key: tree_map_only(LazyRows, partial(settle, key), inputs[key]) for key in has_lazy}
@@ -62,7 +62,7 @@ def shard_inputs(inputs: Inputs, context: ShardContext, step: Step) -> Inputs:
         by_rank = _by_rank(layout, (visual.flatten().cumsum(0).view_as(visual) - 1).where(visual, -1).cpu(), fill=-1)
         wanted = [places[places >= 0] for places in by_rank]
         local["deepstack_visual_embeds"] = [
-            x.take(wanted) if isinstance(x, LazyRows) else x.index_select(0, upload(wanted[layout.rank], x.device))
+            x.own_rows(wanted) if isinstance(x, LazyRows) else x.index_select(0, upload(wanted[layout.rank], x.device))
             for x in features
         ]
     if layout.size == 1:
@@ -87,7 +87,7 @@ def shard_inputs(inputs: Inputs, context: ShardContext, step: Step) -> Inputs:
             local[key] = buffers[key].flatten(axis, axis + 1)
         elif isinstance(inputs[key], LazyRows):
             places = torch.arange(layout.rows * layout.length).view(layout.rows, -1)
-            local[key] = inputs[key].take(_by_rank(layout, places)).unflatten(0, (layout.rows, -1))
+            local[key] = inputs[key].own_rows(_by_rank(layout, places)).unflatten(0, (layout.rows, -1))
         else:
             local[key] = layout.shard(inputs[key], axis, fills.get(key))
     return local

@@ -14,7 +14,7 @@ from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.distributed.randomness import RankRandomness
-from hf_cp_trainer.errors import warn_once
+from hf_cp_trainer.errors import announce
 from hf_cp_trainer.layers.attention.strategy import ulysses_size
 from hf_cp_trainer.media.towers import TowerFindings
 from hf_cp_trainer.memory.planner import MemoryPlanner
@@ -53,7 +53,7 @@ class Job:
         if inner not in self._attention_groups:
             self._attention_groups[inner] = self.mesh.split_cp(inner)
             if self.config.strategy == "auto" and self.mesh.cp.size > 1:
-                warn_once(f"Context parallelism over {self.mesh.cp.size} ranks: {self.strategy(parts)}.")
+                announce(f"Context parallelism over {self.mesh.cp.size} ranks: {self.strategy(parts)}.")
         return self._attention_groups[inner]
 
     def buffers_sharded(self, buffers: list[Tensor], dims: list[int]) -> AbstractContextManager:
@@ -82,5 +82,5 @@ class Findings:
 
     positions_skip_padding: bool | None = None  # known once the probe has passed
     towers: TowerFindings = field(default_factory=TowerFindings)
-    has_named_kernels: bool = False
+    kernels: str = ""  # for each kind of layer
     reads_only_targets: bool = False  # for its own loss, the model reads no token that has no target

@@ -14,6 +14,7 @@ from accelerate.data_loader import DataLoaderShard
 from accelerate.utils import send_to_device
 
 from hf_cp_trainer.compat.torch import saving_without_checksums
+from hf_cp_trainer.data.collator import ChatCollator
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.batches import like
 from hf_cp_trainer.distributed.group import Group
@@ -22,13 +23,17 @@ from hf_cp_trainer.distributed.on_host import media_left_on_host, stays_on_host
 _SHARINGS: "WeakValueDictionary[str, _Sharing]" = WeakValueDictionary()  # by folder, for batches from worker processes
 
 
-def collating_for_group(loader: Any, peers: Group, once: bool) -> Any:
+def collating_for_group(loader: Any, peers: Group, once: bool | None, has_towers: bool) -> Any:
     """Change a loader that Accelerate has prepared, and that puts its batches on the device."""
-    if isinstance(loader, DataLoaderShard) and loader.device is not None:
-        inner = loader.base_dataloader
-        inner.collate_fn = _Collation(
-            inner.collate_fn, peers.device, _Sharing(peers) if once and peers.size > 1 else None
-        )
+    if not isinstance(loader, DataLoaderShard) or loader.device is None or isinstance(loader.collate_fn, _Collation):
+        return loader
+    collate = loader.collate_fn
+    if once is None:
+        own = getattr(collate, "data_collator", collate)  # `Trainer` may have wrapped it
+        once = isinstance(own, ChatCollator) and own.processor is not own.tokenizer
+    if once or has_towers:
+        sharing = _Sharing(peers) if once and peers.size > 1 else None
+        loader.base_dataloader.collate_fn = _Collation(collate, peers.device, sharing)
     return loader
 
 

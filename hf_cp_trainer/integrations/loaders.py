@@ -1,6 +1,7 @@
 """Data loaders that deal batches out to replicas, not to ranks."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.trainer import loaders_batched_by
+from hf_cp_trainer.data.sampler import PackingSampler
 from hf_cp_trainer.distributed.batches import broadcast_batches, same_for_group
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import Mesh
@@ -96,6 +99,22 @@ class ReplicaLoaders(Trainer):
     """`Trainer`'s loaders, by replica. In evaluation, the replicas get one process's batches, unchanged."""
 
     accelerator: ReplicaAccelerator
+
+    def __init__(self, *args: Any, packs: PackingSampler | None = None, **kwargs: Any) -> None:
+        self._cp_packs = packs
+        super().__init__(*args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        if self._cp_packs is None:
+            return super().get_train_dataloader()
+        if len(self._cp_packs.lengths) != len(self.train_dataset):
+            raise ValueError("`packs` has the lengths of other rows than `train_dataset`. Give one for each row.")
+        packs, settings = (
+            replace(self._cp_packs, replicas=self.accelerator.mesh.replicas.size),
+            self.accelerator.dataloader_config,
+        )
+        with loaders_batched_by(packs), patched(settings, "even_batches", False):
+            return super().get_train_dataloader()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         get_loader, mesh = self.get_train_dataloader, self.accelerator.mesh  # a subclass may have replaced the method

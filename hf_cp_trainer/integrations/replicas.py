@@ -21,6 +21,7 @@ from hf_cp_trainer.compat.accelerate import (
     gathering_by,
     modules_to_checkpoint,
     only_sharding,
+    silence_mesh_slicing,
     wrap_policy_forgotten,
 )
 from hf_cp_trainer.compat.python import patched
@@ -87,6 +88,7 @@ class ReplicaAccelerator(Accelerator):
             with fsdp_allowed_on_cpu(shards), groups_timing_out_after(timeout):
                 super().__init__(parallelism_config=parallelism_config, fsdp_plugin=plugin, **arguments)
 
+        silence_mesh_slicing()
         self.mesh = Mesh.of(self.torch_device_mesh, self.device, self.num_processes, timeout)
         if timeout is not None and self.mesh.world.size > 1 and self.device.type == "cpu":  # `Trainer` sets none there
             set_default_groups_timeout(timeout)
@@ -171,13 +173,7 @@ class ReplicaAccelerator(Accelerator):
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
         with patched(self, "_shown", None):  # Accelerate works the replica out from the rank
             loader = super().prepare_data_loader(*args, **kwargs)
-        once = self.engine.job.config.collate_once
-        is_new = loader is not (args[0] if args else kwargs["data_loader"])
-        return (
-            collating_for_group(loader, self.mesh.peers, once)
-            if is_new and (once or self.engine.has_towers)
-            else loader
-        )
+        return collating_for_group(loader, self.mesh.peers, self.engine.job.config.collate_once, self.engine.has_towers)
 
     @contextmanager
     def step_of_engine(

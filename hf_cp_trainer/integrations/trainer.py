@@ -45,6 +45,7 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
     """A `Trainer` that splits each row over the `cp_size` ranks of Accelerate's `ParallelismConfig`.
 
     It takes the arguments of `Trainer`, or of the trainer that follows it in a class's bases, and `cp_config`.
+    With `packs`, a `PackingSampler`, each training batch is one of its packs.
     """
 
     model: Any

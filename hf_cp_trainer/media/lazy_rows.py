@@ -59,12 +59,12 @@ class LazyRows(Tensor):
     def is_lazy(self) -> bool:
         return self._storage.real is None
 
-    def take(self, wanted: Sequence[Tensor]) -> Tensor:
+    def own_rows(self, wanted: Sequence[Tensor]) -> Tensor:
         """Return this rank's rows, given each rank's places among all of them."""
         numbers = self.numbers.flatten()
         return self._storage.table.fetch([numbers[places] for places in wanted], self.shape[-1], self.dtype)
 
-    def real(self, operation: str) -> Tensor:
+    def gathered(self, operation: str) -> Tensor:
         storage, numbers, width = self._storage, self.numbers, self.shape[-1]
         if storage.real is None:
             storage.table.on_gather(operation)
@@ -115,14 +115,14 @@ class LazyRows(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{func} got media features that hold no memory yet.")
 
 
 def made_real(values: Any, operation: str) -> Any:
     if not any(isinstance(x, LazyRows) for x in tree_leaves(values)):
         return values
-    return tree_map_only(LazyRows, lambda x: x.real(operation), values)
+    return tree_map_only(LazyRows, lambda x: x.gathered(operation), values)
 
 
 def _by_rows(name: str, func: Any, some: LazyRows, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -153,9 +153,9 @@ def _from_sample(name: str, func: Any, x: LazyRows, args: tuple, kwargs: dict[st
     """Casts and factories."""
     args, kwargs = tree_map_only(LazyRows, _sample, (args, kwargs))
     if name == "new_zeros" and not kwargs:
-        *rows, width = map(int, args[0] if isinstance(args[0], Sequence) else args)
-        if width == x.shape[-1]:
-            return x.like(torch.full(rows, ZERO))
+        shape = list(map(int, args[0] if isinstance(args[0], Sequence) else args))
+        if len(shape) > 1 and shape[-1] == x.shape[-1]:
+            return x.like(torch.full(shape[:-1], ZERO))
     result = func(sample := _sample(x), *args, **kwargs)
     if name.startswith("new_") or not isinstance(result, Tensor):
         return result

@@ -14,7 +14,7 @@ def map_rows(function: Callable[..., Any], outputs: Sequence[Any], fields: Conta
     first = outputs[0]
     if not isinstance(first, Mapping):
         return None if first is None else function(*outputs)
-    result = {} if type(first) is dict else type(first)()
+    result: Any = {} if type(first) is dict else type(first)()
     for name, value in first.items():
         if name in fields and value is not None:
             values = [output[name] for output in outputs]

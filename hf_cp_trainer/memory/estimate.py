@@ -95,10 +95,10 @@ def _layer_values(parts: ModelParts, tokens: int, options: ContextParallelConfig
 def _attention_width(parts: ModelParts) -> int:
     """The values that all attention layers put out for a token: what their last projections take."""
     attentions = [module for module in parts.layers.modules() if "is_causal" in vars(module)]
-    linears = [
+    linears: list[list[Any]] = [
         [x for x in module.children() if getattr(x, "out_features", None) == parts.width] for module in attentions
     ]
-    return sum(max((x.in_features for x in own), default=parts.width) for own in linears)  # type: ignore[type-var]
+    return sum(max((x.in_features for x in own), default=parts.width) for own in linears)
 
 
 def _widest_product(parts: ModelParts) -> int:

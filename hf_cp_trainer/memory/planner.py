@@ -19,7 +19,7 @@ from torch.distributed.fsdp import FSDPModule
 from hf_cp_trainer.compat.fsdp import local_part
 from hf_cp_trainer.compat.torch import is_checkpointed
 from hf_cp_trainer.config import ContextParallelConfig
-from hf_cp_trainer.errors import warn_once
+from hf_cp_trainer.errors import announce
 from hf_cp_trainer.memory.estimate import SPENDABLE, UNLIMITED, USABLE, Footprint, layer_sizes
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tensors import free_bytes
@@ -167,7 +167,7 @@ class MemoryPlanner:
     def _logged(self, plan: MemoryPlan, layers: int, keeps_all: bool) -> MemoryPlan:
         if not self._has_logged and (plan.not_recomputed or not (keeps_all or self.is_lean)):
             self._has_logged = True
-            warn_once(
+            announce(
                 f"Memory: attention's output is kept for {'all' if keeps_all else 'some'} of the {layers} layers, "
                 f"{len(plan.not_recomputed)} skip recomputation, and {len(plan.gathered)} keep their weights gathered. "
                 "This follows each step's length and the free memory. `keep_attention=False` uses the least."

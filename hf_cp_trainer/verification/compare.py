@@ -94,7 +94,7 @@ def verify(
         raise ValueError("`verify` compares a next-token loss. Give the batch `labels`, a tensor of [rows, tokens].")
     if (targets := targets_of(batch)) is None or (targets == IGNORE).all():
         raise ValueError("No token of the batch is labelled, so there is no loss to compare. Give another batch.")
-    plain_step = partial(_plain_step, model, reference or _apart(model, batch))
+    plain_step = partial(plain_step_of, model, reference or _apart(model, batch))
     try:
         (want,) = run_ranks(1, plain_step, timeout)
     except RankError as error:
@@ -104,7 +104,7 @@ def verify(
     except RankError as error:
         return Report("refused" if error.details else "not checkable", error.summary)
     if report.verdict == "wrong":
-        noise = max(_errors(run_ranks(1, partial(plain_step, nudge=True), timeout)[0][1], want[1]).values())
+        noise = max(relative_errors(run_ranks(1, partial(plain_step, nudge=True), timeout)[0][1], want[1]).values())
         if noise > GRADIENT_TOLERANCE / 3 and max(report.errors.values()) < 3 * noise:
             return Report("not checkable", f"On one process, rounding alone moves a gradient by {noise:.0e}.")
     return report
@@ -129,7 +129,7 @@ def _apart(model: nn.Module, batch: Mapping[str, Any]) -> list[Inputs]:
     return [plain | {key: x[tokens][None] for key, x in per_token.items()} for tokens in chosen]
 
 
-def _make_repeatable(model: nn.Module) -> None:
+def make_repeatable(model: nn.Module) -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     model.float().train().zero_grad()
@@ -144,7 +144,7 @@ def _make_repeatable(model: nn.Module) -> None:
                 vars(owner)[name] = False
 
 
-def _gradients(model: nn.Module) -> dict[str, Tensor]:
+def gradients_of(model: nn.Module) -> dict[str, Tensor]:
     found = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -153,14 +153,18 @@ def _gradients(model: nn.Module) -> dict[str, Tensor]:
     return found
 
 
-def _errors(got: Mapping[str, Tensor], want: Mapping[str, Tensor]) -> dict[str, float]:
+def relative_errors(got: Mapping[str, Tensor], want: Mapping[str, Tensor]) -> dict[str, float]:
     norms = {name: x.double().norm() for name, x in want.items()}
     floor = 1e-3 * torch.stack(list(norms.values())).norm()  # for those that are zero but for rounding
     return {n: float((got[n] - x).double().norm().nan_to_num(torch.inf) / (norms[n] + floor)) for n, x in want.items()}
 
 
-def _plain_step(model: nn.Module, batches: Sequence[Mapping[str, Any]], nudge: bool = False) -> _Step:
-    _make_repeatable(model)
+def plain_step_of(
+    model: nn.Module, batches: Sequence[Mapping[str, Any]], nudge: bool = False, dtype: torch.dtype = torch.float32
+) -> _Step:
+    make_repeatable(model)
+    for parameter in model.parameters():  # RoPE's buffers stay in fp32, as they do when a model is loaded
+        parameter.data = parameter.data.to(dtype)
     for parameter in model.parameters() if nudge else ():  # by about its last bit
         parameter.data = parameter.data * (1 + 1e-7 * torch.randn_like(parameter))
     with attention_replaced(_outer(model).config.get_text_config(), "eager"):
@@ -170,7 +174,7 @@ def _plain_step(model: nn.Module, batches: Sequence[Mapping[str, Any]], nudge: b
         loss.backward()
         with torch.no_grad():
             again = sum(model(**batch)["loss"] * share for batch, share in scored)
-    gradients = _gradients(model)
+    gradients = gradients_of(model)
     if not all(x.isfinite().all() for x in (loss, *gradients.values())):
         raise ValueError("Its loss or a gradient is not finite.")
     if abs(again - loss) > LOSS_TOLERANCE * loss:
@@ -179,12 +183,12 @@ def _plain_step(model: nn.Module, batches: Sequence[Mapping[str, Any]], nudge: b
 
 
 def _compare(model: nn.Module, batch: Inputs, cp: int, dp: int, options: Any, want: _Step) -> Report:
-    _make_repeatable(model)
+    make_repeatable(model)
     got: dict[str, Tensor] = {}
 
     class Capture(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-            got.update(_gradients(model))
+            got.update(gradients_of(model))
 
     with tempfile.TemporaryDirectory() as folder:
         args = transformers.TrainingArguments(
@@ -201,7 +205,7 @@ def _compare(model: nn.Module, batch: Inputs, cp: int, dp: int, options: Any, wa
             loss = trainer.train().training_loss
         except UnsupportedError as error:
             return Report("refused", str(error))
-    errors = _errors(got, want[1])
+    errors = relative_errors(got, want[1])
     exact = abs(loss - want[0]) <= LOSS_TOLERANCE * abs(want[0]) and max(errors.values()) <= GRADIENT_TOLERANCE
     worst_first, shared = (
         dict(sorted(errors.items(), key=lambda x: -x[1])),

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
+from hf_cp_trainer.errors import summarize
+from hf_cp_trainer.model.loading import auto_class, lora_targets
 from hf_cp_trainer.verification.compare import Report, verify
-from hf_cp_trainer.verification.ranks import summarize
 from hf_cp_trainer.verification.samples import make_sample
-from hf_cp_trainer.verification.shrink import auto_class, small_model
+from hf_cp_trainer.verification.shrink import small_model
 
 
 def verify_config(
@@ -24,7 +25,7 @@ def verify_config(
         sample = make_sample(model)
     except Exception as error:
         return [Report("not checkable", f"The model could not be built. {summarize(error)}")] * len(packed), []
-    model = _with_lora(model) if lora else model
+    model = with_random_lora(model) if lora else model
     reports = []
     for pack in packed:
         batch, reference = (sample.packed(), [sample.batch]) if pack else (sample.batch, None)
@@ -32,15 +33,8 @@ def verify_config(
     return reports, sample.media
 
 
-def _with_lora(model: Any) -> Any:
-    try:
-        import peft
-    except ImportError:
-        raise ValueError("`--lora` needs PEFT. Install it with `pip install 'hf-cp-trainer[peft]'`.") from None
+def with_random_lora(model: Any) -> Any:
+    import peft
 
-    linears = [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
-    # PEFT refuses a Mamba layer's `out_proj`, and some layers read these weights without calling them.
-    targets = [name for name in linears if not name.endswith(("lm_head", "out_proj", "dt_proj", "router", ".gate"))]
-    return peft.get_peft_model(
-        model, peft.LoraConfig(r=4, lora_alpha=1, target_modules=targets, init_lora_weights=False)
-    )
+    config = peft.LoraConfig(r=4, lora_alpha=1, target_modules=lora_targets(model, model), init_lora_weights=False)
+    return peft.get_peft_model(model, config)

@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from hf_cp_trainer.errors import summarize
+
 T = TypeVar("T")
 
 
@@ -29,16 +31,12 @@ class RankError(RuntimeError):
         self.summary, self.details = summary, details
 
 
-def summarize(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-
-
 def run_ranks(
     size: int, function: Callable[[], T], timeout: float, start_method: str = "fork", gpu: bool = False
 ) -> list[T]:
     """Return each rank's result. A single process gets no process group, like one that has no launcher.
 
-    With `gpu`, the ranks share the first GPU, over NCCL.
+    With `gpu` they use NCCL. They get a GPU each, or if there are too few, all share the first.
     """
     context: Any = multiprocessing.get_context(start_method)
     with tempfile.TemporaryDirectory() as folder:
@@ -80,18 +78,20 @@ def _main(function: Callable[[], Any], rank: int, size: int, folder: str, timeou
     faulthandler.enable(log)
     faulthandler.register(signal.SIGTERM, log, chain=True)
     torch.set_num_threads(1)
-    os.environ.update(CUDA_VISIBLE_DEVICES="0" if gpu else "", OMP_NUM_THREADS="1")
-    if gpu:  # NCCL accepts ranks on one card if each poses as a host of its own
+    os.environ.update(OMP_NUM_THREADS="1", **{} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    shares = gpu and (size == 1 or torch.cuda.device_count() < size)
+    if shares:  # NCCL accepts ranks on one card if each poses as a host of its own
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     try:
         if size > 1:
             os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-            os.environ.update(LOCAL_RANK="0" if gpu else str(rank), MASTER_ADDR="127.0.0.1")
+            os.environ.update(LOCAL_RANK="0" if shares else str(rank), MASTER_ADDR="127.0.0.1")
             limit = datetime.timedelta(seconds=timeout)
             dist.init_process_group("nccl" if gpu else "gloo", f"file://{folder}/store", limit, size, rank)
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function()))
         if size > 1:
-            dist.barrier(device_ids=[0] if gpu else None)
+            dist.barrier(device_ids=[0 if shares else rank] if gpu else None)
     except BaseException as error:
         Path(folder, f"{rank}.error").write_text(f"{summarize(error)}\nOn rank {rank}: {traceback.format_exc()}")
         os._exit(1)

@@ -10,10 +10,10 @@ from itertools import product
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 
 from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.model.loading import auto_class, skeleton
 from hf_cp_trainer.model.parts import ModelParts
 
 HEADS, VOCABULARY, FIRST_SPECIAL, MLP, EXPERTS, WINDOW = 4, 512, 256, 64, 4, 8
@@ -24,36 +24,18 @@ DEPTH_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth",
 Fields = dict[str, Any]
 
 
-def auto_class(config: Any) -> Any:
-    for mapping, auto in (
-        (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.AutoModelForImageTextToText),
-        (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
-        (transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING, transformers.AutoModelForMultimodalLM),
-        (transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.AutoModelForSeq2SeqLM),  # some audio models
-    ):
-        if type(config) in mapping:
-            return auto
-    raise ValueError(f"`{config.model_type}` is not a language model. For other models, call `verify` in Python.")
-
-
-def skeleton(config: Any) -> Any:
-    """The model without weights."""
-    with torch.device("meta"):
-        return auto_class(config).from_config(copy.deepcopy(config), dtype=torch.float32)
-
-
-def small_model(config: Any) -> Any:
+def small_model(config: Any, heads: int = HEADS) -> Any:
     fields = config.to_dict()
     fields.pop("quantization_config", None)
     sections = _sections(fields)
-    widths = {old: new for section in sections[::-1] for old, new in _new_width(section).items()}
+    widths = {old: new for section in sections[::-1] for old, new in _new_width(section, heads).items()}
     text = config.get_text_config()
-    widths |= _new_width(text.to_dict())
+    widths |= _new_width(text.to_dict(), heads)
     vocabulary = getattr(text, "vocab_size", None) or 0
     specials = {token: token for token in range(vocabulary)} if vocabulary <= VOCABULARY else {}
     for section in sections:
-        _narrow(section, widths, specials)
-    for section, text_width in product(sections, _new_width(text.to_dict()).values()):
+        _narrow(section, widths, specials, heads)
+    for section, text_width in product(sections, _new_width(text.to_dict(), heads).values()):
         section |= {
             key: text_width for key in ("out_hidden_size", "text_hidden_size", "output_dim") if section.get(key)
         }
@@ -87,17 +69,17 @@ def _first(section: Fields, keys: tuple[str, ...]) -> int | None:
     return next((section[key] for key in keys if type(section.get(key)) is int), None)
 
 
-def _new_width(section: Fields) -> dict[int, int]:
+def _new_width(section: Fields, most_heads: int) -> dict[int, int]:
     width, heads = _first(section, WIDTH_KEYS), _first(section, (*HEAD_KEYS, "encoder_attention_heads"))
     if not width:
         return {}
-    return {width: width // heads * min(heads, HEADS) if heads and width % heads == 0 else min(width, 128)}
+    return {width: width // heads * min(heads, most_heads) if heads and width % heads == 0 else min(width, 128)}
 
 
-def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int]) -> None:
+def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int], heads: int) -> None:
     before = {key: value for key, value in section.items() if isinstance(key, str)}
     old_width, old_heads = _first(before, WIDTH_KEYS), _first(before, HEAD_KEYS)
-    width = (_new_width(before) if old_heads else widths).get(old_width or 0)
+    width = (_new_width(before, heads) if old_heads else widths).get(old_width or 0)
 
     def shrunk(key: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -111,11 +93,11 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int]) -
         if "vocab" in key and "offset" not in key:
             return min(value, VOCABULARY)
         if re.search(r"(key_value|kv)_heads|query_groups", key):
-            return min(value, HEADS) if value == old_heads else min(value, 2 - min(old_heads or HEADS, HEADS) % 2)
+            return min(value, heads) if value == old_heads else min(value, 2 - min(old_heads or heads, heads) % 2)
         if re.search(r"(mamba|ssm).*heads$", key) or (key == "num_heads" and "state_size" in before):
             return value
         if re.search(r"(^|_)(n_head|heads)(_per_layer)?$", key):
-            return min(value, 2 if "linear_num_key" in key else HEADS)
+            return min(value, 2 if "linear_num_key" in key else heads)
         if re.search(r"sliding_window(_size)?$|attention_(chunk|window)_size", key):
             return min(value, WINDOW)
         if re.search(r"(num|n)_(local_|routed_)?experts$|zero_expert_num", key):

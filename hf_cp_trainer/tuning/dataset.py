@@ -1,0 +1,74 @@
+"""The rows of a run, with the collator that reads them for its model."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from hf_cp_trainer.data.collator import ChatCollator
+from hf_cp_trainer.data.files import Rows, read_chats
+from hf_cp_trainer.data.survey import Survey, Surveyor
+from hf_cp_trainer.model.loading import read_pretrained
+from hf_cp_trainer.tuning.options import DataOptions
+
+MOST_HELD_OUT = 64  # by default
+
+
+@dataclass(frozen=True)
+class Data:
+    rows: Rows
+    collator: ChatCollator
+    options: DataOptions
+
+    @classmethod
+    def read(cls, model: str, data: str, options: DataOptions) -> "Data":
+        if not options.check_media and (options.pack_length or options.long_rows == "drop"):
+            raise ValueError("Packing and dropping need every row's length. Leave `--no_check_media` out.")
+        limit = min(filter(None, (options.max_length, options.pack_length)), default=None)
+        if limit is None and options.long_rows != "error":
+            raise ValueError(f"`--long_rows {options.long_rows}` needs a limit. Give `--max_length`.")
+        rows = read_chats(
+            data, config=options.dataset_config, split=options.dataset_split, streamed_rows=options.streamed_rows,
+            media_dir=options.media_dir,
+        )  # fmt: skip
+        packing, truncate = options.packing or bool(options.pack_length), options.long_rows == "truncate"
+        return cls(
+            rows, ChatCollator(_processor(model, options), packing, options.video_frames, limit, truncate), options
+        )
+
+    def survey(self, rank: int = 0, ranks: int = 1) -> Survey:
+        """Check one rank's share of the rows, on its share of the node's cores."""
+        workers = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        surveyor = Surveyor(self.rows, self.collator, self.options.check_media, self.options.long_rows == "drop")
+        return surveyor.survey(range(len(self.rows))[rank::ranks], min(workers, 16), shows_progress=rank == 0)
+
+
+def held_out(survey: Survey, eval_rows: int | None) -> tuple[list[int], list[int]]:
+    """Return the rows to train on, and the last ones for evaluation."""
+    if not (kept := list(survey.lengths)):
+        raise ValueError("Every row is over the length limit. Raise `--max_length`.")
+    count = min(MOST_HELD_OUT, len(kept) // 10) if eval_rows is None else eval_rows
+    if count >= len(kept):
+        raise ValueError(f"There are {len(kept)} rows, so `--eval_rows` must be between 0 and {len(kept) - 1}.")
+    return kept[: len(kept) - count], kept[len(kept) - count :]
+
+
+def _processor(model: str, options: DataOptions) -> Any:
+    try:
+        settings: Any = options.processor_options or {}
+        settings = dict(json.loads(settings) if isinstance(settings, str) else settings)
+    except (ValueError, TypeError):
+        raise ValueError(f"`--processor_options` is {options.processor_options}. Give a JSON object.") from None
+    processor = read_pretrained(transformers.AutoProcessor, model, "tokenizer or processor", **settings)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        raise ValueError(f"{model} has no tokenizer. Give a chat model.")
+    if options.chat_template:
+        template = Path(options.chat_template).read_bytes()
+        text = template.decode(json.detect_encoding(template)).replace("\r\n", "\n")
+        processor.chat_template = tokenizer.chat_template = text
+    processor.chat_template = processor.chat_template or tokenizer.chat_template
+    return processor

@@ -1,0 +1,49 @@
+"""Loading the model of a run, and saving it with its adapters merged."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate.utils import parse_flag_from_env
+
+from hf_cp_trainer.model.loading import auto_class, lora_targets, read_pretrained
+from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.tuning.options import RunOptions
+
+
+def load_model(name: str, config: Any, options: RunOptions, args: transformers.TrainingArguments) -> Any:
+    is_sharded = args.world_size > 1 and parse_flag_from_env("ACCELERATE_USE_FSDP")
+    # Weights that learn need fp32, and FSDP2 makes that copy itself, shard by shard.
+    dtype = torch.bfloat16 if args.bf16 and (options.lora or is_sharded) else torch.float32
+    is_sent = is_sharded and args.process_index > 0 and not getattr(config, "quantization_config", None)
+    empty = {"device_map": "meta", "use_kernels": False} if is_sent else {}  # the first rank sends the weights
+    transformers.set_seed(args.seed)
+    model = read_pretrained(auto_class(config), name, "weights", dtype=dtype, **empty)
+    transformers.set_seed(args.seed)
+    return with_lora(model, options) if options.lora else model
+
+
+def with_lora(model: Any, options: RunOptions) -> Any:
+    import peft
+
+    targets: Any = options.lora_target_modules or lora_targets(model, ModelParts.of(model).decoder)
+    config = peft.LoraConfig(
+        r=options.lora_r,
+        lora_alpha=options.lora_alpha,
+        lora_dropout=options.lora_dropout,
+        target_modules="all-linear" if targets == ["all-linear"] else targets,
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
+    )
+    return peft.get_peft_model(model, config)
+
+
+def save_merged(name: str, config: Any, processor: Any, args: transformers.TrainingArguments) -> Path:
+    """From the saved adapter, on one process's CPU."""
+    import peft
+
+    base = auto_class(config).from_pretrained(name, dtype=torch.bfloat16 if args.bf16 else torch.float32)
+    merged = peft.PeftModel.from_pretrained(base, args.output_dir, torch_device="cpu").merge_and_unload()
+    merged.save_pretrained(folder := Path(args.output_dir, "merged"))
+    processor.save_pretrained(folder)
+    return folder
