@@ -126,6 +126,7 @@ def gathering_by(tensors: Callable[[Any], Any], objects: Callable[[Any], list]) 
         yield
 
 
-def silence_mesh_slicing() -> None:
-    """Accelerate slices its flattened axes from the root mesh. Torch warns of that, and a user can do nothing."""
+def silence_harmless_warnings() -> None:
+    """Accelerate slices flattened axes from the root mesh, and our backward opens its thread with a product."""
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
     warnings.filterwarnings("ignore", "Slicing a flattened dim from root mesh")

@@ -1,5 +1,6 @@
 """FlashAttention 4's inner functions. Its public ones cannot take the log-sum-exp of a larger softmax."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from inspect import signature
@@ -26,6 +27,7 @@ def has_flash4() -> bool:
     except Exception as error:  # it fails in many ways with another release of CUTLASS
         warn_once(f"FlashAttention 4 is installed, but cannot be used: {error!r}. Using torch's kernels.")
         return False
+    warnings.filterwarnings("ignore", "Argument aux_data")  # CUTLASS says so of each call
     return True
 
 

@@ -34,6 +34,8 @@ class Mesh:
         cls, device_mesh: DeviceMesh | None, device: torch.device, world_size: int, timeout: timedelta | None = None
     ) -> "Mesh":
         """Read the axes named `dp_replicate`, `dp_shard`, `cp` and `tp`. With no mesh, each rank is a replica."""
+        if device.type == "cuda" and device.index is None:  # as Accelerate gives it to a single process
+            device = torch.device("cuda", torch.cuda.current_device())
         alone = Group(device)
         world = Group.of(dist.group.WORLD, device) if world_size > 1 else alone
         names = set(device_mesh.mesh_dim_names or ()) if device_mesh else set()

@@ -21,7 +21,7 @@ from hf_cp_trainer.compat.accelerate import (
     gathering_by,
     modules_to_checkpoint,
     only_sharding,
-    silence_mesh_slicing,
+    silence_harmless_warnings,
     wrap_policy_forgotten,
 )
 from hf_cp_trainer.compat.python import patched
@@ -88,7 +88,7 @@ class ReplicaAccelerator(Accelerator):
             with fsdp_allowed_on_cpu(shards), groups_timing_out_after(timeout):
                 super().__init__(parallelism_config=parallelism_config, fsdp_plugin=plugin, **arguments)
 
-        silence_mesh_slicing()
+        silence_harmless_warnings()
         self.mesh = Mesh.of(self.torch_device_mesh, self.device, self.num_processes, timeout)
         if timeout is not None and self.mesh.world.size > 1 and self.device.type == "cpu":  # `Trainer` sets none there
             set_default_groups_timeout(timeout)

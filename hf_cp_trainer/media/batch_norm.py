@@ -20,21 +20,29 @@ def training_batch_norms(modules: Iterable[nn.Module]) -> list[Any]:
 
 
 @contextmanager
-def statistics_summed(norms: Iterable[nn.Module], cp: Group) -> Iterator[None]:
-    """As `SyncBatchNorm`, which runs only on GPUs. It must last through backward, which may recompute the layers."""
+def statistics_summed(norms: Iterable[nn.Module], cp: Group, working: list[bool]) -> Iterator[None]:
+    """As `SyncBatchNorm`, which runs only on GPUs, over the ranks that are `working`.
+
+    It must last through backward, which may recompute the layers.
+    """
     with ExitStack() as stack:
         for norm in norms:
-            stack.enter_context(patched(norm, "forward", partial(_normalize, norm, cp)))
+            stack.enter_context(patched(norm, "forward", partial(_normalize, norm, cp, working=working)))
         yield
 
 
-def _normalize(norm: Any, cp: Group, input: Tensor) -> Tensor:
-    x = input.float().movedim(1, -1)
+def can_sum_over(norms: Iterable[nn.Module], working: list[bool]) -> bool:
+    """Not if an earlier call of this step summed over other ranks: backward would recompute it with these."""
+    return all(getattr(norm.forward, "keywords", {}).get("working", working) == working for norm in norms)
+
+
+def _normalize(norm: Any, cp: Group, input: Tensor, working: list[bool]) -> Tensor:
+    x, weight = input.float().movedim(1, -1), float(working[cp.rank])
     rows = x.flatten(0, -2)
-    total = cp.sum(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
+    total = cp.sum(weight * torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
     count = total[-1].detach()
     mean = total[:-1] / count
-    variance = cp.sum((rows - mean).square().sum(0)) / count
+    variance = cp.sum(weight * (rows - mean).square().sum(0)) / count
     if norm.training and norm.running_mean is not None:
         norm.num_batches_tracked += 1
         rate = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum

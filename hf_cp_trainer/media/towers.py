@@ -1,7 +1,7 @@
 """Sharing the towers' work: each rank encodes a run of the media items, and holds only their features."""
 
 from collections.abc import Callable, Container, Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from itertools import pairwise
@@ -12,19 +12,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_cp_trainer.compat.python import defining_module, patched
+from hf_cp_trainer.compat.torch import tensor_version
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.distributed.on_host import uploaded
 from hf_cp_trainer.distributed.randomness import RankRandomness
 from hf_cp_trainer.errors import warn_once
-from hf_cp_trainer.media.batch_norm import SameLayerDrop, statistics_summed, training_batch_norms
-from hf_cp_trainer.media.division import candidates, media_argument, proven
+from hf_cp_trainer.media.batch_norm import SameLayerDrop, can_sum_over, statistics_summed, training_batch_norms
+from hf_cp_trainer.media.division import TRIED_ITEMS, candidates, media_argument, proven
 from hf_cp_trainer.media.lazy_rows import LazyRows, made_real
 from hf_cp_trainer.media.outputs import as_tensor, map_rows, tensors_of
 from hf_cp_trainer.media.routing import Encoded, RowTable
 from hf_cp_trainer.media.shares import balance, chunk_count, encode_run, masked_as_a_whole
 from hf_cp_trainer.model.families import Items
-from hf_cp_trainer.model.families.splitters import Arguments, Splitter
+from hf_cp_trainer.model.families.splitters import Arguments, Splitter, stacked
 from hf_cp_trainer.model.introspection import is_custom, is_library_code, named, parameters
 from hf_cp_trainer.model.parts import ModelParts
 
@@ -75,6 +76,15 @@ def _outermost_models(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Mo
             yield from _outermost_models(child, f"{path}.{name}")
 
 
+def projectors(parts: ModelParts) -> list[nn.Module]:
+    """The parts beside the towers, to which a model without a `get_*_features` method hands their output."""
+    return [x for x in parts.towers().values() if not any(isinstance(y, PreTrainedModel) for y in x.modules())]
+
+
+def _working(items: Items, ranks: int) -> list[bool]:
+    return [start < stop for start, stop in pairwise(balance(list(items.costs), ranks))]
+
+
 @dataclass
 class SharedTowers:
     """The towers of one model, for one call."""
@@ -89,10 +99,17 @@ class SharedTowers:
     hidden: Container[str]  # keyword arguments that are not meant for the towers
     _running: list[str] = field(default_factory=list)  # the kinds of the encoders that are being called
     _functions: dict[int, Callable[..., Any]] = field(default_factory=dict)
+    _made: list[tuple[Tensor, int, Tensor, Any]] = field(default_factory=list)  # by `_whole`: its version, and of what
 
-    def installed(self) -> AbstractContextManager:
+    @contextmanager
+    def installed(self) -> Iterator[None]:
         self._functions = {id(x): getattr(x.owner, x.name) for x in self.parts.find(encoders)}
-        return self._calling(lambda x: wraps(self._functions[id(x)])(partial(self._encode, x)))
+        with self._calling(lambda x: wraps(self._functions[id(x)])(partial(self._encode, x))), ExitStack() as stack:
+            stack.callback(self._made.clear)
+            for module in self.parts.find(projectors):
+                project = wraps(module.forward)(partial(self._project, module, module.forward))
+                stack.enter_context(patched(module, "forward", project))
+            yield
 
     @contextmanager
     def _calling(self, function_of: Callable[[Encoder], Callable[..., Any]]) -> Iterator[None]:
@@ -146,7 +163,7 @@ class SharedTowers:
         if split is None:
             return None, "no division of its input gives the same features, and no `register_family` names one"
         items = split(arguments)
-        if len(items.costs) < max(2, cp.size if training_batch_norms(modules) else 0):
+        if len(items.costs) < 2 or not can_sum_over(training_batch_norms(modules), _working(items, cp.size)):
             return None, ""
         if left := [key for key in own.keys() - items.take(0, 1).keys() if isinstance(own[key], Tensor)]:
             return None, f"its family does not say how `{left[0]}` splits"
@@ -175,7 +192,7 @@ class SharedTowers:
             run = range(cheapest := costs.index(min(costs)), cheapest + 1)
         in_one_call = norms or any(map(is_sharded, encoder.towers))
         chunks = 1 if in_one_call else chunk_count(items, arguments, run.start, run.stop)
-        self.step_exits.enter_context(statistics_summed(norms if cp.size > 1 else (), cp))
+        self.step_exits.enter_context(statistics_summed(norms if cp.size > 1 else (), cp, _working(items, cp.size)))
         drops_layers = norms and cp.size > 1 and any(vars(module).get("layerdrop") for module in modules)
         with SameLayerDrop() if drops_layers else nullcontext():
             with together(cp), self.randomness.own(self.parts.model.training):
@@ -202,7 +219,33 @@ class SharedTowers:
             whole: Tensor = LazyRows.of(self.table, source, (sum(counts), *x.shape[1:]), x.dtype)
         else:
             whole = torch.cat(cp.all_gather_rows(x[: counts[cp.rank]], counts))
-        return whole if isinstance(own, Tensor) else whole.split([size for rank in sizes for size in rank])
+        if not isinstance(own, Tensor):
+            return whole.split([size for rank in sizes for size in rank])
+        if whole.ndim == 3:
+            self._made.append((whole, tensor_version(whole), own, sizes))
+        return whole
+
+    def _project(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A projector that is given a shared tower's output, item by item, runs on this rank's items."""
+        made = [x for x in self._made if len(args) == 1 and not kwargs and x[0] is args[0]]
+        for whole, version, own, sizes in made:
+            if version == tensor_version(whole) and self._keeps_items_apart(module, forward, own):
+                self._made.clear()
+                with together(self.table.cp), self.randomness.own(self.parts.model.training):
+                    projected = forward(own)
+                return self._whole(projected, sizes)
+        return forward(*args, **kwargs)
+
+    def _keeps_items_apart(self, module: nn.Module, forward: Callable[..., Any], own: Tensor) -> bool:
+        modules, divisions = list(module.modules()), self.findings.divisions
+        if is_sharded(module) or training_batch_norms(modules) or any(map(is_custom, modules)):
+            return False
+        if id(module) not in divisions:
+            trial = torch.randn(TRIED_ITEMS, *own.shape[1:], generator=torch.Generator().manual_seed(0)).to(own)
+            found = proven(stacked("x"), lambda x: forward(x), {"x": trial}, "x", modules)
+            is_apart = found is not None and not found({"x": trial}).outputs
+            divisions[id(module)] = found if self.table.cp.all_true(is_apart) else None
+        return divisions[id(module)] is not None
 
     def _check_audio(self, output: Any) -> None:
         """Some models scatter audio features without counting them."""

@@ -4,7 +4,6 @@ import json
 import wave
 from pathlib import Path
 
-import av
 import numpy as np
 import PIL.Image
 import tiny
@@ -21,6 +20,8 @@ def write_rows(folder, *contents):
 
 
 def write_media(folder):
+    import av
+
     PIL.Image.new("RGB", (64, 64), "red").save(folder / "a.png")
     with av.open(folder / "a.mp4", "w") as file:
         stream = file.add_stream("mpeg4", rate=4)
