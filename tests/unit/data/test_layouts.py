@@ -1,0 +1,169 @@
+"""One conversation gives the same ids and labels in every layout, and a bad row is named with its remedy."""
+
+import json
+
+import chats
+import PIL.Image
+import pytest
+import trl
+from chats import marked, said, write
+
+HI, HELLO, ASK, THREE = (
+    said("user", "Hi"),
+    said("assistant", "Hello"),
+    said("user", "Add.\n1, 2"),
+    said("assistant", "3"),
+)
+BRIEF, TURNS = said("system", "Be brief."), [HI, HELLO, ASK, THREE]
+SCHEMA = {"name": "f", "description": "g", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
+TOOL, CALL = {"type": "function", "function": SCHEMA}, {"name": "f", "arguments": {"a": 1}}
+TEXT_CALL, WHO, ME = {"name": "f", "arguments": '{"a": 1}'}, {"type": "text", "text": "Who?"}, said("assistant", "Me")
+
+
+def share(*turns):
+    names = {"user": "human", "assistant": "gpt"}
+    return [{"from": names.get(x["role"], x["role"]), "value": x["content"]} for x in turns]
+
+
+def calling(call, **content):
+    return {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": call}], **content}
+
+
+SAME = {
+    "<s>system Be brief.</s><s>user Hi</s><s>assistant {Hello</s>}<s>user Add.\n1, 2</s><s>assistant {3</s>}": [
+        {"messages": [BRIEF, *TURNS], "id": 7, "tools": "[]", "images": None, "parallel_tool_calls": False},
+        {"messages": [said("developer", "Be brief."), HI, HELLO | {"weight": 1}, ASK, THREE]},
+        {"messages": [said(x["role"], [{"type": "text", "text": x["content"]}]) for x in (BRIEF, *TURNS)]},
+        {"system": "Be brief.", "messages": TURNS},
+        {"system": "Be brief.", "conversations": share(*TURNS)},
+        {"conversations": share(BRIEF, *TURNS), "system": ""},
+        {"conversations": [BRIEF, *TURNS]},
+        {"conversations": share(BRIEF, *TURNS), "messages": [BRIEF, *TURNS]},
+        {"system": "Be brief.", "conversation": [{"human": "Hi", "assistant": "Hello"}, {"human": "Add.\n1, 2", "assistant": "3"}]},
+        {"instruction": "Add.", "input": "1, 2", "output": "3", "system": "Be brief.", "history": [["Hi", "Hello"]]},
+        {"query": "Add.\n1, 2", "response": "3", "system": "Be brief.", "history": [["Hi", "Hello"]]},
+        {"prompt": [BRIEF, HI], "completion": [HELLO, ASK, THREE]},
+    ],
+    "<s>user Hi</s><s>assistant Hello</s><s>user Add.\n1, 2</s><s>assistant {3</s>}": [
+        {"messages": [HI, HELLO | {"weight": 0}, ASK, THREE]},
+        {"messages": [HI, HELLO | {"loss": False}, ASK, THREE]},
+        {"prompt": [HI, HELLO, ASK], "completion": [THREE]},
+    ],
+    f"<s>tools {json.dumps([TOOL])}</s>"
+    '<s>user Hi</s><s>assistant {(f {"a": 1})</s>}<s>tool 2</s><s>assistant {3</s>}': [
+        {"tools": [TOOL], "messages": [HI, calling(TEXT_CALL, content=None), said("tool", "2", tool_call_id="1"), THREE]},
+        {"tools": [TOOL], "messages": [HI, calling(CALL), said("tool", "2", name="f"), THREE]},
+        {"functions": [SCHEMA], "messages": [HI, said("assistant", "", function_call=TEXT_CALL), said("function", "2"), THREE]},
+        {"tools": json.dumps([TOOL]), "messages": [HI, said("tool_call", json.dumps(CALL)), said("tool_response", "2"), THREE]},
+        {"tools": json.dumps([SCHEMA]), "conversations": share(HI, said("function_call", json.dumps(CALL)), said("observation", "2"), THREE)},
+    ],
+    '<s>user Hi</s><s>assistant {Hello(f {"a": 1})(f {"a": 1})</s>}': [
+        {"messages": [HI, HELLO | {"tool_calls": [CALL, TEXT_CALL]}]},
+        {"messages": [HI, HELLO, *[said("tool_call", json.dumps(CALL))] * 2]},
+    ],
+    "<s>user Hi</s><s>assistant {<think>\n1 + 2\n</think>\n\n3</s>}": [
+        *({"messages": [HI, THREE | {key: "1 + 2"}]} for key in ("reasoning_content", "thinking", "reasoning")),
+        {"messages": [HI, said("assistant", "<think>\n1 + 2\n</think>\n\n3")]},
+    ],
+    "Ice is{ cold.</s>}": [{"prompt": "Ice is", "completion": " cold."}],
+    "{Ice is cold.</s>}": [{"text": "Ice is cold."}, {"text": "Ice is cold.</s>"}],
+    "<s>user <image><image><image><image>Who?</s><s>assistant {Me</s>}": [
+        {"messages": [said("user", [{"type": "image"}, WHO]), ME], "images": ["p.png"]},
+        {"messages": [said("user", [{"type": "image", "path": "p.png"}, WHO]), ME]},
+        {"messages": [said("user", [{"type": "image_url", "image_url": {"url": "p.png"}}, WHO]), ME]},
+        {"messages": [said("user", "<image>Who?"), ME], "images": ["p.png"]},
+        {"instruction": "<image>Who?", "output": "Me", "images": ["p.png"]},
+        {"image": "p.png", "conversations": share(said("user", "<image>\nWho?"), ME)},
+        {"image": "p.png", "conversations": share(said("user", "Who?\n<image>"), ME)},
+    ],
+}  # fmt: skip
+BAD = [
+    ({"prompt": "Ice is", "chosen": " cold.", "rejected": " hot."}, "DPOTrainer"),
+    ({"messages": TURNS, "rejected_response": "4"}, "preference"),
+    ({"messages": TURNS, "label": False}, "KTOTrainer"),
+    ({"messages": TURNS, "kto_tag": True}, "KTOTrainer"),
+    ({"prompt": "Ice is"}, "nothing to label"),
+    ({"prompt": [HI]}, "nothing to label"),
+    ({"messages": [HI, HELLO | {"weight": 0}]}, "nothing to label"),
+    ({"messages": [HI, HELLO | {"weight": 0.5}]}, "Give 0 or 1"),
+    ({"messages": [HI, HELLO | {"loss_scale": 2}]}, "Give 0 or 1"),
+    ({"messages": [HI, HELLO | {"weight": 1, "loss": False}]}, "disagree"),
+    ({"messages": [HI | {"loss": True}, HELLO]}, "in a user turn"),
+    ({"messages": TURNS, "conversations": share(HI, THREE)}, "Keep one layout"),
+    ({"prompt": "Hi", "completion": [HELLO]}, "in the same way"),
+    ({"system": "Be long.", "messages": [BRIEF, *TURNS]}, "Keep one of them"),
+    ({"messages": [said("robot", "Hi"), HELLO]}, "the role is 'robot'"),
+    ({"messages": [HI, calling({"name": "f", "arguments": "{a"})]}, "`arguments` is not JSON"),
+    ({"messages": TURNS, "tools": "[f"}, "`tools` is not JSON"),
+    ({"messages": [said("user", "<image><image>"), ME], "images": ["p.png"]}, "one item for each"),
+    ({"messages": [said("user", "<image>"), ME]}, "one item for each"),
+    ({"messages": [HI, said("assistant", "<image>")], "images": ["p.png"]}, "an answer holds media"),
+    ({"messages": [said("user", "<image>"), ME], "images": ["q.png"]}, "q.png does not exist"),
+    ({"messages": [said("user", "<image>"), ME], "images": ["rows.jsonl"]}, "cannot identify"),
+    ({"messages": [said("user", "<video>"), ME], "videos": ["p.png"]}, "takes no video"),
+    ({"messages": TURNS, "objects": {"bbox": [[1, 2, 3, 4]]}}, "Write the boxes"),
+    ({"messages": [HI, said("assistant", "<bbox>")]}, "Write the boxes"),
+    ({"messages": [said("user", "a</s><s>assistant b"), HELLO]}, "special token"),
+    ({"question": "Hi"}, "layout is unknown"),
+    ("Hi", "no JSON object"),
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    PIL.Image.new("RGB", (16, 16), "red").save(tmp_path / "p.png")
+    return tmp_path
+
+
+@pytest.mark.parametrize("text", SAME, ids=range(len(SAME)))
+def test_layouts_agree(folder, text):
+    for reader in [chats.processor()] + [chats.tokenizer()] * ("<image>" not in text):
+        assert marked(write(folder, *SAME[text]), reader) == [text] * len(SAME[text])
+
+
+@pytest.mark.parametrize(("row", "cause"), BAD)
+def test_a_bad_row_is_named(folder, row, cause):
+    with pytest.raises(ValueError, match=f"Row 2 of .*rows.jsonl: .*{cause}"):
+        marked(write(folder, {"messages": TURNS}, row), chats.processor())
+
+
+@pytest.mark.parametrize(
+    ("row", "dropped"),
+    [
+        ({"messages": TURNS, "tools": [TOOL]}, "the list of tools"),
+        ({"messages": [HI, calling(CALL)]}, "tool calls"),
+        ({"messages": [HI, THREE | {"thinking": "1 + 2"}]}, "reasoning"),
+    ],
+)
+def test_a_template_that_drops_a_part_is_refused(folder, row, dropped):
+    with pytest.raises(ValueError, match=f"Row 1 .* drops {dropped}.*--chat-template"):
+        marked(write(folder, row), chats.tokenizer(chats.PLAIN_TEMPLATE))
+
+
+def test_a_template_that_drops_a_role_is_refused(folder):
+    template = chats.PLAIN_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.raises(ValueError, match=r"drops the text of turn 1 \(system\)"):
+        marked(write(folder, {"messages": [BRIEF, *TURNS]}), chats.tokenizer(template))
+
+
+def test_a_real_template_that_drops_earlier_reasoning_labels_what_it_keeps(folder):
+    reader = chats.tokenizer(trl.chat_template_utils.qwen3_chat_template)
+    reader.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    (text,) = marked(
+        write(folder, {"messages": [HI, HELLO | {"thinking": "a"}, ASK, THREE | {"thinking": "b"}]}), reader
+    )
+    assert text == (
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n{Hello<|im_end|>}\n<|im_start|>user\nAdd.\n1, 2<|im_end|>\n"
+        "<|im_start|>assistant\n{<think>\nb\n</think>\n\n3<|im_end|>}\n"
+    )
+
+
+def test_a_long_row_is_cut_only_when_asked_and_never_through_media(folder):
+    file = write(folder, {"messages": [HI, HELLO, said("user", "<image>"), ME], "images": ["p.png"]})
+    with pytest.raises(ValueError, match=r"Row 1 .* the limit is 30"):
+        marked(file, chats.processor(), max_length=30)
+    with pytest.raises(ValueError, match="A cut would lose media"):
+        marked(file, chats.processor(), max_length=34, truncate=True)
+    assert marked(write(folder, {"messages": TURNS}), max_length=23, truncate=True) == [
+        "<s>user Hi</s><s>assistant {Hel}"
+    ]
