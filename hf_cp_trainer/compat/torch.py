@@ -19,7 +19,8 @@ from torch.utils.serialization import config as serialization_config
 
 from hf_cp_trainer.compat.python import patched
 
-tree_flatten, tree_leaves, tree_map_only = _pytree.tree_flatten, _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten, tree_leaves = _pytree.tree_flatten, _pytree.tree_leaves
+tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
 unflatten_state_dict = _nested_dict.unflatten_state_dict
@@ -231,3 +232,15 @@ def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> lis
 
 def saving_without_checksums() -> AbstractContextManager:
     return serialization_config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined]
+
+
+def random_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+@contextmanager
+def replayed(state: Tensor, device: torch.device) -> Iterator[None]:
+    """Draw again what was drawn after `random_state`."""
+    with rng_forked(device):
+        (torch if device.type == "cpu" else torch.get_device_module(device)).set_rng_state(state)
+        yield

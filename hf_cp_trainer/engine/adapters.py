@@ -22,13 +22,16 @@ from hf_cp_trainer.engine.fsdp.usable import (
     unsharded_for_peft,
 )
 from hf_cp_trainer.engine.head import head_recorded
+from hf_cp_trainer.layers.attention.band import bands, biases_as_bands
 from hf_cp_trainer.layers.attention.interface import attention_across_ranks
 from hf_cp_trainer.layers.fast.experts import experts_in_few_passes, stacked_experts
 from hf_cp_trainer.layers.fast.lora import lora_in_one_pass, lora_linears
 from hf_cp_trainer.layers.fast.pointwise import fusing_norms_and_rope
+from hf_cp_trainer.layers.halo import modules_with_halos, reaches
 from hf_cp_trainer.layers.mlp import chunked_mlps, mlps
 from hf_cp_trainer.layers.recurrent import exchanging, scan_functions
 from hf_cp_trainer.layers.rope import long_ropes, whole_sequence_rope
+from hf_cp_trainer.layers.sparse import is_sparse, sparse_attention
 from hf_cp_trainer.loss.logits.functions import gathering_for_functions
 from hf_cp_trainer.loss.scale import COUNT
 from hf_cp_trainer.media.kernels import (
@@ -153,7 +156,25 @@ STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
         "recurrent",
         "Gives convolutions a halo, and scans the whole row for some of the heads",
         lambda model: exchanging(model.parts),
-        lambda model: scan_functions(model.parts),
+        lambda model: model.parts.find(scan_functions),
+    ),
+    Adapter(
+        "halos",
+        "Gives modules that look a few tokens back those tokens",
+        lambda model: modules_with_halos(model.parts),
+        lambda model: model.parts.find(reaches),
+    ),
+    Adapter(
+        "sparse_attention",
+        "Runs indexers on blocks of queries, and attends only to the keys that they choose",
+        lambda model: sparse_attention(model.parts),
+        lambda model: model.parts.find(is_sparse),
+    ),
+    Adapter(
+        "position_bias",
+        "Forms a position bias only for the band of keys that has one",
+        lambda model: biases_as_bands(model.parts),
+        lambda model: model.parts.find(bands),
     ),
     Adapter(
         "long_rope",

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import tree_leaves
-from hf_cp_trainer.engine.shards import token_axis
+from hf_cp_trainer.engine.cross_attention import check_not_packed
+from hf_cp_trainer.engine.shards import WHOLE_KEYS, token_axis
 from hf_cp_trainer.engine.step import Job, Step
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.model.introspection import is_custom, parameters
@@ -56,7 +57,8 @@ def check_decoder_call(
         raise UnsupportedError(f"With `layerdrop`, the ranks would skip different layers of {name}. Set it to 0.")
     if inputs.get("output_attentions") or getattr(parts.config, "output_attentions", False):
         raise UnsupportedError("Context parallelism never forms the attention weights. Turn `output_attentions` off.")
-    read = parameters(forward).keys() - {"deepstack_visual_embeds", "logits_to_keep"}
+    check_not_packed(inputs, documents)
+    read = parameters(forward).keys() - {"deepstack_visual_embeds", *WHOLE_KEYS}
     for key in filter(read.__contains__, inputs):
         if any(isinstance(x, Tensor) and token_axis(key, x, documents) is None for x in tree_leaves(inputs[key])):
             raise UnsupportedError(

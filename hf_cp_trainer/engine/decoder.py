@@ -16,6 +16,7 @@ from hf_cp_trainer.compat.transformers import without_offload
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.adapters import DECODER_ADAPTERS, applied
 from hf_cp_trainer.engine.checks import check_decoder_call, without_empty_cache
+from hf_cp_trainer.engine.cross_attention import with_same_layers
 from hf_cp_trainer.engine.shards import settled, shard_inputs, unshard_output, whole_positions, with_defaults
 from hf_cp_trainer.engine.step import Findings
 from hf_cp_trainer.errors import UnsupportedError, announce
@@ -99,7 +100,7 @@ def run_decoder(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> An
     layout = Zigzag(rows, length, job.mesh.cp.size, job.mesh.cp.rank)
     plan = step.memory.plan(parts, layout.rows * layout.local, call.entry.rendezvous.meet)
 
-    inputs = settled(inputs)
+    inputs = with_same_layers(forward, settled(inputs), documents, parts, job)
     with _probed(model, forward) as positions_skip_padding:
         positions = whole_positions(inputs.get("position_ids"), documents, positions_skip_padding, job.mesh.device)
         inputs = with_defaults(forward, inputs, documents, positions)

@@ -8,21 +8,26 @@ import torch
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import gradient_hooks, tree_leaves, tree_map_only
+from hf_cp_trainer.engine.cross_attention import MEDIA_MASKS
 from hf_cp_trainer.engine.step import Step
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.media.lazy_rows import LazyRows
 from hf_cp_trainer.model.introspection import accepts, is_library_code, parameters
-from hf_cp_trainer.sequence.batch import FILLS, Inputs
+from hf_cp_trainer.sequence.batch import FILLS, MEDIA_STATES, Inputs
 from hf_cp_trainer.sequence.documents import Documents
 from hf_cp_trainer.sequence.zigzag import Zigzag
 from hf_cp_trainer.tensors import upload
+
+WHOLE_KEYS = ("logits_to_keep", MEDIA_STATES)  # that every rank gets as they are
 
 
 def token_axis(name: str, x: Tensor, documents: Documents) -> int | None:
     if name == "position_ids":
         return x.ndim - 1
-    return 1 if x.shape[:2] == documents.real.shape and name != "logits_to_keep" else None
+    if name in MEDIA_MASKS:
+        return 2 if x.ndim == 4 else None
+    return 1 if x.shape[:2] == documents.real.shape and name not in WHOLE_KEYS else None
 
 
 def with_defaults(forward: Callable[..., Any], inputs: Inputs, documents: Documents, positions: Tensor) -> Inputs:

@@ -7,11 +7,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from hf_cp_trainer.compat.torch import tensor_version
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.sequence.documents import Documents
+from hf_cp_trainer.sequence.pieces import Pieces
 from hf_cp_trainer.sequence.zigzag import Zigzag
 
 T = TypeVar("T")
@@ -62,6 +65,10 @@ class ShardContext:
             self._cache[key] = make()
         return self._cache[key]
 
+    @property
+    def pieces(self) -> Pieces:
+        return self.once("pieces", lambda: Pieces(self.layout, self.documents))
+
     def gather(self, x: Tensor) -> Tensor:
         """`[rows, local, ...]` to `[rows, length, ...]`."""
         return self.layout.unshard(self.cp.all_gather(x))
@@ -104,5 +111,24 @@ def active_context() -> ShardContext | None:
     return _ACTIVE.get()[0]
 
 
-def active_checkpoint() -> Checkpoint | None:
-    return _ACTIVE.get()[1]
+def kept_through_checkpoint(compute: Callable[[], tuple[Tensor, T]], keeps: Callable[[int], bool]) -> tuple[Tensor, T]:
+    """Return `compute()`, outside autograd. A recomputation reuses it, if `keeps` allowed the tensor's bytes."""
+    checkpoint = _ACTIVE.get()[1]
+    kept = checkpoint.kept.popleft() if checkpoint and checkpoint.recomputing and checkpoint.kept else None
+    x, rest = kept[1] if kept and tensor_version(kept[1][0]) == kept[0] else compute()
+    if checkpoint and not checkpoint.recomputing:
+        checkpoint.kept.append((tensor_version(x), (x, rest)) if keeps(x.nbytes) else None)
+    return x.detach(), rest  # not a view, so that the model may change it in place
+
+
+def in_shard(before: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that calls `replacement(context, original, ...)` in a sharded decoder, else `before`."""
+    original = getattr(before, "original", before)  # another model of the step may have wrapped it already
+
+    @torch.compiler.disable
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        context = active_context()
+        return replacement(context, original, *args, **kwargs) if context else before(*args, **kwargs)
+
+    wrapped.original = original  # type: ignore[attr-defined]
+    return wrapped

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import rng_forked
+from hf_cp_trainer.compat.torch import random_state, replayed
 from hf_cp_trainer.layers.chunks import ChunkGradients
 from hf_cp_trainer.model.introspection import parameters, trainable
 from hf_cp_trainer.model.parts import ModelParts
@@ -88,15 +88,14 @@ class _Chunks(torch.autograd.Function):
         kind = x.device.type
         ctx.run, ctx.spans, ctx.saver, ctx.parameters = forward, spans(x.shape[1], size), saver, parameters
         ctx.autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        ctx.random = torch.get_rng_state() if kind == "cpu" else torch.get_device_module(kind).get_rng_state(x.device)
+        ctx.random = random_state(x.device)
         return torch.cat([forward(x[:, span]) for span in ctx.spans], 1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         (x,) = ctx.saver.saved_tensors
         gradients, kind = ChunkGradients(x, ctx.parameters, len(ctx.spans)), x.device.type
-        with rng_forked(x.device):
-            (torch if kind == "cpu" else torch.get_device_module(kind)).set_rng_state(ctx.random)
+        with replayed(ctx.random, x.device):
             for span in ctx.spans:
                 chunk = x[:, span].detach().requires_grad_()
                 with torch.enable_grad(), torch.autocast(kind, *ctx.autocast):

@@ -27,7 +27,8 @@ from hf_cp_trainer.model.parts import ModelParts
 
 EXACT_LAYER_KINDS = frozenset({
     "full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv", "hybrid", "hybrid_sliding",
-    "attention", "mamba", "moe", "mlp",
+    "attention", "mamba", "moe", "mlp", "recurrent", "reference_sliding_attention", "indexed_attention",
+    "compressed_sparse_attention", "heavily_compressed_attention",
 })  # fmt: skip
 PROBE_ROWS, PROBE_TOKENS, PADDING, POISONED = 3, 7, 2, 3
 SHUFFLE = [4, 0, 6, 2, 5, 1, 3]

@@ -13,6 +13,7 @@ from hf_cp_trainer.sequence.documents import PACKING_KEYS, Documents, read_docum
 IGNORE = -100
 OWN_KEYS = ("loss_mask", "padding_mask", *PACKING_KEYS)  # read here, and not shown to transformers' models
 LABEL_KEYS = ("labels", "shift_labels", "loss_mask")
+MEDIA_STATES = "cross_attention_states"  # media that the decoder attends to, and that are no tokens of the row
 # What our own padding holds. Every other key repeats its row's last token, which is always a valid value.
 FILLS = {"labels": IGNORE, "shift_labels": IGNORE, "attention_mask": 0, "loss_mask": 0, "padding_mask": True}
 

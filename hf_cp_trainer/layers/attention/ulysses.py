@@ -15,6 +15,7 @@ from hf_cp_trainer.layers.attention.kernels.choice import Problem
 from hf_cp_trainer.layers.attention.kernels.lse import merge_into
 from hf_cp_trainer.layers.attention.ring import ring_backward, ring_forward
 from hf_cp_trainer.layers.attention.schedule import Schedule
+from hf_cp_trainer.layers.context import kept_through_checkpoint
 from hf_cp_trainer.layers.heads import HeadSplit, head_groups
 from hf_cp_trainer.tensors import copy_into, dense
 
@@ -52,6 +53,11 @@ class Ulysses:
             return [out]
 
         return self._on_heads(attend, [q, k, v], [q.shape[1]])[0], states
+
+    def lse(self, states: list[Any]) -> Tensor:
+        """Bring the log-sum-exp home, as `[this rank's tokens, heads]`."""
+        (arrived,) = self._start_to_tokens([torch.cat([lse for lse, _ in states]).T[..., None]])()
+        return self.split.collect(arrived, self.split.heads)[..., 0]
 
     def backward(self, dout: Tensor, saved: Sequence[Tensor], sinks: Tensor | None, states: list[Any]) -> list[Any]:
         """Return the gradients of q, k, v and the `sinks` if those learn, given q, k, v and the output as `saved`."""
@@ -114,6 +120,43 @@ class Ulysses:
             return lambda: [self.schedule.put_back(x)[None] for x in parts]
         wait, shapes = self.schedule.start_to_ranks(_pack(parts)), [x.shape[-2:] for x in parts]
         return lambda: _unpack(wait(), shapes)
+
+
+def attend_across_ranks(
+    schedule: Schedule,
+    scores: Scores,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None = None,
+    as_part: bool = False,
+) -> Any:
+    """Return the output. `as_part` adds its log-sum-exp, for merging with attention to other keys."""
+    return _Attention.apply(Ulysses(schedule, scores, q, k, v), not scores.dropout, as_part, q, k, v, sinks)
+
+
+class _Attention(torch.autograd.Function):
+    """Saves only this rank's own tokens, so recomputing a layer whose output was kept needs no communication."""
+
+    @staticmethod
+    def forward(ctx: Any, exchange: Ulysses, keepable: bool, as_part: bool, *tensors: Any) -> Any:
+        budget = exchange.schedule.context.budget
+        out, ctx.states = kept_through_checkpoint(
+            lambda: exchange.forward(*tensors), lambda size: keepable and budget.spend(size)
+        )
+        ctx.exchange = exchange
+        ctx.save_for_backward(*tensors, out)
+        return (out, exchange.lse(ctx.states)) if as_part else out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        (q, k, v, sinks, out), dout = ctx.saved_tensors, grads[0]
+        if len(grads) > 1:  # kernels subtract dout . out from each weight's gradient, where the log-sum-exp's is added
+            wide = dout.to(grads[1].dtype)
+            out = (out - wide * (grads[1] / wide.square().sum(-1).clamp(min=1e-36))[..., None]).to(out.dtype)
+        learning_sinks = sinks if sinks is not None and ctx.needs_input_grad[-1] else None
+        with torch.autocast(dout.device.type, enabled=False):
+            return None, None, None, *ctx.exchange.backward(dout, [q, k, v, out], learning_sinks, ctx.states)
 
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:

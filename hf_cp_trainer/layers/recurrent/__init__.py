@@ -7,20 +7,19 @@ the copies in the decoder's files are wrapped. A layer that mixes tokens in any 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import in_backward
 from hf_cp_trainer.errors import UnsupportedError
-from hf_cp_trainer.layers.context import ShardContext, active_context
-from hf_cp_trainer.layers.recurrent.convolution import convolve
+from hf_cp_trainer.layers.context import ShardContext, in_shard
+from hf_cp_trainer.layers.recurrent.convolution import convolve, convolve_as_module, is_causal_convolution
+from hf_cp_trainer.layers.recurrent.lightning import is_lightning_attention, lightning_attention
 from hf_cp_trainer.layers.recurrent.scan import SCANS, run_scan
 from hf_cp_trainer.model.introspection import is_running
-from hf_cp_trainer.model.parts import ModelParts, decoder_files
+from hf_cp_trainer.model.parts import ModelParts, decoder_files, layer_modules
 
 
 def _declined(context: ShardContext, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -35,27 +34,33 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def scan_functions(parts: ModelParts) -> list[tuple[ModuleType, str]]:
-    """The functions to wrap, each as its modeling file and its name."""
-    return [(file, name) for file in parts.find(decoder_files) for name in REPLACEMENTS if vars(file).get(name)]
+MODULES: dict[Callable[[nn.Module], bool], Callable[..., Any]] = {  # whose `forward` calls no such function
+    is_causal_convolution: convolve_as_module,
+    is_lightning_attention: lightning_attention,
+}
+
+
+def scan_functions(parts: ModelParts) -> list[tuple[Any, str, Callable[..., Any]]]:
+    """What to wrap: a modeling file or a module, the name of its function, and the replacement."""
+    files, modules = parts.find(decoder_files), parts.find(layer_modules)
+    names = {file: vars(file) for file in files} | {module: vars(type(module)) for module in modules}
+    functions = [(owner, name, new) for owner in names for name, new in REPLACEMENTS.items() if names[owner].get(name)]
+    return functions + [
+        (x, "forward", partial(new, x)) for x in modules for is_one, new in MODULES.items() if is_one(x)
+    ]
 
 
 @contextmanager
 def exchanging(parts: ModelParts) -> Iterator[None]:
     """Make the decoder's convolutions and scans communicate. Calls by any other model or thread pass through."""
     with ExitStack() as stack:
-        for file, name in scan_functions(parts):
-            stack.enter_context(patched(file, name, _wrap(vars(file)[name], REPLACEMENTS[name], parts.decoder)))
+        for owner, name, replacement in parts.find(scan_functions):
+            stack.enter_context(patched(owner, name, _wrap(getattr(owner, name), replacement, parts.decoder)))
         yield
 
 
 def _wrap(before: Callable[..., Any], replacement: Callable[..., Any], decoder: nn.Module) -> Callable[..., Any]:
-    original = getattr(before, "original", before)  # another model of the step may have wrapped it already
-
-    @torch.compiler.disable
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if context := active_context():
-            return replacement(context, original, *args, **kwargs)
+    def outside(*args: Any, **kwargs: Any) -> Any:
         if in_backward() and is_running(decoder.modules()):
             raise UnsupportedError(
                 "A recurrent layer is recomputed by a checkpoint that context parallelism does not know. Use "
@@ -63,5 +68,5 @@ def _wrap(before: Callable[..., Any], replacement: Callable[..., Any], decoder: 
             )
         return before(*args, **kwargs)
 
-    wrapped.original = original  # type: ignore[attr-defined]
-    return wrapped
+    outside.original = getattr(before, "original", before)  # type: ignore[attr-defined]
+    return in_shard(outside, replacement)

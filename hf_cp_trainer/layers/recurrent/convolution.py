@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from hf_cp_trainer.compat.python import defining_module
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.fast.fusion import fused
+from hf_cp_trainer.layers.halo import chunks_of, halo_of
 from hf_cp_trainer.tensors import upload
 
 
@@ -37,11 +38,22 @@ def convolve(
     if reach == 0 or (layout.size == 1 and not context.documents.packed and not context.fuses):
         return stock(x)
     context.kernels["convolutions"].add("fused" if context.fuses else "PyTorch")
-    sources, offsets = context.once(("convolution", reach), lambda: _halos(context, reach))
-    chunks = x.transpose(1, 2).unflatten(1, (-1, layout.chunk)).flatten(0, 1)  # [chunks, tokens, channels]
-    halo = context.cp.all_gather(chunks[:, -reach:]).flatten(0, 2)[sources]
+    chunks, offsets = chunks_of(context, x.transpose(1, 2)), context.once("offsets", lambda: _offsets(context))
+    halo = halo_of(context, chunks, reach)
     out = fused(context, _convolve, chunks, halo, offsets, weight, bias, function, dilation)
     return out.view(layout.rows, layout.local, -1).transpose(1, 2)
+
+
+def is_causal_convolution(module: nn.Module) -> bool:
+    """Whether it is depthwise, and padded so that its first outputs are causal. Its caller drops the others."""
+    if type(module) is not nn.Conv1d or module.groups != module.in_channels or module.groups != module.out_channels:
+        return False
+    is_plain = module.stride == module.dilation == (1,) and module.padding_mode == "zeros"
+    return is_plain and module.padding == (module.kernel_size[0] - 1,) != (0,)
+
+
+def convolve_as_module(module: nn.Conv1d, context: ShardContext, original: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return convolve(context, lambda x, **_: original(x)[..., : x.shape[-1]], x, module.weight[:, 0], module.bias)
 
 
 def _convolve(
@@ -65,14 +77,7 @@ def _check(stock: Callable[..., Tensor], ours: Callable[..., Tensor], x: Tensor,
         raise UnsupportedError(f"The model's `causal_conv1d_fn` is not a plain causal convolution. {USE_TRAINER}")
 
 
-def _halos(context: ShardContext, reach: int) -> tuple[Tensor, Tensor]:
-    """Return the places of this rank's halos among all chunks' last tokens, and its tokens' offsets in documents."""
-    layout, device = context.layout, context.cp.device
-    tails = layout.addresses.view(-1, layout.chunk)[:, -reach:].flatten()
-    among_tails = torch.zeros(layout.rows * layout.padded, dtype=torch.long).scatter_(
-        0, tails, torch.arange(len(tails))
-    )
-    starts = layout.addresses[layout.rank].view(-1, layout.chunk)[:, :1]
+def _offsets(context: ShardContext) -> Tensor:
+    layout = context.layout
     offsets = layout.columns[layout.rank] - layout.shard(context.documents.first)
-    sources = among_tails[(starts + torch.arange(-reach, 0)).clamp(min=0)]
-    return upload(sources, device), upload(offsets.view(-1, layout.chunk), device)
+    return upload(offsets.view(-1, layout.chunk), context.cp.device)

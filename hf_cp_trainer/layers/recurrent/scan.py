@@ -28,7 +28,7 @@ class Scan:
     tokens_last: bool = False  # the token axis is the last, not the second
     returns_state: bool = False
     boundaries: str | None = None  # the argument through which the fused kernel restarts at documents
-    package: str = "mamba_ssm"  # whose kernel transformers runs, if it is installed
+    package: str | None = "mamba_ssm"  # whose kernel transformers runs, if it is installed
     ours: Callable[..., Tensor] | None = None  # for a GPU that lacks the package
 
 
@@ -47,6 +47,10 @@ SCANS = {
     ),
     "torch_chunk_gated_delta_rule": _DELTA_RULE,
     "chunk_kimi_delta_attention": _DELTA_RULE,
+    "_rnn_scan": Scan(
+        ("hidden_states", "recurrent_gate", "reset"), "hidden_states", ("hidden_states", "recurrent_gate"),
+        shared=("reset",), returns_state=True, package=None,
+    ),
 }  # fmt: skip
 _INSTALL = {"fla": "pip install 'hf-cp-trainer[fast]'", "mamba_ssm": "pip install --no-build-isolation mamba-ssm"}
 _RESTARTS: dict[tuple[Any, str], bool] = {}  # whether a function, on a kind of device, can scan all documents at once
@@ -55,9 +59,8 @@ _RESTARTS: dict[tuple[Any, str], bool] = {}  # whether a function, on a kind of 
 def run_scan(scan: Scan, context: ShardContext, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(scan.positional, args, strict=False)) | kwargs
     known = (*scan.per_token, *scan.per_head, *scan.shared)
-    unknown = [
-        k for k, v in given.items() if isinstance(v, Tensor) and k not in (*known, *context.passed_keys, "position_ids")
-    ]
+    unused = (*context.passed_keys, "position_ids", "input_ids")
+    unknown = [name for name, x in given.items() if isinstance(x, Tensor) and name not in (*known, *unused)]
     if unknown or len(args) > len(scan.positional):
         raise UnsupportedError(
             f"A recurrent layer gives its scan {unknown or 'more arguments'}, which context parallelism cannot split "
@@ -95,7 +98,7 @@ def _fastest(scan: Scan, context: ShardContext, original: Callable[..., Any], gi
         context.kernels["scans"].add("fused products")
         return scan.ours
     context.kernels["scans"].add("PyTorch")
-    if context.fuses:
+    if context.fuses and scan.package:
         warn_once(
             f"The recurrent layers run transformers' slow PyTorch scan. For a fused one: {_INSTALL[scan.package]}"
         )
@@ -136,11 +139,11 @@ def _split(
         return run(parts, **_boundaries(scan, context, sizes))
 
     key = (function, cp.device.type)
-    if context.documents.packed and key not in _RESTARTS:
-        _RESTARTS[key] = scan.boundaries is not None and _restarts(scan, lines, sizes[0], fused)
+    if context.documents.packed and scan.boundaries and key not in _RESTARTS:
+        _RESTARTS[key] = _restarts(scan, lines, sizes[0], fused)
     if not context.documents.packed:
         out = run({name: x[0].unflatten(0, (layout.rows, -1)) for name, x in lines.items()})
-    elif _RESTARTS[key]:
+    elif _RESTARTS.get(key):
         out = fused(lines)
     else:
         documents = zip(*(x.split(sizes, 1) for x in lines.values()), strict=True)

@@ -34,6 +34,26 @@ def _llama4_temperature(attention: Any, numbers: Tensor) -> Tensor | None:
     return torch.log1p(torch.floor((numbers.float() + 1) / attention.floor_scale)) * attention.attn_scale + 1
 
 
+def _inkling_temperature(attention: Any, numbers: Tensor) -> Tensor | None:
+    config = attention.config
+    if attention.is_sliding or config.log_scaling_n_floor is None:
+        return None
+    return ((numbers.float() + 1) / config.log_scaling_n_floor).clamp(min=1).log() * config.log_scaling_alpha + 1
+
+
+def _zaya_halo(module: Any) -> int:
+    """Its projection has two convolutions in a row, and shifts half of the values by one token."""
+    return max(1, module.conv_kernel_size) if hasattr(module, "conv_qk_grouped") else 0
+
+
+def _ngram_halo(module: Any) -> int:
+    return module.context_len if hasattr(module, "ngram_embedding") else 0
+
+
+def _dynamic_convolution_halo(module: Any) -> int:
+    return module.conv_kernel_size - 1 if hasattr(module, "static_weight") else 0
+
+
 _QWEN = {
     IMAGE: packed_frames("pixel_values", "image_grid_thw"),
     VIDEO: packed_frames("pixel_values_videos", "video_grid_thw"),
@@ -53,7 +73,7 @@ _GEMMA4 = {
 _KIMI = {IMAGE: packed("pixel_values", "image_grid_thw"), VIDEO: packed("pixel_values_videos", "video_grid_thw")}
 
 for _names, _family in {
-    "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe": Family(towers=_QWEN),
+    "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe qwen4 qwen4_moe qwen4_exp": Family(towers=_QWEN),
     "qwen2_5_omni_thinker": Family(towers=_QWEN | {AUDIO: _OMNI_AUDIO}),
     "llava gemma3 internvl": Family(towers={IMAGE: stacked("pixel_values", "image_sizes")}),
     "llava_onevision": Family(towers={IMAGE: any_resolution}),
@@ -66,6 +86,10 @@ for _names, _family in {
     ),
     "phi4_multimodal": Family(embed=_phi4_embed),
     "llama4_text": Family(query_scale=_llama4_temperature),
+    "inkling_text": Family(query_scale=_inkling_temperature),
+    "inkling2_text inkling2_loop_text": Family(halo=_dynamic_convolution_halo),
+    "qwen4_moe_text qwen4_exp_text": Family(halo=_ngram_halo),
+    "zaya": Family(halo=_zaya_halo),
     "qwen2_audio": Family(inline_loss=True),
 }.items():
     for _name in _names.split():

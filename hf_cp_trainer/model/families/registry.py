@@ -37,12 +37,15 @@ class Family:
             attention module and token numbers, returns the scale that it applies to each, or `None`.
         inline_loss: The model's `forward` spells out next-token cross-entropy over the tokens that are not padding,
             instead of calling `loss_function`. The chunked loss then takes its place.
+        halo: For modules that look a few tokens back, and take and return `[rows, tokens, ...]`. Given each module of
+            the layers, returns how many earlier tokens it reads, or 0 if it is no such module.
     """
 
     towers: Mapping[str, Callable[[Mapping[str, Any]], Items]] = field(default_factory=dict)
     embed: Callable[[nn.Module, Mapping[str, Any]], Mapping[str, Any]] | None = None
     query_scale: Callable[[nn.Module, Tensor], Tensor | None] | None = None
     inline_loss: bool = False
+    halo: Callable[[nn.Module], int] | None = None
 
 
 _FAMILIES: dict[str, Family] = {}

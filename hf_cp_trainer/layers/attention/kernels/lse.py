@@ -1,5 +1,8 @@
 """Merging attention over two sets of keys by their log-sum-exp."""
 
+from collections.abc import Sequence
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -16,3 +19,13 @@ def merge_into(out: Tensor, lse: Tensor, other: Tensor | None, other_lse: Tensor
     else:
         torch.addcmul(out * share, other, other_share, out=out)  # in fp32, rounded once
     lse.copy_(total)
+
+
+def merged(parts: Sequence[tuple[Tensor, Tensor]], sink: Tensor | None) -> Tensor:
+    """The same with autograd, for outputs whose log-sum-exp is `[tokens, heads]`, and a sink that broadcasts to it."""
+    outs, lses = zip(*parts, strict=True)
+    if len(outs) == 1 and sink is None:
+        return outs[0]
+    sinks = [] if sink is None else [sink.float().expand_as(lses[0])]
+    shares = torch.stack([*lses, *sinks]).softmax(0)[..., None].to(outs[0].dtype)
+    return reduce(torch.add, (out * share for out, share in zip(outs, shares, strict=False)))

@@ -1,0 +1,62 @@
+"""Sparse attention: an indexer chooses each query's keys from the whole row, and attention reads only those.
+
+A rank keeps its own queries, and gathers the keys, which are narrow. `indexer` runs the model's own indexer on blocks
+of queries, `attention` attends to its choice, `latent` keeps MLA's keys narrow, and `compressed` adds DeepSeek-V4's
+pooled keys.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.layers.context import ShardContext, in_shard
+from hf_cp_trainer.layers.sparse.attention import Chosen
+from hf_cp_trainer.layers.sparse.compressed import run_compressor, run_with_compressed_keys
+from hf_cp_trainer.layers.sparse.indexer import run_indexer
+from hf_cp_trainer.layers.sparse.keys import POOLERS, pool
+from hf_cp_trainer.layers.sparse.latent import left_latent
+from hf_cp_trainer.model.parts import ModelParts, decoder_files, layer_modules
+
+DENSE_MASK = "build_attention_mask_from_topk"
+
+
+def indexers(parts: ModelParts) -> list[nn.Module]:
+    return [module.indexer for module in _owners(parts, "indexer")]
+
+
+def is_sparse(parts: ModelParts) -> bool:
+    return bool(indexers(parts) or _owners(parts, "compressor"))
+
+
+def _owners(parts: ModelParts, child: str) -> list[Any]:
+    return [module for module in parts.find(layer_modules) if child in dict(module.named_children())]
+
+
+def _replacements(parts: ModelParts) -> list[tuple[Any, str, Callable[..., Any]]]:
+    """A modeling file or a module, the name of its function, and what is called with that function instead."""
+    found: list[tuple[Any, str, Callable[..., Any]]] = [
+        (x, "forward", partial(run_indexer, x)) for x in indexers(parts)
+    ]
+    for attention in _owners(parts, "compressor"):
+        found += [(attention, "forward", run_with_compressed_keys)]
+        found += [(attention.compressor, "forward", partial(run_compressor, attention.compressor))]
+    found += [(x, "expand_kv", partial(left_latent, x)) for x in parts.find(layer_modules) if hasattr(x, "expand_kv")]
+    functions = {DENSE_MASK: _chosen} | {name: partial(pool, outputs) for name, outputs in POOLERS.items()}
+    files = parts.find(decoder_files)
+    return found + [(file, name, new) for file in files for name, new in functions.items() if name in vars(file)]
+
+
+@contextmanager
+def sparse_attention(parts: ModelParts) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner, name, replacement in parts.find(_replacements):
+            stack.enter_context(patched(owner, name, in_shard(getattr(owner, name), replacement)))
+        yield
+
+
+def _chosen(context: ShardContext, _: Any, config: Any, topk_indices: Tensor, *args: Any, **kwargs: Any) -> Chosen:
+    return Chosen(topk_indices)

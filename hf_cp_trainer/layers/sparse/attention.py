@@ -1,0 +1,67 @@
+"""Attention to the keys that an indexer chose."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_cp_trainer.layers.attention.kernels.base import Scores
+from hf_cp_trainer.layers.attention.tiles import Operands, Part, Seen, Tiles, tile_size
+from hf_cp_trainer.layers.context import ShardContext
+from hf_cp_trainer.tensors import upload
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """What the model passes to attention in place of a length x length mask."""
+
+    indices: Tensor  # [rows, local tokens, chosen], or with key heads second; from each document's start, or -1
+    block: int = 1  # the consecutive keys that an index stands for
+
+
+def attend_to_tokens(context: ShardContext, chosen: Chosen, scores: Scores, x: Operands) -> Part:
+    """`x` holds this rank's tokens."""
+    pieces, device = context.pieces, context.cp.device
+
+    def whole(table: Tensor) -> Tensor:
+        return context.gather(table.unflatten(0, (context.layout.rows, -1))).flatten(0, 1)
+
+    def on_device() -> list[Tensor]:
+        return [
+            upload(y, device)
+            for y in (pieces.firsts[pieces.documents], pieces.places, context.documents.real.flatten())
+        ]
+
+    firsts, places, real = context.once("chosen tokens", on_device)
+    x = x._replace(k=whole(x.k), v=None if x.v is None else whole(x.v))
+    return attend_to_rows(
+        context, chosen, scores, x, firsts, lambda span, rows: real[rows] & (rows <= places[span, None, None])
+    )
+
+
+def attend_to_rows(
+    context: ShardContext,
+    chosen: Chosen,
+    scores: Scores,
+    x: Operands,
+    firsts: Tensor,
+    allows: Callable[[slice, Tensor], Tensor] | None = None,
+) -> Part:
+    """`x` holds a table of all the keys, in which each query's document begins at its entry of `firsts`."""
+    indices = chosen.indices[:, :, None] if chosen.indices.ndim == 3 else chosen.indices.transpose(1, 2)
+    indices, device = indices.flatten(0, 1), context.cp.device
+    count = indices.shape[-1] * chosen.block
+    unused = torch.arange(count, device=device) % len(
+        x.k
+    )  # apart, so that their zero gradients do not queue at one row
+
+    def seen(span: slice) -> Seen:
+        offsets = (indices[span, ..., None] * chosen.block + torch.arange(chosen.block, device=device)).flatten(2)
+        rows = offsets + firsts[span, None, None]
+        visible = (offsets >= 0) & (rows < len(x.k))
+        rows = rows.where(visible, unused)
+        return Seen(rows, visible & allows(span, rows) if allows else visible)
+
+    width = sum(table[0].numel() for table in (x.k, x.v) if table is not None) + x.q.shape[1]
+    return Tiles(context, scores, tile_size(device, count * width), seen).attend(x)

@@ -1,0 +1,123 @@
+"""Running a model's own indexer on a block of queries at a time, as if their document were being generated alone."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.masking_utils import build_selection_mask
+
+from hf_cp_trainer.compat.torch import rng_forked, tree_map_only
+from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.layers.attention.tiles import tile_size
+from hf_cp_trainer.layers.context import ShardContext, kept_through_checkpoint
+from hf_cp_trainer.layers.sparse.keys import KeyCache, counts, keys_of, whole_rows
+from hf_cp_trainer.model.introspection import named
+from hf_cp_trainer.sequence.batch import Inputs
+from hf_cp_trainer.sequence.pieces import Piece
+
+Shown = Callable[[Piece], Inputs]  # the arguments through which a block sees the keys before its end
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """A mask over groups of keys that an indexer hands to later layers. It is held as indices, for each block."""
+
+    blocks: list[tuple[Tensor, int] | None]
+
+    @staticmethod
+    def listed(mask: Tensor | None) -> tuple[Tensor, int] | None:
+        if mask is None:
+            return None
+        is_chosen, indices = mask.byte().topk(int(mask.sum(-1).max()))
+        return indices.int().masked_fill(is_chosen == 0, -1), mask.shape[-1]
+
+    def mask(self, block: int) -> Tensor | None:
+        listed = self.blocks[block]
+        return listed and build_selection_mask(*listed)  # type: ignore[return-value]
+
+
+def index_heads(indexer: nn.Module) -> int:
+    return max((x for name, x in vars(indexer).items() if name.endswith("heads") and type(x) is int), default=64)
+
+
+def run_indexer(
+    module: nn.Module, context: ShardContext, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Return `[rows, ..., local tokens, chosen]` indices that count from each document's start, or -1.
+
+    No gradient reaches an indexer. A recomputed layer reuses the choice, so the indexer must leave the generator alone.
+    """
+    with torch.no_grad(), rng_forked(context.cp.device):
+        choose = partial(_choose, module, context, forward, named(forward, args, kwargs) or {})
+        indices, others = kept_through_checkpoint(choose, lambda _: True)
+    return (indices, *others) if others else indices
+
+
+def _choose(
+    module: nn.Module, context: ShardContext, forward: Callable[..., Any], given: Inputs
+) -> tuple[Tensor, list]:
+    layout, chosen, handed_on = context.layout, None, []
+    shown = _as_arguments(context, given) if "key_states" in given else _as_cache(module, context, forward, given)
+    for number, block in enumerate(_blocks(context, index_heads(module))):
+        own = tree_map_only(Tensor, partial(_of_block, context, block), given)
+        own |= {key: x.mask(number) for key, x in given.items() if isinstance(x, Candidates)}
+        own |= shown(block) | {"attention_mask": counts(context, block.document, block.offset + block.size)}
+        result = forward(**own)
+        indices, *others = [result] if isinstance(result, Tensor) else result
+        handed_on.append(list(map(Candidates.listed, others)))
+        if chosen is None:
+            chosen = indices.new_empty(layout.rows, *indices.shape[1:-2], layout.local, 0, dtype=torch.int32)
+        if (more := indices.shape[-1] - chosen.shape[-1]) > 0:  # early blocks have fewer keys to choose from
+            chosen = F.pad(chosen, (0, more), value=-1)
+        chosen[block.row, ..., block.local, : indices.shape[-1]] = indices[0]
+    assert chosen is not None
+    return chosen, [Candidates(list(blocks)) if any(blocks) else None for blocks in zip(*handed_on, strict=True)]
+
+
+def _blocks(context: ShardContext, heads: int) -> Iterator[Piece]:
+    """Cover this rank's tokens, without the layout's padding. A rank that holds nothing else gets one idle block."""
+    is_idle = True
+    for piece in context.pieces.own:
+        tokens = min(piece.size, context.pieces.sizes[piece.document] - piece.offset)
+        size = tile_size(context.cp.device, heads * (piece.offset + tokens) // 2)
+        for start in range(0, tokens, size):
+            is_idle = False
+            yield piece.part(start, min(start + size, tokens))
+    if is_idle:
+        yield Piece(0, 0, slice(0, 1), 0)
+
+
+def _of_block(context: ShardContext, block: Piece, x: Tensor) -> Tensor:
+    if x.ndim < 2 or x.shape[1] != context.layout.local:
+        return x
+    return x.expand(context.layout.rows, *x.shape[1:])[block.row, None, block.local]
+
+
+def _as_cache(module: nn.Module, context: ShardContext, forward: Callable[..., Any], given: Inputs) -> Shown:
+    keys, sizes = keys_of(module, context, forward, given)
+    documents = keys[None].split(sizes, 1)
+
+    def shown(block: Piece) -> Inputs:
+        count = -(-(block.offset + block.size) * sizes[block.document] // context.pieces.sizes[block.document])
+        return {"cache": KeyCache(documents[block.document][:, :count])}
+
+    return shown
+
+
+def _as_arguments(context: ShardContext, given: Inputs) -> Shown:
+    """For an indexer that is given attention's own `[rows, heads, tokens, dim]` queries and keys, as Kolibri's is."""
+    real, starts = context.documents.real, context.documents.starts
+    if (real[:, :-1] & ~real[:, 1:] & ~starts[:, 1:]).any():
+        raise UnsupportedError(
+            "This model's indexer takes all padding to lie on the left, and chooses the wrong keys even on one process "
+            "if it does not. Set the tokenizer's `padding_side` to 'left', or pack the rows without padding."
+        )
+    documents = whole_rows(context, given["key_states"].transpose(1, 2)).split(context.pieces.sizes)
+    return lambda block: {
+        "query_states": given["query_states"][block.row, None, :, block.local],
+        "key_states": documents[block.document][None, : block.offset + block.size].transpose(1, 2),
+    }
