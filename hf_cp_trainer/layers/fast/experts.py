@@ -41,11 +41,18 @@ def _experts(stock: Callable[..., Tensor], module: Any, *args: Any, **kwargs: An
     if context is None or context.probing or kwargs or not _is_plain(module):
         return stock(module, *args, **kwargs)
     context.kernels["experts"].add("grouped products")
-    size = context.config.mlp_chunk_tokens
+    size, parameters = context.config.mlp_chunk_tokens, _parameters(module)
     if len(args[0]) <= size:
-        return _run(context, module, *args)
+        return _run(context, module, *args, *parameters)
     chunks = zip(*(x.split(size) for x in args), strict=True)
-    return torch.cat([checkpoint(_run, context, module, *chunk, use_reentrant=False) for chunk in chunks])
+    return torch.cat([checkpoint(_run, context, module, *chunk, *parameters, use_reentrant=False) for chunk in chunks])
+
+
+def _parameters(module: Any) -> list[Any]:
+    """Read during the module's call: PEFT adds an adapter to the weights only then, not when a chunk is recomputed."""
+    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in names]
+    return [*(getattr(module, name) for name in names), *biases]
 
 
 def _is_plain(module: Any) -> bool:
@@ -56,23 +63,22 @@ def _is_plain(module: Any) -> bool:
     return is_local and not (module.has_post_expert_norm or has_weights_in_activation)
 
 
-def _run(context: ShardContext, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+def _run(context: ShardContext, module: Any, x: Tensor, chosen: Tensor, weights: Tensor, *parameters: Any) -> Tensor:
     """`x` is `[tokens, hidden]`. The `chosen` experts and their `weights` are `[tokens, top k]`."""
-    up = "gate_up_proj" if module.has_gate else "up_proj"
+    up, down, up_bias, down_bias = parameters
     experts, order = chosen.flatten().sort(stable=True)  # a row for each choice, by expert
     ends = torch.searchsorted(experts, torch.arange(module.num_experts, device=x.device), right=True, out_int32=True)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device)).view_as(chosen)
     tokens, add = order // chosen.shape[1], compiled(_sum_rows) if context.fuses else _sum_rows
 
     rows = _Gather.apply(x, _take_rows, tokens, add, places)
-    rows = grouped_linear(rows, getattr(module, up), ends, is_transposed=module.is_transposed)
-    bias = getattr(module, f"{up}_bias") if module.has_bias else None
-    rows = fused(context, _activate, rows, weights.flatten().gather(0, order), bias, experts, module)
-    rows = grouped_linear(rows, module.down_proj, ends, is_transposed=module.is_transposed)
+    rows = grouped_linear(rows, up, ends, is_transposed=module.is_transposed)
+    rows = fused(context, _activate, rows, weights.flatten().gather(0, order), up_bias, experts, module)
+    rows = grouped_linear(rows, down, ends, is_transposed=module.is_transposed)
     out = _Gather.apply(rows, add, places, _take_rows, tokens)
-    if module.has_bias:
+    if down_bias is not None:
         shares = weights.new_zeros(len(x), module.num_experts).scatter_add(1, chosen, weights)
-        out = torch.addmm(out, shares.to(out.dtype), module.down_proj_bias.to(out.dtype))
+        out = torch.addmm(out, shares.to(out.dtype), down_bias.to(out.dtype))
     return out.to(x.dtype)
 
 

@@ -61,6 +61,16 @@ def test_a_hook_on_a_layer_that_lora_passes_by_still_runs():
     check(build, [text(61)])
 
 
+@on_ranks(2)
+def test_lora_on_stacked_experts_that_run_in_chunks():
+    def build(attention):
+        stacked = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        return with_lora(FAMILIES["qwen3_moe"].build(attention), target_modules=[], target_parameters=stacked)
+
+    for args in ({}, CHECKPOINTING["transformers"]):
+        check(build, [text(61)], args=args, options={"mlp_chunk_tokens": 12})
+
+
 @pytest.mark.parametrize(("name", "cp"), [("gpt_oss", 2), ("llama", 3)])
 @on_ranks()
 def test_stages_of_heads_that_take_turns(name, cp):
