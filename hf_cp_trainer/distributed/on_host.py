@@ -1,6 +1,7 @@
 """Media that stay in host memory until a tower reads them, so that a rank uploads only the items that it encodes."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,42 +15,76 @@ MEDIA_WORDS = ("pixel", "features", "input_values")
 _aten = torch.ops.aten
 
 
+@dataclass(eq=False)
+class _Storage:
+    """What a tensor and its views share."""
+
+    values: Tensor  # flat. They may have another type, and are cast as they are uploaded.
+    is_private: bool = False  # neither the collator's tensor nor a cast reads them, so they can be written
+
+
 class OnHost(Tensor):
     """To all code it is a tensor on the device. Views and casts leave it on the host, and anything else uploads it."""
 
-    host: Tensor  # it may have another type, and is cast as it is uploaded
+    _storage: _Storage
     __torch_function__ = no_torch_function
 
     @classmethod
     def of(cls, host: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> "OnHost":
-        self = hollow_tensor(
-            cls, host.shape, dtype or host.dtype, device, strides=host.stride(), storage_offset=host.storage_offset()
-        )
-        self.host = host
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(host.shape, host.stride(), strict=True))
+        storage = _Storage(host.as_strided([extent if host.numel() else 0], [1]))
+        return cls._new(storage, host, device, dtype or host.dtype)
+
+    @classmethod
+    def _new(cls, storage: _Storage, view: Tensor, device: torch.device, dtype: torch.dtype) -> "OnHost":
+        offset = view.storage_offset() - storage.values.storage_offset()
+        self = hollow_tensor(cls, view.shape, dtype, device, strides=view.stride(), storage_offset=offset)
+        self._storage = storage
         return self
+
+    @property
+    def host(self) -> Tensor:
+        values = self._storage.values
+        return values.as_strided(self.shape, self.stride(), values.storage_offset() + self.storage_offset())
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         self, kwargs = args[0] if args else None, kwargs or {}
+        if torch.Tag.inplace_view in func.tags:  # such as `squeeze_`, which changes only the shape
+            return super().__torch_dispatch__(func, types, args, kwargs)
         if written := [x for x in written_arguments(func, args, kwargs) if isinstance(x, cls)]:
             for x in written:
-                x.host = x.host.to(x.dtype)
+                x._make_private()
             on_host, options = tree_map_only(Tensor, _host_value, (args, kwargs))
             func(*on_host, **options)
             return written[0]
-        if isinstance(self, cls):
-            if func is _aten._to_copy.default:
-                return self._copy(kwargs.get("device", self.device), kwargs.get("dtype") or self.dtype)
-            if func.is_view or func in (_aten.index.Tensor, _aten._unsafe_view.default):
-                result = func(self.host, *tree_map_only(Tensor, _host_value, args[1:]), **kwargs)
-                return tree_map_only(Tensor, lambda x: cls.of(x, self.device, self.dtype), result)
-            if func is _aten.any.dim:  # how padding images are found
-                return func(self.host, *args[1:], **kwargs).to(self.device)
+        if isinstance(self, cls) and (result := self._on_host(func, args[1:], kwargs)) is not NotImplemented:
+            return result
         args, kwargs = tree_map_only(cls, lambda x: upload(x.host, x.device).to(x.dtype), (args, kwargs))
         return func(*args, **kwargs)
 
+    def _on_host(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The result of an operation that needs no upload, or else `NotImplemented`."""
+        if func is _aten._to_copy.default:
+            return self._copy(kwargs.get("device", self.device), kwargs.get("dtype") or self.dtype)
+        if func is _aten.any.dim:  # how padding images are found
+            return func(self.host, *args, **kwargs).to(self.device)
+        if func is _aten.index.Tensor:
+            return OnHost.of(func(self.host, *tree_map_only(Tensor, _host_value, args)), self.device, self.dtype)
+        if func is _aten.view.dtype or not (func.is_view or func is _aten._unsafe_view.default):
+            return NotImplemented
+        if (result := func.decompose(self, *args, **kwargs)) is not NotImplemented:  # `to`, under inference mode
+            return result
+        views = func(self.host, *args, **kwargs)
+        return tree_map_only(Tensor, lambda x: self._new(self._storage, x, self.device, self.dtype), views)
+
+    def _make_private(self) -> None:
+        storage = self._storage
+        storage.values, storage.is_private = storage.values.to(self.dtype, copy=not storage.is_private), True
+
     def _copy(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         if device.type == self.device.type and dtype != self.host.dtype and dtype.is_floating_point:
+            self._storage.is_private = False
             return OnHost.of(self.host, self.device, dtype)
         return self.host.to(self.dtype).to(device, dtype, copy=True)
 

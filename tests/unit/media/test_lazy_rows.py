@@ -1,5 +1,6 @@
 from functools import partial
 
+import pytest
 import torch
 from harness import draws
 
@@ -53,3 +54,27 @@ def test_media_on_the_host_act_as_a_tensor():
     got, want = use(lazy), use(pixels)
     torch.testing.assert_close(got[:4], want[:4])
     assert got[4] == want[4] and type(lazy.half()[1:].flatten(0, 1)) is OnHost
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "y = x.to(torch.bfloat16); y[:, 0] -= 1",
+        "y = x.double(); x *= 2",
+        "x += 1; y = x.double(); x[1] = 0",
+        "y = x.transpose(0, 2).reshape(4, 6); x[2].zero_()",
+        "y = x[1:2]; y.squeeze_(0); y.t_(); y[0] = 5",
+        "y = x.view(torch.int32)",
+    ],
+)
+def test_a_change_in_place_reaches_views_and_neither_casts_nor_the_data_set(code, mode):
+    stored, results = torch.randn(4, 2, 4), []
+    before = stored.clone()
+    with mode():
+        for x in (OnHost.of(stored[1:], CPU), before[1:].clone()):
+            names = {"x": x}
+            exec(code, globals(), names)
+            results.append([names[name].clone() for name in "xy"])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert stored.equal(before)
