@@ -1,6 +1,6 @@
 """BatchNorm in a tower whose items lie on several ranks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -27,7 +27,7 @@ def statistics_summed(norms: Iterable[nn.Module], cp: Group, working: list[bool]
     """
     with ExitStack() as stack:
         for norm in norms:
-            stack.enter_context(patched(norm, "forward", partial(_normalize, norm, cp, working=working)))
+            stack.enter_context(patched(norm, "forward", partial(_normalize, norm, norm.forward, cp, working=working)))
         yield
 
 
@@ -36,7 +36,9 @@ def can_sum_over(norms: Iterable[nn.Module], working: list[bool]) -> bool:
     return all(getattr(norm.forward, "keywords", {}).get("working", working) == working for norm in norms)
 
 
-def _normalize(norm: Any, cp: Group, input: Tensor, working: list[bool]) -> Tensor:
+def _normalize(norm: Any, stock: Callable[[Tensor], Tensor], cp: Group, input: Tensor, working: list[bool]) -> Tensor:
+    if not training_batch_norms([norm]):  # a later call of the step, in evaluation mode
+        return stock(input)
     x, weight = input.float().movedim(1, -1), float(working[cp.rank])
     rows = x.flatten(0, -2)
     total = cp.sum(weight * torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))

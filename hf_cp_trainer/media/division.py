@@ -1,8 +1,11 @@
 """Finding how a tower's inputs divide into items, and proving on the model that the items do not affect each other."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from hf_cp_trainer.compat.torch import forward_hooks, hooks_filtered, rng_forked
 from hf_cp_trainer.distributed.on_host import uploaded
 from hf_cp_trainer.errors import is_shareable
 from hf_cp_trainer.media.outputs import as_tensor, joined, map_rows, tensors_of
+from hf_cp_trainer.model.families import Items
 from hf_cp_trainer.model.families.splitters import (
     Arguments,
     Splitter,
@@ -22,10 +26,27 @@ from hf_cp_trainer.model.families.splitters import (
     stacked,
     stacked_frames,
 )
-from hf_cp_trainer.model.introspection import is_library_code
+from hf_cp_trainer.model.introspection import LIBRARIES, is_custom, is_library_code
 
 TRIED_ITEMS = 3
 OPTIONAL_FIELDS = ("last_hidden_state", "hidden_states", "attentions")  # beside a `pooler_output`, no model reads them
+_KNOWN_PACKAGES = frozenset({*LIBRARIES, *sys.stdlib_module_names, "hf_cp_trainer"})
+
+
+def has_users_code(modules: Iterable[nn.Module]) -> bool:
+    """Whether one is of the user's class, or was assigned a `forward` of theirs."""
+    return any(is_custom(x) or ("forward" in vars(x) and runs_users_code(x.forward)) for x in modules)
+
+
+def runs_users_code(function: Any) -> bool:
+    """It looks through wrappers, both the user's around a library's function and ours around the user's."""
+    if isinstance(function, partial):
+        inner = [function.func, *(x for x in function.args if inspect.isroutine(x) or isinstance(x, partial))]
+        return any(map(runs_users_code, inner))
+    package = getattr(function, "__globals__", {}).get("__name__", "").split(".")[0]
+    return package not in _KNOWN_PACKAGES or (
+        hasattr(function, "__wrapped__") and runs_users_code(function.__wrapped__)
+    )
 
 
 def media_argument(own: Arguments) -> str | None:
@@ -58,16 +79,36 @@ def candidates(own: Arguments) -> Iterator[Splitter]:
     yield stacked(media, *with_length(len(x)))
 
 
+def trials(items: Items, own: Arguments) -> dict[str, range]:
+    """The items to try: the first few, and two that differ, since equal ones hide padding to the longest."""
+    count, media = len(items.costs), media_argument(own)
+    differs = torch.tensor(list(items.costs)).diff() != 0
+    for name, x in own.items():
+        if name != media and isinstance(x, Tensor) and x.ndim and len(x) == count:
+            differs |= (x[1:] != x[:-1]).reshape(count - 1, -1).any(1).cpu()
+    found = {"first": range(min(TRIED_ITEMS, count))}
+    if differs.any():
+        start = int(differs.nonzero()[0])
+        found["unequal"] = range(start, start + 2)
+    return found
+
+
 def proven(
-    split: Splitter, encode: Callable[..., Any], arguments: Arguments, media: str, modules: Iterable[nn.Module]
+    split: Splitter,
+    encode: Callable[..., Any],
+    arguments: Arguments,
+    media: str,
+    modules: Iterable[nn.Module],
+    tried: range = range(TRIED_ITEMS),
 ) -> Splitter | None:
-    """Return the splitter, with the output's fields, if a few items give apart what they give together.
+    """Return the splitter, with the output's fields, if the `tried` items give apart what they give together.
 
     A NaN in the first item must not reach the others either, even through weights that are still zero.
     """
-    items = split(arguments)
-    count = min(TRIED_ITEMS, len(items.costs))
-    every, first, rest = (uploaded(items.take(*span)) for span in ((0, count), (0, 1), (1, count)))
+    items, start, stop = split(arguments), tried.start, tried.stop
+    every, first, rest = (
+        uploaded(items.take(*span)) for span in ((start, stop), (start, start + 1), (start + 1, stop))
+    )
     poisoned = every[media].clone(memory_format=torch.contiguous_format)
     poisoned.view(-1)[: first[media].numel()] = torch.nan
     with ExitStack() as stack, torch.no_grad(), rng_forked(poisoned.device):

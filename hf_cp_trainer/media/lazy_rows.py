@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_cp_trainer.compat.torch import hollow_tensor, plain_tensor_functions, tree_leaves, tree_map_only
+from hf_cp_trainer.compat.torch import hollow_tensor, plain_tensor_functions, tensor_version, tree_leaves, tree_map_only
 from hf_cp_trainer.media.routing import ZERO, Replicated, RowTable, Source
 
 _DESCRIBE = frozenset({
@@ -123,6 +123,13 @@ def made_real(values: Any, operation: str) -> Any:
     if not any(isinstance(x, LazyRows) for x in tree_leaves(values)):
         return values
     return tree_map_only(LazyRows, lambda x: x.gathered(operation), values)
+
+
+def version_of(x: Tensor) -> int | None:
+    """A counter that changes in place advance, if there is one. Asking torch for it would gather lazy rows."""
+    if isinstance(x, LazyRows):
+        return version_of(x.numbers) if x.is_lazy else None
+    return None if x.is_inference() else tensor_version(x)
 
 
 def _by_rows(name: str, func: Any, some: LazyRows, args: tuple, kwargs: dict[str, Any]) -> Any:

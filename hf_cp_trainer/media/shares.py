@@ -35,10 +35,17 @@ def balance(costs: Sequence[int], ranks: int) -> list[int]:
     return [*edges, len(costs)]
 
 
-def chunk_count(items: Items, arguments: Mapping[str, Any], start: int, stop: int) -> int:
-    values = sum(x.numel() for x in arguments.values() if isinstance(x, Tensor) and x.is_floating_point())
-    share = values * sum(items.costs[start:stop]) // max(1, sum(items.costs))
-    return max(1, min(stop - start, -(-share // CHUNK_VALUES)))
+def media_values(arguments: Mapping[str, Any]) -> int:
+    return sum(x.numel() for x in arguments.values() if isinstance(x, Tensor) and x.is_floating_point())
+
+
+def fits_one_chunk(arguments: Mapping[str, Any]) -> bool:
+    return media_values(arguments) <= CHUNK_VALUES
+
+
+def chunk_count(items: Items, arguments: Mapping[str, Any], run: range) -> int:
+    share = media_values(arguments) * sum(items.costs[run.start : run.stop]) // max(1, sum(items.costs))
+    return max(1, min(len(run), -(-share // CHUNK_VALUES)))
 
 
 def encode_run(

@@ -12,24 +12,33 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_cp_trainer.compat.python import defining_module, patched
-from hf_cp_trainer.compat.torch import tensor_version
-from hf_cp_trainer.distributed.agreement import together
+from hf_cp_trainer.distributed.agreement import Rendezvous
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.distributed.on_host import uploaded
 from hf_cp_trainer.distributed.randomness import RankRandomness
 from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.media.batch_norm import SameLayerDrop, can_sum_over, statistics_summed, training_batch_norms
-from hf_cp_trainer.media.division import TRIED_ITEMS, candidates, media_argument, proven
-from hf_cp_trainer.media.lazy_rows import LazyRows, made_real
+from hf_cp_trainer.media.division import (
+    TRIED_ITEMS,
+    candidates,
+    has_users_code,
+    media_argument,
+    proven,
+    runs_users_code,
+    trials,
+)
+from hf_cp_trainer.media.lazy_rows import LazyRows, made_real, version_of
 from hf_cp_trainer.media.outputs import as_tensor, map_rows, tensors_of
 from hf_cp_trainer.media.routing import Encoded, RowTable
-from hf_cp_trainer.media.shares import balance, chunk_count, encode_run, masked_as_a_whole
+from hf_cp_trainer.media.shares import balance, chunk_count, encode_run, fits_one_chunk, masked_as_a_whole
 from hf_cp_trainer.model.families import Items
 from hf_cp_trainer.model.families.splitters import Arguments, Splitter, stacked
-from hf_cp_trainer.model.introspection import is_custom, is_library_code, named, parameters
+from hf_cp_trainer.model.introspection import has_custom_hooks, named, parameters
 from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.probe import changing_hooks
 
 METHODS = ("get_image_features", "get_video_features", "get_audio_features")
+USERS_CODE = "a part of it is your own code, and no `register_family` of yours says that its items stay apart"
 
 
 @dataclass
@@ -38,6 +47,9 @@ class TowerFindings:
 
     divisions: dict[Hashable, Splitter | None] = field(default_factory=dict)  # proven, or found wanting
     shared: set[str] = field(default_factory=set)  # the kinds of media whose work the ranks have shared
+    changed_by_hooks: set[int] = field(
+        default_factory=set
+    )  # ids of the encoders and projectors that the user's hooks alter
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,19 @@ class Encoder:
 
     def modules(self) -> list[nn.Module]:
         return [module for tower in self.towers for module in tower.modules()]
+
+
+@dataclass(frozen=True)
+class _Assembled:
+    """A shared tower's output `[items, tokens, width]`, and what it was put together from."""
+
+    whole: Tensor
+    version: int | None
+    own: Tensor
+    sizes: tuple[list[int], ...]
+
+    def is_still(self, x: Any) -> bool:
+        return x is self.whole and self.version is not None and self.version == version_of(x)
 
 
 def encoders(parts: ModelParts) -> list[Encoder]:
@@ -99,13 +124,13 @@ class SharedTowers:
     hidden: Container[str]  # keyword arguments that are not meant for the towers
     _running: list[str] = field(default_factory=list)  # the kinds of the encoders that are being called
     _functions: dict[int, Callable[..., Any]] = field(default_factory=dict)
-    _made: list[tuple[Tensor, int, Tensor, Any]] = field(default_factory=list)  # by `_whole`: its version, and of what
+    _assembled: list[_Assembled] = field(default_factory=list)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         self._functions = {id(x): getattr(x.owner, x.name) for x in self.parts.find(encoders)}
         with self._calling(lambda x: wraps(self._functions[id(x)])(partial(self._encode, x))), ExitStack() as stack:
-            stack.callback(self._made.clear)
+            stack.callback(self._assembled.clear)
             for module in self.parts.find(projectors):
                 project = wraps(module.forward)(partial(self._project, module, module.forward))
                 stack.enter_context(patched(module, "forward", project))
@@ -128,19 +153,31 @@ class SharedTowers:
             items, reason = self._items(encoder, function, arguments) if arguments else (None, "")
             if arguments and items:
                 output = self._share(encoder, function, arguments, items)
-                self.findings.shared.add(kind)
+                if output is None:
+                    reason = USERS_CODE
+                else:
+                    self.findings.shared.add(kind)
         if output is None:
             with patched(self, "_running", [*self._running, kind]):
                 args, kwargs = uploaded((args, kwargs)) if encoder.name == "forward" else (args, kwargs)
                 output = function(*args, **kwargs)
         if reason and not self._running and kind not in self.findings.shared and self.table.cp.size > 1:
             warn_once(
-                f"The {kind} tower of {type(self.parts.outer).__name__} runs whole on every rank, because {reason}. "
+                f"The {kind} tower of {self._name} runs whole on every rank, because {reason}. "
                 "That is exact, but it saves no time or memory there."
             )
         if encoder.name == "get_audio_features" and encoder.name in self.parts.family.towers:
             self._check_audio(output)
         return output
+
+    @property
+    def _name(self) -> str:
+        return type(self.parts.outer).__name__.removeprefix("FSDP")
+
+    def _is_vouched_for(self, encoder: Encoder) -> bool:
+        """Whether the user has registered its division, and so answers for their own code in it."""
+        split = self.parts.family.towers.get(encoder.name)
+        return split is not None and not defining_module(split).startswith("hf_cp_trainer.")
 
     def _items(self, encoder: Encoder, function: Callable, arguments: Arguments) -> tuple[Items | None, str]:
         """Return the items to share, or else the reason why the tower must run whole, if it needs one."""
@@ -148,15 +185,13 @@ class SharedTowers:
         own = {
             key: x for key, x in arguments.items() if key in parameters(function) or key.startswith(f"{encoder.kind}_")
         }
-        is_ours = split is None or defining_module(split).startswith("hf_cp_trainer.")
-        if is_ours and (
-            any(map(is_custom, modules)) or not is_library_code(getattr(type(encoder.owner), encoder.name))
+        if not self._is_vouched_for(encoder) and (
+            id(encoder) in self.findings.changed_by_hooks
+            or has_users_code(modules)
+            or runs_users_code(self._functions[id(encoder)])
         ):
-            return (
-                None,
-                "a part of it is your own code, and no `register_family` of yours says that its items stay apart",
-            )
-        if cp.size == 1 and chunk_count(Items([1, 1], lambda *_: {}), own, 0, 2) == 1:
+            return None, USERS_CODE
+        if cp.size == 1 and fits_one_chunk(own):
             return None, ""
         if split is None and not any(map(is_sharded, encoder.towers)):  # a trial would call its units unequally often
             split = self._division(encoder, function, arguments, own)
@@ -170,34 +205,42 @@ class SharedTowers:
         return items, ""
 
     def _division(self, encoder: Encoder, function: Callable, arguments: Arguments, own: Arguments) -> Splitter | None:
-        media, divisions = media_argument(own), self.findings.divisions
-        for split in candidates(own) if media else ():
+        """Return the finest division that passes its trials. Each kind of trial runs once for a layout."""
+        media, divisions, found = media_argument(own), self.findings.divisions, None
+        if media is None:
+            return None
+        options = repr({key: x for key, x in own.items() if isinstance(x, bool | int | str)})
+        for split in candidates(own):
             items = split(arguments)
             if len(items.costs) < 2:
                 continue
-            options = repr({key: x for key, x in own.items() if isinstance(x, bool | int | str)})
-            key = id(encoder), split.__qualname__, *items.take(0, 1), options
-            if key not in divisions:
-                found = proven(split, function, arguments, media, encoder.modules())  # type: ignore[arg-type]
-                divisions[key] = found if self.table.cp.all_true(found is not None) else None
-            if divisions[key]:
-                return divisions[key]
-        return None
+            layout = id(encoder), split.__qualname__, *items.take(0, 1), options
+            for trial, tried in trials(items, own).items():
+                if (layout, trial) not in divisions:
+                    found = proven(split, function, arguments, media, encoder.modules(), tried)
+                    divisions[layout, trial] = found if self.table.cp.all_true(found is not None) else None
+                if (found := divisions[layout, trial]) is None:
+                    break
+            if found:
+                break
+        return found
 
     def _share(self, encoder: Encoder, function: Callable, arguments: Arguments, items: Items) -> Any:
+        """Return the output for all items, or `None` if a hook of the user's turns out to be a part of the tower."""
         cp, costs, modules = self.table.cp, list(items.costs), encoder.modules()
         edges, norms = balance(costs, cp.size), training_batch_norms(modules)
         run = range(*edges[cp.rank : cp.rank + 2])
         if is_idle := not run:  # encode the cheapest item and discard it, so that backward is the same everywhere
             run = range(cheapest := costs.index(min(costs)), cheapest + 1)
         in_one_call = norms or any(map(is_sharded, encoder.towers))
-        chunks = 1 if in_one_call else chunk_count(items, arguments, run.start, run.stop)
+        chunks = 1 if in_one_call else chunk_count(items, arguments, run)
         self.step_exits.enter_context(statistics_summed(norms if cp.size > 1 else (), cp, _working(items, cp.size)))
         drops_layers = norms and cp.size > 1 and any(vars(module).get("layerdrop") for module in modules)
+        hooked = [x for x in modules if x is not encoder.owner and not self._is_vouched_for(encoder)]
         with SameLayerDrop() if drops_layers else nullcontext():
-            with together(cp), self.randomness.own(self.parts.model.training):
-                output = encode_run(function, arguments, items, run, chunks, encoder.towers)
-        if cp.size == 1:
+            encode = partial(encode_run, function, arguments, items, run, chunks, encoder.towers)
+            output = self._run_apart(encoder, hooked, encode)
+        if output is None or cp.size == 1:
             return output
 
         parts = tensors_of(output, items.outputs)
@@ -211,6 +254,22 @@ class SharedTowers:
         by_part = iter(zip(*sizes, strict=True))
         return map_rows(lambda x: self._whole(x, next(by_part)), [output], items.outputs)
 
+    def _run_apart(self, part: Encoder | nn.Module, hooked: list[nn.Module], run: Callable[[], Any]) -> Any:
+        """Run this rank's items. Return `None` if a hook on `hooked` changed values, since it may have mixed items."""
+        with Rendezvous(self.table.cp) as rendezvous, changing_hooks(hooked) as hooks:
+            with self.randomness.own(self.parts.model.training):
+                output = run()
+            is_unchanged, _ = rendezvous.meet([not hooks, 0])
+        if not is_unchanged:
+            self.findings.changed_by_hooks.add(id(part))
+            return None
+        if has_custom_hooks(hooked):
+            warn_once(
+                f"Your forward hooks in the towers of {self._name} see only a share of the media items. Do not build a "
+                "loss from what they collect."
+            )
+        return output
+
     def _whole(self, own: Any, sizes: tuple[list[int], ...]) -> Any:
         """From this rank's tensor or entries to all ranks', given each rank's numbers of rows."""
         cp, x, counts = self.table.cp, as_tensor(own), list(map(sum, sizes))
@@ -222,23 +281,24 @@ class SharedTowers:
         if not isinstance(own, Tensor):
             return whole.split([size for rank in sizes for size in rank])
         if whole.ndim == 3:
-            self._made.append((whole, tensor_version(whole), own, sizes))
+            self._assembled.append(_Assembled(whole, version_of(whole), own, sizes))
         return whole
 
     def _project(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A projector that is given a shared tower's output, item by item, runs on this rank's items."""
-        made = [x for x in self._made if len(args) == 1 and not kwargs and x[0] is args[0]]
-        for whole, version, own, sizes in made:
-            if version == tensor_version(whole) and self._keeps_items_apart(module, forward, own):
-                self._made.clear()
-                with together(self.table.cp), self.randomness.own(self.parts.model.training):
-                    projected = forward(own)
-                return self._whole(projected, sizes)
+        for given in self._assembled if len(args) == 1 and not kwargs else ():
+            if given.is_still(args[0]) and self._keeps_items_apart(module, forward, given.own):
+                self._assembled.clear()
+                inner = [x for x in module.modules() if x is not module]
+                if (projected := self._run_apart(module, inner, partial(forward, given.own))) is not None:
+                    return self._whole(projected, given.sizes)
+                break
         return forward(*args, **kwargs)
 
     def _keeps_items_apart(self, module: nn.Module, forward: Callable[..., Any], own: Tensor) -> bool:
         modules, divisions = list(module.modules()), self.findings.divisions
-        if is_sharded(module) or training_batch_norms(modules) or any(map(is_custom, modules)):
+        is_users = id(module) in self.findings.changed_by_hooks or has_users_code(modules)
+        if is_users or is_sharded(module) or training_batch_norms(modules):
             return False
         if id(module) not in divisions:
             trial = torch.randn(TRIED_ITEMS, *own.shape[1:], generator=torch.Generator().manual_seed(0)).to(own)

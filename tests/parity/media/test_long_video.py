@@ -96,7 +96,16 @@ def test_media_on_the_host_encoded_an_item_at_a_time(name, lora):
     check(build, [FAMILIES[name].batch(0, 61)], args={"activation_checkpointing": True})
 
 
-@pytest.mark.parametrize(("name", "gathers"), [("qwen3_vl", False), ("smolvlm", False), ("qwen2_audio", True)])
+@pytest.mark.parametrize(
+    ("name", "gathers"),
+    [
+        ("qwen3_vl", False),
+        ("gemma3", False),
+        repeat("smolvlm", False),
+        repeat("qwen2_audio", False),
+        ("phi4_multimodal", True),
+    ],
+)
 @on_ranks(3)
 def test_a_merge_that_cannot_be_followed_is_named(name, gathers):
     messages = []

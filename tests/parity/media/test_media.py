@@ -6,6 +6,7 @@ import importlib
 import pytest
 import torch
 from harness import (
+    LOSS_TOLERANCE,
     assert_same_step,
     assert_same_tensors,
     check,
@@ -21,6 +22,7 @@ from harness import (
 )
 from zoo import END, FAMILIES, IMAGE, START, VIDEO
 
+from hf_cp_trainer import ContextParallelTrainer
 from hf_cp_trainer.media import towers
 from hf_cp_trainer.media.rotary import ROTARY_FUNCTION
 
@@ -44,6 +46,36 @@ def check_shared(name, tower, batch, most):
 @on_ranks(2)
 def test_nemotron_omni_shares_its_vision_tower(name):
     check_shared(name, "vision_model", FAMILIES[name].batch(0, 61), 0.6)
+
+
+@on_ranks(3)
+def test_an_audio_projector_is_shared_with_its_tower():
+    warnings = []
+    towers.warn_once = warnings.append
+    check_shared("qwen2_audio", "multi_modal_projector", FAMILIES["qwen2_audio"].batch(0, 61), 0.34)
+    assert warnings and all("see only a share" in message for message in warnings), warnings
+
+
+def centred(x):
+    return x - x.mean(0)
+
+
+@pytest.mark.parametrize(("name", "layer"), [("llava", "linear_1"), ("qwen2_audio", "linear")])
+@on_ranks(2)
+def test_a_hook_or_an_assigned_forward_may_mix_the_items(name, layer):
+    def hooked(attention):
+        model = FAMILIES[name].build(attention)
+        getattr(model.model.multi_modal_projector, layer).register_forward_pre_hook(lambda _, args: centred(*args))
+        return model
+
+    def assigned(attention):
+        model = FAMILIES[name].build(attention)
+        stock = model.model.multi_modal_projector.forward
+        model.model.multi_modal_projector.forward = functools.wraps(stock)(lambda x: stock(centred(x)))
+        return model
+
+    for build in (hooked, assigned):
+        check(build, [FAMILIES[name].batch(seed, 61) for seed in range(2)])
 
 
 @on_ranks(2)
@@ -112,12 +144,32 @@ def test_an_adamw_step_without_media_leaves_the_towers_alone():
     assert changed == {"language_model"}, changed
 
 
-@on_ranks(2)
-def test_batch_norm_statistics_equal_one_processs():
+@pytest.mark.parametrize("cp", [repeat(2), 3])
+@on_ranks()
+def test_batch_norm_statistics_equal_one_processs(cp):
+    """There are two clips, so a third rank has none."""
     family = FAMILIES["nemotron_h_omni"]
     model, plain, batch = family.build(), family.build("eager"), family.batch(0, 61)
+    total, own = work_of(plain, "audio_tower"), work_of(model, "audio_tower")
     assert_same_step(train_step(model, [batch]), plain_step(plain, [batch]))
     assert_same_tensors(dict(model.named_buffers()), dict(plain.named_buffers()))
+    assert sum(own) <= 0.6 * sum(total), sum(own) / sum(total)
+
+
+@on_ranks(2)
+def test_batch_norm_in_evaluation_mode_later_in_the_step():
+    class Twice(ContextParallelTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            loss = super().compute_loss(model, dict(inputs), **kwargs)
+            with torch.no_grad():
+                losses.append(model.eval()(**inputs).loss)
+            model.train()
+            return loss
+
+    family, losses = FAMILIES["nemotron_h_omni"], []
+    plain, batch = family.build("eager"), family.batch(0, 61)
+    assert_same_step(train_step(family.build(), [batch], kind=Twice), plain_step(plain, [batch]))
+    assert losses[0].item() == pytest.approx(plain.eval()(**batch).loss.item(), rel=LOSS_TOLERANCE)
 
 
 @on_ranks(2)

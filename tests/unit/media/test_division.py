@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_cp_trainer.media.division import candidates, proven
+from hf_cp_trainer.media.division import candidates, proven, trials
 
 
 def zero_weight_mixing(x):
@@ -28,3 +28,13 @@ def test_only_a_tower_that_keeps_items_apart_is_divided(name):
 def test_a_video_is_tried_by_frames_before_it_is_tried_whole():
     arguments = {"pixels": torch.randn(20, 3), "grid": torch.tensor([[3, 2, 2], [2, 2, 2]])}
     assert [len(split(arguments).costs) for split in candidates(arguments)][:2] == [5, 2]
+
+
+def test_a_tower_that_pads_to_the_longest_item_fails_on_two_that_differ():
+    def tower(sound, lengths):
+        return sound[:, : lengths.max()]
+
+    arguments = {"sound": torch.randn(5, 4, 3), "lengths": torch.tensor([4, 4, 4, 4, 2])}
+    (split,) = candidates(arguments)
+    spans = trials(split(arguments), arguments).values()
+    assert [proven(split, tower, arguments, "sound", [], span) is not None for span in spans] == [True, False]
