@@ -244,15 +244,26 @@ class SharedTowers:
             return output
 
         parts = tensors_of(output, items.outputs)
-        own = [[] if is_idle else [len(x)] if isinstance(x, Tensor) else list(map(len, x)) for x in parts]
         if items.proportional:  # each rank's count follows from its cost
             shares = [sum(costs[start:stop]) for start, stop in pairwise(edges)]
             rows = [len(as_tensor(x)) for x in parts]
             sizes = [[[share * n // sum(costs[run.start : run.stop])] for n in rows] for share in shares]
         else:
-            sizes = cp.gather_objects(own)
+            sizes = self._gathered_sizes(encoder, parts, is_idle)
         by_part = iter(zip(*sizes, strict=True))
         return map_rows(lambda x: self._whole(x, next(by_part)), [output], items.outputs)
+
+    def _gathered_sizes(self, encoder: Encoder, parts: list[Any], is_idle: bool) -> list[list[list[int]]]:
+        """For each rank and each part of the output, the numbers of rows in its entries."""
+        entries = [[x] if isinstance(x, Tensor) else x for x in parts]
+        own = [[] if is_idle else list(map(len, part)) for part in entries]
+        sizes, shapes = zip(*self.table.cp.gather_objects((own, [x[0].shape[1:] for x in entries])), strict=True)
+        if other := next((x for x in shapes if x != shapes[0]), None):
+            raise ValueError(
+                f"The ranks' {encoder.kind} features differ in shape beyond their first axis: {shapes[0]} and {other}. "
+                "Pad all items alike, or use `register_family` to make the tower's whole input one item."
+            )
+        return list(sizes)
 
     def _run_apart(self, part: Encoder | nn.Module, hooked: list[nn.Module], run: Callable[[], Any]) -> Any:
         """Run this rank's items. Return `None` if a hook on `hooked` changed values, since it may have mixed items."""

@@ -22,7 +22,7 @@ from harness import (
 )
 from zoo import END, FAMILIES, IMAGE, START, VIDEO
 
-from hf_cp_trainer import ContextParallelTrainer
+from hf_cp_trainer import ContextParallelTrainer, Family, Items, register_family
 from hf_cp_trainer.media import towers
 from hf_cp_trainer.media.rotary import ROTARY_FUNCTION
 
@@ -76,6 +76,18 @@ def test_a_hook_or_an_assigned_forward_may_mix_the_items(name, layer):
 
     for build in (hooked, assigned):
         check(build, [FAMILIES[name].batch(seed, 61) for seed in range(2)])
+
+
+@on_ranks(2)
+def test_shares_of_different_shapes_raise_on_every_rank():
+    def by_image(arguments):
+        return Items([1] * 3, lambda start, stop: {"pixel_values": arguments["pixel_values"][start:stop]})
+
+    register_family("gemma3", Family(towers={"get_image_features": by_image}))
+    model = FAMILIES["gemma3"].build()
+    model.model.multi_modal_projector.register_forward_hook(lambda _, __, out: out[:, : len(out)])
+    with pytest.raises(ValueError, match="differ in shape"):
+        train_step(model, [FAMILIES["gemma3"].batch(0, 61)])
 
 
 @on_ranks(2)
