@@ -14,7 +14,7 @@ setup(
     package_data={"hf_cp_trainer": ["py.typed"]},
     python_requires=">=3.11",
     install_requires=[
-        "torch>=2.11,<2.15",
+        "torch>=2.11,<2.17",
         "transformers>=5.27.1,<5.28",
         "accelerate>=1.16,<1.17",
         "packaging",
@@ -27,7 +27,12 @@ setup(
         "peft": ["peft>=0.22,<0.23"],
         "datasets": ["datasets>=5.2,<6"],
         "trl": ["trl>=1.20,<1.21"],
-        "fast": ["flash-attn-4>=4.0.0b43,<4.1", "liger-kernel>=0.8.7,<0.9", "fla-core>=0.6.2,<0.7"],
+        "fast": [
+            "flash-attn-4>=4.0.0b43,<4.1",
+            "liger-kernel>=0.8.7,<0.9",
+            "fla-core>=0.6.2,<0.7",
+            "nvidia-cudnn-frontend>=1.35.1,<1.36",
+        ],
         "transformer-engine": ["transformer-engine[pytorch]>=2.21,<3"],
         "train": TRAIN,
         "examples": TRAIN,

@@ -4,12 +4,14 @@ It takes about 30 minutes on 2 cores, and needs `scipy` and `timm` for some towe
 checks only those, and the others keep their results in outputs/sweep.
 """
 
+import copy
 import gc
 import importlib
 import json
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,10 @@ _HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_att
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _GLM = {"text_config": {"num_attention_heads": 32, "rope_parameters": _ROPE | {"partial_rotary_factor": 0.5}}}
 _COMPASS = {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [24, 20, 20]}}}
+_INDEXER = {
+    "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}  # fmt: skip
 _PICTURE_TOKENS = {"<image>": 300, "<|extra_200|>": 301, "IMGIMGAZ": 302, "<|visual token 000000|>": 303}
 COMPLETIONS: dict[str, dict[str, Any]] = {
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model", "image_size": 224, "patch_size": 14}},
@@ -61,19 +67,35 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "nemotron_h_omni": {"image_token_id": 18},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
     "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},
     "reformer": {"is_decoder": True},
     "smolvlm": {"vision_config": {"image_size": 256}},
     "step3p7": {"text_config": {"sliding_window": 512}},
     "xmod": {"default_language": "en_XX"},
 }
+# Kinds of layer that a default config leaves off. A text config that has the first field gets the others.
+OPTIONAL_LAYERS: dict[str, Callable[[int], dict[str, Any]]] = {
+    "use_sliding_window": lambda _: {"use_sliding_window": True, "sliding_window": 512, "max_window_layers": 1},
+    "num_kv_shared_layers": lambda depth: {"num_kv_shared_layers": depth // 2},
+    "enable_moe_block": lambda _: {
+        "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64,
+    },
+    "use_shared_attention_adapter": lambda _: {"use_shared_attention_adapter": True},
+    "log_scaling_n_floor": lambda _: {"log_scaling_n_floor": 8192},
+    "ple_layer_ids": lambda _: {"ple_layer_ids": [2], "eos_token_id": 2},
+    "index_block_size": lambda depth: {"layer_types": ["full_attention", *["indexed_attention"] * (depth - 1)]},
+    "indexer_types": lambda depth: {"indexer_types": ["full"] * 4 + ["shared"] * (depth - 4)},
+}  # fmt: skip
 INTRODUCTION = """\
 # Models
 
 `python tools/sweep_models.py` writes this page. It runs `hf-cp-trainer verify` on the default config of each of the
 {total} model types in the causal-LM and image-text-to-text mappings of transformers {version}: a small random model
 with every kind of layer, in fp32, on two CPU ranks, with activation checkpointing, once padded and once packed. Where
-a default config is incomplete or contradicts itself, the script completes it.
+a default config is incomplete or contradicts itself, the script completes it. It also turns on the kinds
+of layer that a default leaves off, such as windows, sparse attention, n-grams and shared keys.
 
 **{exact} are exact, {refused} are refused, {unchecked} could not be checked, and {wrong} are silently wrong.**
 
@@ -82,8 +104,15 @@ A checkpoint can turn on features that the default config lacks, so [verify your
 
 
 def default_config(model_type: str) -> transformers.PreTrainedConfig:
-    """The default config, with what it leaves for a checkpoint to fill in."""
-    config = transformers.CONFIG_MAPPING[model_type](**COMPLETIONS.get(model_type, {}))
+    """The default config, with what it leaves for a checkpoint to fill in or to turn on."""
+    kind, fields = transformers.CONFIG_MAPPING[model_type], copy.deepcopy(COMPLETIONS.get(model_type, {}))
+    config = kind(**copy.deepcopy(fields))
+    text = config.get_text_config()
+    if more := [turn_on(text.num_hidden_layers) for name, turn_on in OPTIONAL_LAYERS.items() if name in vars(text)]:
+        given = fields if text is config else fields.setdefault("text_config", text.to_dict())
+        given |= {"layer_types": None} if "use_sliding_window" in vars(text) and "layer_types" in vars(text) else {}
+        given |= {key: value for each in more for key, value in each.items()}
+        config = kind(**fields)
     for name in {"vision_config", "audio_config"} & config.sub_configs.keys():  # optional towers
         if getattr(config, name, None) is None and config.sub_configs[name] is not transformers.AutoConfig:
             setattr(config, name, config.sub_configs[name]())
@@ -151,8 +180,7 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         table("Media | Shared", {name: f"{', '.join(x['media'])} | {shared(x)}" for name, x in with_media.items()}),
         "## Exact, checked with text",
         ", ".join(f"`{name}`" for name in text_only if name not in takes_images),
-        "These also take media, in a layout that `verify` cannot make from a config. Those that bring media into "
-        "their decoder, as `mllama` does by cross-attention, are refused when a batch has any.",
+        "These also take media, in a layout that `verify` cannot make from a config.",
         ", ".join(f"`{name}`" for name in text_only if name in takes_images),
         *(["## Exact, but not with packed rows", table("Reason", unpacked)] if unpacked else []),
         "## Refused",

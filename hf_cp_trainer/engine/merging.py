@@ -27,7 +27,10 @@ class Merge:
         self.table = RowTable(cp, self._on_gather)
         inner = [*modules[1:], *parts.towers().values()]
         is_seen = any(is_custom(x) or has_merge_hook(x) for x in modules) or has_custom_hooks(inner)
-        self.is_lazy = cp.size > 1 and bool(parts.towers()) and not is_seen
+        self.is_lazy = self._embeds_lazily = False
+        if cp.size > 1 and parts.towers():  # a hook may be on one rank only
+            offers = [not is_seen, not is_seen and _is_plain(parts.embedding)]
+            self.is_lazy, self._embeds_lazily = map(bool, cp.least(offers))
 
     @contextmanager
     def embedding_lazily(self) -> Iterator[None]:
@@ -38,7 +41,7 @@ class Merge:
         def embed(*args: Any, **kwargs: Any) -> Any:
             ids = args[0] if len(args) == 1 and not kwargs else None
             is_of_the_rows = ids is not None and self.input_ids is not None and ids.shape == self.input_ids.shape
-            if not (is_of_the_rows and is_plain) or active_context() or not ids.numel():  # type: ignore[union-attr]
+            if not (is_of_the_rows and self._embeds_lazily) or active_context() or not ids.numel():  # type: ignore[union-attr]
                 return call_with_hooks(embedding, *args, **kwargs)
             tokens = args[0].flatten().clone()
             with torch.no_grad():
@@ -46,10 +49,6 @@ class Merge:
             source = Replicated(self.table.cp, lambda places: call_with_hooks(embedding, tokens[places][None])[0])
             return LazyRows.of(self.table, source, (*args[0].shape, sample.shape[-1]), sample.dtype)
 
-        has_noise = hasattr(embedding, "neftune_noise_alpha")  # which is scaled by the length that it sees
-        is_plain = self.is_lazy and not (
-            has_noise or has_custom_hooks(embedding.modules()) or any(map(is_custom, embedding.modules()))
-        )
         with calls_replaced(embedding, embed):
             yield
 
@@ -58,6 +57,12 @@ class Merge:
             expect_every_rank(self.table.cp, "Every rank of a CP group must read the sharded media features")
         else:
             warn_once(
-                f"{type(self.parts.outer).__name__} merges its media with `{operation}`, which does not only move "
+                f"The model merges its media with `{operation}`, which does not only move "
                 "rows. So every rank holds the whole rows' features or embeddings for a while. That is exact."
             )
+
+
+def _is_plain(embedding: nn.Module | None) -> bool:
+    if embedding is None or hasattr(embedding, "neftune_noise_alpha"):  # its noise is scaled by the length that it sees
+        return False
+    return not (has_custom_hooks(embedding.modules()) or any(map(is_custom, embedding.modules())))

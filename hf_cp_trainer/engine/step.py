@@ -18,7 +18,7 @@ from hf_cp_trainer.errors import announce
 from hf_cp_trainer.layers.attention.strategy import ulysses_size
 from hf_cp_trainer.media.towers import TowerFindings
 from hf_cp_trainer.memory.planner import MemoryPlanner
-from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.parts import ModelParts, config_size
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Job:
 
     def ulysses_size(self, parts: ModelParts) -> int:
         mesh = self.mesh
-        heads = getattr(parts.config, "num_attention_heads", None) or mesh.peers.size
+        heads = config_size(parts.config, "num_attention_heads") or mesh.peers.size
         return ulysses_size(self.config.strategy, mesh.cp.size, mesh.cp_ranks_per_node, max(1, heads // mesh.tp_size))
 
     def strategy(self, parts: ModelParts) -> str:

@@ -8,7 +8,7 @@ from torch import nn
 
 from hf_cp_trainer.config import CHUNK_VALUES, ContextParallelConfig
 from hf_cp_trainer.layers.attention.ulysses import MOST_AT_ONCE
-from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.parts import ModelParts, config_size
 
 UNLIMITED = 2**62
 USABLE = 0.85  # of free memory; the rest is left for fragmentation and communication buffers
@@ -86,8 +86,8 @@ def count_parameters(module: nn.Module | None) -> int:
 def _layer_values(parts: ModelParts, tokens: int, options: ContextParallelConfig) -> int:
     """Estimate the 16-bit values that one layer holds at the peak of its backward."""
     config, hidden, inner = parts.config, parts.width, parts.find(_widest_product)
-    expert = _width(config, "moe_intermediate_size") or _width(config, "intermediate_size")
-    routed = (expert + hidden) * _width(config, "num_experts_per_tok")
+    expert = config_size(config, "moe_intermediate_size") or config_size(config, "intermediate_size")
+    routed = (expert + hidden) * config_size(config, "num_experts_per_tok")
     streams = max(12 * min(tokens * hidden, MOST_AT_ONCE), 10 * tokens * hidden)  # fewer once Ulysses takes turns
     return streams + (7 * inner + 3 * routed) // 2 * min(tokens, options.mlp_chunk_tokens)
 
@@ -110,12 +110,7 @@ def _saved_values(parts: ModelParts, layer: nn.Module) -> int:
     linears = [module for module in layer.modules() if isinstance(module, nn.Linear)]
     experts = sum(x[0].numel() // parts.width for x in layer.parameters() if x.ndim == 3 and parts.width in x.shape[1:])
     dense = sum(x.out_features for x in linears) + max((x.in_features for x in linears), default=0) + parts.width
-    return dense + _width(parts.config, "num_experts_per_tok") * experts * 2 // 3
-
-
-def _width(config: Any, name: str) -> int:
-    value = vars(config).get(name) or 0  # as an attribute, a size that differs between layers would raise
-    return max(value) if isinstance(value, list | tuple) else value
+    return dense + config_size(parts.config, "num_experts_per_tok") * experts * 2 // 3
 
 
 class _Media(NamedTuple):

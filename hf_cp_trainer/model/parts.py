@@ -161,6 +161,12 @@ def decoder_files(parts: ModelParts) -> set[ModuleType]:
     return modeling_files(parts.decoder)
 
 
+def config_size(config: Any, name: str) -> int:
+    """A size that the config may lack, or give for each layer. As an attribute, one that differs would raise."""
+    value = vars(config).get(config.attribute_map.get(name, name)) or 0
+    return max(value) if isinstance(value, list | tuple) else value
+
+
 def vocabulary(table: Any) -> int:
     """The size of a head or an embedding, or 0 if unknown. Replacing its weight leaves its attributes behind."""
     if isinstance(table, nn.Module) and is_peft_code(table):  # whose `weight` may compute, on sharded tensors

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from hf_cp_trainer.layers.sparse.indexer import needs_left_padding
 from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.sequence.batch import IGNORE, Inputs
 
@@ -18,7 +19,7 @@ TEXT_TOKENS = (61, 50)  # of each row
 
 @dataclass
 class Sample:
-    batch: Inputs  # two right-padded rows
+    batch: Inputs  # two padded rows
     media: list[str]
     per_token: tuple[str, ...]
 
@@ -48,7 +49,21 @@ def make_sample(model: Any) -> Sample:
                         found = candidate
                         break
     model.train(was_training)
-    return _assemble(model, found)
+    sample = _assemble(model, found)
+    return _with_tiles(model.config, sample) if "aspect_ratio_ids" in parameters(model.forward) else sample
+
+
+def _with_tiles(config: Any, sample: Sample) -> Sample:
+    """Give each row an image of two tiles, which all but its first tokens see by cross-attention."""
+    side, is_real = _sizes(config)[2], (torch.arange(config.vision_config.max_num_tiles) < 2).long().expand(2, 1, -1)
+    sees = sample.batch["attention_mask"] * (sample.batch["attention_mask"].cumsum(1) > 10)
+    image = {
+        "pixel_values": torch.randn(*is_real.shape, 3, side, side),
+        "aspect_ratio_ids": torch.tensor([[2], [2]]),
+        "aspect_ratio_mask": is_real,
+        "cross_attention_mask": sees[..., None, None] * is_real[:, None],
+    }
+    return Sample(sample.batch | image, ["image"], (*sample.per_token, "cross_attention_mask"))
 
 
 def _field(config: Any, *names: str) -> Any:
@@ -98,7 +113,8 @@ def _assemble(model: Any, media: dict[str, tuple[Inputs, int]]) -> Sample:
             rows.setdefault(key, []).append(torch.cat([x[:30], x.new_tensor(middle), x[30:]]))
     pad = getattr(config.get_text_config(), "pad_token_id", None)
     fills = {"labels": IGNORE, "input_ids": pad if isinstance(pad, int) and pad >= 0 else 0}
-    batch = {key: pad_sequence(x, batch_first=True, padding_value=fills.get(key, 0)) for key, x in rows.items()}
+    side = "left" if any(map(needs_left_padding, model.modules())) else "right"
+    batch = {key: pad_sequence(x, True, fills.get(key, 0), side) for key, x in rows.items()}
     return Sample(
         batch | {key: x for inputs, _ in media.values() for key, x in inputs.items()}, list(media), tuple(rows)
     )

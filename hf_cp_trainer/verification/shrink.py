@@ -1,7 +1,8 @@
 """A small random model from a config, with every kind of layer that the real one has.
 
 The size of a head stays as it is, and so does all that describes RoPE. The number of heads, the widths that follow
-from it, the vocabulary, the experts and the depth shrink. So do windows, so that a short row exceeds them.
+from it, the vocabulary, the experts and the depth shrink. So do windows and top-k budgets, so that a short
+row exceeds them.
 """
 
 import copy
@@ -17,6 +18,14 @@ from hf_cp_trainer.model.loading import auto_class, skeleton
 from hf_cp_trainer.model.parts import ModelParts
 
 HEADS, VOCABULARY, FIRST_SPECIAL, MLP, EXPERTS, WINDOW = 4, 512, 256, 64, 4, 8
+# So that a short row has more keys than a query may choose, and several groups, bands and blocks.
+SPARSE_SIZES = {
+    "index_topk": 8, "indexer_budget": 8, "index_kpool": 4, "index_topk_blocks": 3, "index_block_size": 5,
+    "index_pool_size": 24, "index_compression": 4, "index_num_local_tokens": 4, "index_num_sink_tokens": 2,
+    "index_num_heads": 1, "heavily_compressed_attention": 7, "rel_extent": 19, "log_scaling_n_floor": 6,
+    "block_size": 7, "n_layers_per_attn_res_block": 2, "loop_layer_index_start": 2, "loop_layer_index_end": 4,
+}  # fmt: skip
+INDEX_HEADS = 16  # a ReLU's zeros would tie among fewer, and `topk` promises no order
 MOST_PARAMETERS = 3e8
 WIDTH_KEYS = ("embed_dim", "hidden_size", "d_model", "n_embd", "emb_dim", "embedding_dim")
 HEAD_KEYS = ("num_attention_heads", "num_heads", "n_head", "n_heads", "decoder_attention_heads", "attention_heads")
@@ -88,6 +97,10 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int], h
             return max(-2, min(value, 1))
         if type(value) is not int or value <= 0:
             return value
+        if key in SPARSE_SIZES:
+            return min(value, SPARSE_SIZES[key])
+        if key in ("index_n_heads", "indexer_n_heads"):  # or one for each key head, if it chooses blocks for each
+            return shrunk("num_key_value_heads", value) if "index_block_size" in before else INDEX_HEADS
         if re.search(r"(token_ids|_id|_index)$", key) and "layer" not in key:
             return value if value < 3 else specials.setdefault(value, FIRST_SPECIAL + len(specials))
         if "vocab" in key and "offset" not in key:
@@ -104,7 +117,7 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int], h
             return min(value, EXPERTS)
         if re.search(r"experts_per_tok|top_?k_experts|moe_(top_?)?k$", key):
             return min(value, 2)
-        if key in ("n_group", "num_expert_group", "topk_group", "index_num_heads"):
+        if key in ("n_group", "num_expert_group", "topk_group"):
             return 1
         if key in ("chunk_size", "mamba_chunk_size", "mamba_d_state", "ssm_state_size", "state_size"):
             return min(value, 16)
@@ -126,6 +139,8 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int], h
         _narrow_mamba(section, width)
     if width and (ratio := section.get("pixel_shuffle_ratio")):  # Llama 4's adapter takes its input size from here
         section["intermediate_size"] = int(width / ratio**2)
+    if "intermediate_layers_indices" in section:  # Llama 3.2's tower joins those layers' outputs to the last one's
+        section |= {"intermediate_layers_indices": [0], "vision_output_dim": 2 * width, "num_global_layers": 1}
     if isinstance(tower := section.get("vision_config"), dict) and "mm_tokens_per_image" in section:
         section["mm_tokens_per_image"], tower["image_size"] = 16, 8 * tower.get("patch_size", 14)
 
@@ -155,6 +170,8 @@ def _shorten(section: Fields, depth: int) -> None:
         elif isinstance(value, list | tuple) and re.search("layers$|ind(ex|ic)es$|idxs$|layer_ids$", key):
             if value and all(type(item) is int for item in value):
                 section[key] = [item for item in value if item < depth] or [depth - 1]
+        elif key == "num_kv_shared_layers" and value:
+            section[key] = min(value, depth // 2)
         elif key == "per_layer_config" and value:
             section[key] = {layer: fields for layer, fields in value.items() if int(layer) < depth}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hf_cp_trainer.layers.attention.kernels.base import Forward, Scores
 from hf_cp_trainer.layers.attention.kernels.choice import Problem
-from hf_cp_trainer.layers.attention.kernels.lse import merge_into
+from hf_cp_trainer.layers.attention.kernels.lse import merge_into, with_lse_gradient
 from hf_cp_trainer.layers.attention.ring import ring_backward, ring_forward
 from hf_cp_trainer.layers.attention.schedule import Schedule
 from hf_cp_trainer.layers.context import kept_through_checkpoint
@@ -151,9 +151,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
         (q, k, v, sinks, out), dout = ctx.saved_tensors, grads[0]
-        if len(grads) > 1:  # kernels subtract dout . out from each weight's gradient, where the log-sum-exp's is added
-            wide = dout.to(grads[1].dtype)
-            out = (out - wide * (grads[1] / wide.square().sum(-1).clamp(min=1e-36))[..., None]).to(out.dtype)
+        out = with_lse_gradient(out, *grads) if len(grads) > 1 else out
         learning_sinks = sinks if sinks is not None and ctx.needs_input_grad[-1] else None
         with torch.autocast(dout.device.type, enabled=False):
             return None, None, None, *ctx.exchange.backward(dout, [q, k, v, out], learning_sinks, ctx.states)

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hf_cp_trainer.compat.cudnn import top_k_kernels
+from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.layers.attention.kernels.base import Scores
 from hf_cp_trainer.layers.attention.tiles import Operands, Part, Seen, Tiles, tile_size
 from hf_cp_trainer.layers.context import ShardContext
+from hf_cp_trainer.layers.sparse.cudnn import QUERIES, CudnnTiles, suits_cudnn
 from hf_cp_trainer.tensors import upload
 
 
@@ -63,5 +66,9 @@ def attend_to_rows(
         rows = rows.where(visible, unused)
         return Seen(rows, visible & allows(span, rows) if allows else visible)
 
+    if suits_cudnn(scores, x):
+        if top_k_kernels():
+            return CudnnTiles(context, scores, QUERIES, seen).attend(x)
+        warn_once("cuDNN's top-k attention is faster for this model: pip install 'hf-cp-trainer[fast]'")
     width = sum(table[0].numel() for table in (x.k, x.v) if table is not None) + x.q.shape[1]
     return Tiles(context, scores, tile_size(device, count * width), seen).attend(x)

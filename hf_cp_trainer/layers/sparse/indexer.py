@@ -15,7 +15,7 @@ from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.tiles import tile_size
 from hf_cp_trainer.layers.context import ShardContext, kept_through_checkpoint
 from hf_cp_trainer.layers.sparse.keys import KeyCache, counts, keys_of, whole_rows
-from hf_cp_trainer.model.introspection import named
+from hf_cp_trainer.model.introspection import named, parameters
 from hf_cp_trainer.sequence.batch import Inputs
 from hf_cp_trainer.sequence.pieces import Piece
 
@@ -40,6 +40,11 @@ class Candidates:
         return listed and build_selection_mask(*listed)  # type: ignore[return-value]
 
 
+def needs_left_padding(module: nn.Module) -> bool:
+    """Whether it is an indexer that is given attention's own queries and keys, as Kolibri's is."""
+    return {"query_states", "key_states", "index_pool"} <= parameters(type(module).forward).keys()
+
+
 def index_heads(indexer: nn.Module) -> int:
     return max((x for name, x in vars(indexer).items() if name.endswith("heads") and type(x) is int), default=64)
 
@@ -61,7 +66,7 @@ def _choose(
     module: nn.Module, context: ShardContext, forward: Callable[..., Any], given: Inputs
 ) -> tuple[Tensor, list]:
     layout, chosen, handed_on = context.layout, None, []
-    shown = _as_arguments(context, given) if "key_states" in given else _as_cache(module, context, forward, given)
+    shown = _as_arguments(context, given) if needs_left_padding(module) else _as_cache(module, context, forward, given)
     for number, block in enumerate(_blocks(context, index_heads(module))):
         own = tree_map_only(Tensor, partial(_of_block, context, block), given)
         own |= {key: x.mask(number) for key, x in given.items() if isinstance(x, Candidates)}
@@ -109,7 +114,7 @@ def _as_cache(module: nn.Module, context: ShardContext, forward: Callable[..., A
 
 
 def _as_arguments(context: ShardContext, given: Inputs) -> Shown:
-    """For an indexer that is given attention's own `[rows, heads, tokens, dim]` queries and keys, as Kolibri's is."""
+    """Its queries and keys are `[rows, heads, tokens, dim]`."""
     real, starts = context.documents.real, context.documents.starts
     if (real[:, :-1] & ~real[:, 1:] & ~starts[:, 1:]).any():
         raise UnsupportedError(

@@ -34,7 +34,7 @@ class Latent:
         latent = torch.cat(self.parts, -1)
         identity = torch.eye(latent.shape[-1], dtype=self.parts[0].dtype, device=latent.device)[None, None]
         to_keys, to_values = self.expand(*identity.split([x.shape[-1] for x in self.parts], -1))
-        return latent, to_keys[0], to_values[0]
+        return latent, to_keys[0], to_values[0, :, : self.shape[-1]]
 
 
 def left_latent(module: nn.Module, context: ShardContext, expand: Callable[..., Any], *parts: Tensor) -> Any:
@@ -53,7 +53,7 @@ def left_latent(module: nn.Module, context: ShardContext, expand: Callable[..., 
 def _check_linear(latent: Latent) -> None:
     keys, *matrices = latent.folded()
     for want, matrix in zip(latent.expanded(), matrices, strict=True):
-        if (keys[0].float() @ matrix.float() - want[0]).norm() > 0.05 * want[0].float().norm():
+        if (keys[0, ..., : matrix.shape[1]].float() @ matrix.float() - want[0]).norm() > 0.05 * want[0].float().norm():
             raise UnsupportedError(
                 "`kv_b_proj` is not linear, so sparse attention cannot keep its keys latent. Leave it out of the "
                 "adapter's `target_modules`, or take the hook off it."

@@ -6,6 +6,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+NO_KEYS = -1e30  # a log-sum-exp that loses to any other, and gives no NaN against itself
+
 
 def merge_into(out: Tensor, lse: Tensor, other: Tensor | None, other_lse: Tensor) -> None:
     """Make `out` `[tokens, heads, dim]` and `lse` `[heads, tokens]` cover the other keys too.
@@ -29,3 +31,12 @@ def merged(parts: Sequence[tuple[Tensor, Tensor]], sink: Tensor | None) -> Tenso
     sinks = [] if sink is None else [sink.float().expand_as(lses[0])]
     shares = torch.stack([*lses, *sinks]).softmax(0)[..., None].to(outs[0].dtype)
     return reduce(torch.add, (out * share for out, share in zip(outs, shares, strict=False)))
+
+
+def with_lse_gradient(out: Tensor, dout: Tensor, dlse: Tensor) -> Tensor:
+    """Return the output to show a kernel's backward, so that it also applies the gradient of `merged`'s log-sum-exp.
+
+    A kernel subtracts `dout . out` from each weight's gradient, where `dlse` would be added.
+    """
+    size = dout.norm(dim=-1, keepdim=True, dtype=dlse.dtype).clamp(min=1e-30)
+    return (out - dout * (dlse[..., None] / size / size)).to(out.dtype)
