@@ -89,7 +89,7 @@ def read_rows(options: Options) -> tuple[Any, Any]:
 def fine_tune(model: Any, processor: Any, rows: Any, options: Options, args: transformers.TrainingArguments) -> None:
     transformers.set_seed(args.seed)
     train_rows, eval_rows = rows
-    collator = ChatCollator(processor, options.packing, options.video_frames)
+    collator = ChatCollator(processor, options.packing, options.video_frames, media_first=True)
     for row in chain(train_rows, eval_rows):  # a bad row raises now, and not hours into the run
         collator.read(row)
     trainer = ContextParallelTrainer(

@@ -62,6 +62,8 @@ def print_survey(data: Data, survey: Survey) -> None:
         fact("Dropped", f"{len(survey.dropped):,} rows of more than {limit:,} tokens; the first is {first}")
     if survey.counts["cut"]:
         fact("Truncated", f"{survey.counts['cut']:,} rows end at the limit of {limit:,} tokens")
+    if data.collator.processor.chat_template and not data.collator.template.closings:
+        fact("Note", "the template closes no answer, so stopping is not learnt; `--chat-template` can give another")
 
 
 def marked(data: Data, index: int) -> str:

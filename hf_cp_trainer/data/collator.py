@@ -1,13 +1,12 @@
 """Turning rows of any layout into a batch whose loss lies on what the model would generate."""
 
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from hf_cp_trainer.data.conversation import MEDIA, Conversation, PlainText, Row
 from hf_cp_trainer.data.layouts import read_row
@@ -16,7 +15,9 @@ from hf_cp_trainer.data.packing import TOKEN_KEYS, PackingCollator, padded_rows
 from hf_cp_trainer.data.template import ChatTemplate, Rendered
 from hf_cp_trainer.sequence.batch import IGNORE, Inputs
 
+Span = tuple[int, int, bool]  # an answer's first token, its end, and if it is labelled
 HEADER_TOKENS = 3  # of a turn's opening, matched along with an answer to tell it from the same words elsewhere
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _READERS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 
 
@@ -36,6 +37,7 @@ class ChatCollator:
         video_frames: How many frames of each video to use, if not the processor's own choice.
         max_length: A longer row raises.
         truncate: Cut a longer row's end instead, unless that has media or all its labels.
+        media_first: Media that have no tag or part open the first question, as in TRL. Otherwise they raise.
     """
 
     processor: Any
@@ -43,6 +45,7 @@ class ChatCollator:
     video_frames: int | None = None
     max_length: int | None = None
     truncate: bool = False
+    media_first: bool = False
 
     def __post_init__(self) -> None:
         self.template, self.tokenizer = (
@@ -55,6 +58,7 @@ class ChatCollator:
         media = {str(token) for kind in MEDIA if (token := getattr(self.processor, f"{kind}_token", None))}
         self.media_ids = torch.tensor(self.tokenizer.convert_tokens_to_ids(list(media)), dtype=torch.long)
         special = media | {str(token) for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        special |= self.template.turn_tokens
         self._special = re.compile("|".join(re.escape(token) for token in special if token.strip()) or "(?!)")
 
     def __call__(self, rows: Sequence[Any]) -> Inputs:
@@ -70,7 +74,7 @@ class ChatCollator:
         """Check all of a row that needs no media decoded."""
         row = _as_row(row)
         with row.named_in_errors():
-            read = read_row(row)
+            read = read_row(row, self.media_first)
             for kind in {part["type"] for part in read.media} if isinstance(read, Conversation) else ():
                 if getattr(self.processor, _READERS[kind], None) is None:
                     raise ValueError(f"this model takes no {kind}. Choose one that does, or remove the row.")
@@ -92,10 +96,15 @@ class ChatCollator:
         else:
             turns = map(self.template.with_reasoning_apart, read.turns)
             texts = [read.tools, *((turn.text, turn.reasoning, turn.calls, turn.answers) for turn in turns)]
-        if found := self._special.search(json.dumps(texts, ensure_ascii=False, default=str)):
-            raise ValueError(f"its text holds {found[0]}, which the model would read as a special token. Reword it.")
+        for text in _strings(texts):
+            if found := self._special.search(text):
+                raise ValueError(f"its text holds {found[0]}, which the model reads as a special token. Reword it.")
+            if _HALF_A_CHARACTER.search(text):
+                raise ValueError("its text holds half a character, as a lone `\\ud83d` is. Remove that.")
 
     def _plain(self, text: PlainText) -> Inputs:
+        if self.tokenizer.eos_token is None:
+            raise ValueError("plain text must end in the tokenizer's `eos_token`, and it has none. Set one.")
         found = self.tokenizer(text.prompt + text.completion, return_offsets_mapping=True, verbose=False)
         ids, ends = found["input_ids"], [end for _, end in found["offset_mapping"]]
         first = next(i for i, end in enumerate([*ends, float("inf")]) if end > len(text.prompt)) if text.prompt else 0
@@ -105,31 +114,40 @@ class ChatCollator:
     def _chat(self, conversation: Conversation) -> Inputs:
         rendered = self.template.render(conversation)
         plain = self.tokenizer(rendered.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids, offsets = torch.tensor(plain["input_ids"]), torch.tensor(plain["offset_mapping"])
-        example = (
-            {"input_ids": ids} if self.processor is self.tokenizer else self._processed(rendered, conversation.tools)
-        )
-        labels, limit = torch.full_like(example["input_ids"], IGNORE), len(example["input_ids"])
-        is_expanded, line = not ids.equal(example["input_ids"]), _as_text(example["input_ids"])
-        for start, stop, is_labelled in rendered.answers[::-1]:
-            if len(inside := ((offsets[:, 1] > start) & (offsets[:, 0] < stop)).nonzero()[:, 0]):
-                first, end = int(inside[0]), int(inside[-1]) + 1
-                if is_expanded:  # by the media's tokens
-                    wanted = _as_text(ids[max(0, first - HEADER_TOKENS) : end])
-                    if (found := line.rfind(wanted, 0, limit)) < 0:
-                        raise ValueError(
-                            "the processor changes the tokens of an answer. Take markup out of the answer."
-                        )
-                    first, end = found + len(wanted) - (end - first), found + len(wanted)
-                labels[first:end], limit = example["input_ids"][first:end] if is_labelled else IGNORE, first
+        example = {"input_ids": torch.tensor(plain["input_ids"])}
+        if self.processor is not self.tokenizer:
+            example = self._processed(rendered, conversation.tools)
+        ids, (starts, ends) = example["input_ids"], torch.tensor(plain["offset_mapping"]).T
+        spans = [
+            (int(inside[0]), int(inside[-1]) + 1, is_labelled)
+            for start, stop, is_labelled in rendered.answers
+            if len(inside := ((ends > start) & (starts < stop)).nonzero())
+        ]
+        labels = torch.full_like(ids, IGNORE)
+        for first, end, is_labelled in self._moved_by_media(spans, plain["input_ids"], ids.tolist()):
+            labels[first:end] = ids[first:end] if is_labelled else IGNORE
         return example | {"labels": labels}
+
+    def _moved_by_media(self, spans: list[Span], plain: list[int], expanded: list[int]) -> Iterator[Span]:
+        """Find each answer again, from the last to the first, among the tokens that the processor gave."""
+        if plain == expanded:
+            yield from spans
+            return
+        line, limit, media = _as_text(expanded), len(expanded), self.media_ids.tolist()
+        for first, end, is_labelled in spans[::-1]:
+            header = list(takewhile(lambda token: token not in media, plain[:first][: -HEADER_TOKENS - 1 : -1]))
+            if (found := line.rfind(_as_text(plain[first - len(header) : end]), 0, limit)) < 0:
+                raise ValueError("the processor changes the tokens of an answer. Take markup out of the answer.")
+            limit = found + len(header)
+            yield limit, limit + end - first, is_labelled
 
     def _processed(self, rendered: Rendered, tools: list[Any]) -> Inputs:
         metadata: list[Any] = []
 
         def decode(message: dict[str, Any]) -> dict[str, Any]:
-            parts = [decoded(part, self.processor, self.video_frames, metadata) for part in message["content"] or ()]
-            return message | {"content": parts}
+            if not isinstance(parts := message["content"], list):
+                return message
+            return message | {"content": [decoded(part, self.processor, self.video_frames, metadata) for part in parts]}
 
         try:
             messages = list(map(decode, rendered.messages))
@@ -163,6 +181,14 @@ def _as_row(row: Row | Mapping[str, Any]) -> Row:
     return row if isinstance(row, Row) else Row(row)
 
 
-def _as_text(ids: Tensor) -> str:
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _strings(item)
+
+
+def _as_text(ids: list[int]) -> str:
     """A character for each token, so that a run of them can be searched for."""
-    return "".join(map(chr, ids.tolist()))
+    return "".join(map(chr, ids))

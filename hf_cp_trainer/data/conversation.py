@@ -45,6 +45,10 @@ class Turn:
     def text(self) -> str:
         return "".join(part["text"] for part in self.parts if part["type"] == "text")
 
+    @property
+    def has_media(self) -> bool:
+        return any(part["type"] != "text" for part in self.parts)
+
 
 @dataclass
 class Conversation:

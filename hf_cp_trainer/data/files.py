@@ -1,29 +1,24 @@
 """Reading rows from a file, a folder or the hub, without holding them in memory."""
 
 import copy
-import csv
-import json
-import re
-import tempfile
-from array import array
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from hf_cp_trainer.data.conversation import Row, RowError
-
-_TABLES = {".csv": ",", ".tsv": "\t"}
-_BLOCK = 2**20  # characters
+from hf_cp_trainer.data.conversation import Row
+from hf_cp_trainer.data.text_files import TEXT_FILES, TextFile
+from hf_cp_trainer.errors import summarize
 
 
 @dataclass(frozen=True)
 class Rows(Sequence):
-    """Some rows of a source, each with its number there."""
+    """Some of the rows of a list of sources."""
 
-    source: Any
-    name: str
-    folder: Path
+    sources: list[Any]
+    firsts: list[int]  # the index of each source's first row
     indices: Sequence[int]
 
     def __len__(self) -> int:
@@ -32,9 +27,8 @@ class Rows(Sequence):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return replace(self, indices=self.indices[index])
-        index = self.indices[index]
-        number = self.source.numbers[index] if isinstance(self.source, _JsonRows) else index + 1
-        return Row(self.source[index], f"Row {number} of {self.name}", self.folder)
+        source = bisect_right(self.firsts, index := self.indices[index]) - 1
+        return self.sources[source][index - self.firsts[source]]
 
     def select(self, indices: Sequence[int]) -> "Rows":
         return replace(self, indices=[self.indices[index] for index in indices])
@@ -51,134 +45,91 @@ def read_chats(
     """Return a data set of rows for `ChatCollator`.
 
     Args:
-        data: A JSON, JSON Lines, Parquet or CSV file, a folder, a hub name, or a list of rows.
+        data: A JSON, JSON Lines, Parquet or CSV file, a folder, a hub name, a `datasets.Dataset`, or a list of rows.
         config: The data set's configuration, for a hub name or a folder.
         split: Its split.
-        streamed_rows: Stream this many of its rows, and download no others.
+        streamed_rows: Take only its first rows, and download no others.
         media_dir: What the paths of media start from, if not from the file's folder.
     """
-    if not isinstance(data, str | Path):
-        return Rows(data, "the data", Path(media_dir or ""), range(len(data)))
-    path = Path(data).expanduser()
-    if path.is_file() and path.suffix.lower() not in (".parquet", *_TABLES):
-        source: Any = _JsonRows(path)
-    elif path.exists() or (
-        path.suffix.lower() not in (".json", ".jsonl", ".parquet", *_TABLES) and not path.is_absolute()
-    ):
-        source = _ArrowRows(_load_dataset(str(data), path, config, split, streamed_rows))
+    media = Path(media_dir).expanduser() if media_dir else None
+    if isinstance(data, str | Path):
+        name, sources = str(data), _sources(str(data), config, split, streamed_rows, media)
     else:
+        name, sources = "the data", [_Loaded(data, "the data", media or Path())]
+    *firsts, count = accumulate(map(len, sources), initial=0)
+    if not count:
+        raise ValueError(f"There are no rows in {name}.")
+    return Rows(sources, firsts, range(count)[:streamed_rows])
+
+
+def _sources(name: str, config: str | None, split: str, streamed_rows: int | None, media: Path | None) -> list[Any]:
+    path = Path(name).expanduser()
+    if not path.exists() and (path.suffix.lower() in (*TEXT_FILES, ".parquet") or name.startswith(("/", ".", "~"))):
         raise ValueError(f"There is no file {path}. Give a data file, a folder or a hub name.")
-    if not len(source):
-        raise ValueError(f"{data} has no rows.")
-    folder = media_dir or (path.parent if path.is_file() else path if path.is_dir() else "")
-    return Rows(source, str(data), Path(folder), range(len(source)))
+    if path.is_file() and path.suffix.lower() != ".parquet":
+        files = [path]
+    else:
+        files = _text_files(path, split) if path.is_dir() and config is None else []
+    if files:
+        return [TextFile(file, media or file.parent) for file in files]
+    folder = path.parent if path.is_file() else path if path.is_dir() else Path()
+    return [_Loaded(_load_dataset(name, path, config, split, streamed_rows), name, media or folder)]
 
 
-class _JsonRows:
-    """The rows of JSON Lines, or of one JSON array, in a temporary file of their own. A row's number is its line."""
+def _text_files(folder: Path, split: str) -> list[Path]:
+    """A split's files, if they are all text. Arrow would give a column one type, and so turn 1 into 1.0."""
+    from datasets.data_files import DataFilesList, get_data_patterns
 
-    def __init__(self, path: Path) -> None:
-        self.numbers, self._ends = array("q"), array("q", [0])
-        self._folder: Any = tempfile.TemporaryDirectory(prefix="hf_cp_rows_")
-        self._file = Path(self._folder.name, "rows")
-        with path.open("rb") as start:
-            encoding = json.detect_encoding(start.read(4))
-        with path.open(encoding=encoding, errors="surrogateescape") as text, self._file.open("wb") as rows:
-            is_array = text.read(_BLOCK).lstrip().startswith("[")
-            text.seek(0)
-            for number, row in _array(text, path) if is_array else _lines(text, path):
-                try:
-                    self._ends.append(self._ends[-1] + rows.write(json.dumps(row, ensure_ascii=False).encode()))
-                except UnicodeError:
-                    raise RowError(f"Row {number} of {path} is not valid Unicode. Save the file as UTF-8.") from None
-                self.numbers.append(number)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_folder": None}  # a worker process must not delete it
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, index: int) -> Any:
-        with self._file.open("rb") as rows:
-            rows.seek(self._ends[index])
-            return json.loads(rows.read(self._ends[index + 1] - self._ends[index]))
+    if _is_saved(folder) or ((card := folder / "README.md").exists() and b"configs:" in card.read_bytes()):
+        return []
+    base = str(folder.resolve())
+    if (patterns := get_data_patterns(base).get(split)) is None:
+        return []
+    files = [folder / Path(file).relative_to(base) for file in DataFilesList.from_patterns(patterns, base)]
+    if any(file.suffix in (".parquet", ".arrow", ".gz", ".zst") or file.stem == "metadata" for file in files):
+        return []
+    return [file for file in files if file.suffix.lower() in TEXT_FILES]
 
 
-def _lines(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(text, 1):
-        try:
-            if line := line.lstrip("\ufeff").strip():  # files that were joined have a byte-order mark each
-                yield number, json.loads(line)
-        except json.JSONDecodeError as error:
-            raise RowError(
-                f"Row {number} of {path} is not JSON: {error.msg} at column {error.colno}. Write one JSON object on "
-                "each line, or one array of them."
-            ) from None
+def _is_saved(folder: Path) -> bool:
+    return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
 
 
-def _array(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
-    buffer, start, number = text.read(_BLOCK).lstrip()[1:], 0, 1
-    decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[\s,]*")
-    while True:
-        start = gap.match(buffer, start).end()  # type: ignore[union-attr]
-        if buffer.startswith("]", start):
-            if (buffer[start + 1 :] + text.read(_BLOCK)).strip():
-                raise RowError(f"Row {number} of {path} comes after the array's end. Write one array of objects.")
-            return
-        try:
-            row, start = decode(buffer, start)
-        except json.JSONDecodeError as error:
-            is_cut = len(buffer) - error.pos < 16 or error.msg.startswith("Unterminated")
-            if not (more := text.read(max(_BLOCK, len(buffer) - start)) if is_cut else ""):
-                raise RowError(f"Row {number} of {path} is not JSON: {error.msg}. Mend it.") from None
-            buffer, start = buffer[start:] + more, 0
-        else:
-            yield number, row
-            number += 1
+class _Loaded:
+    """A list, or a `datasets.Dataset`. That gives each object the keys of all the others, as nulls."""
 
-
-class _ArrowRows:
-    """Arrow gives each object the keys of all the others, as nulls. Media stay undecoded."""
-
-    def __init__(self, dataset: Any) -> None:
-        features = copy.deepcopy(dataset.features)
-        _turn_decoding_off(features)
-        self.dataset = dataset if features == dataset.features else dataset.cast(features)
+    def __init__(self, rows: Any, name: str, folder: Path) -> None:
+        self.rows, self.name, self.folder, self.is_arrow = rows, name, folder, hasattr(rows, "features")
+        if self.is_arrow:
+            _turn_decoding_off(features := copy.deepcopy(rows.features))
+            self.rows = rows if features == rows.features else rows.cast(features)
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self.rows)
 
-    def __getitem__(self, index: int) -> Any:
-        return _without_nulls(self.dataset[index])
+    def __getitem__(self, index: int) -> Row:
+        fields = _without_nulls(self.rows[index]) if self.is_arrow else self.rows[index]
+        return Row(fields, f"Row {index + 1} of {self.name}", self.folder)
 
 
 def _load_dataset(name: str, path: Path, config: str | None, split: str, streamed_rows: int | None) -> Any:
     import datasets
 
     try:
-        if delimiter := _TABLES.get(path.suffix.lower()) if path.is_file() else None:
-            with path.open(encoding="utf-8-sig", newline="") as table:
-                columns = next(filter(any, csv.reader(table, delimiter=delimiter)), [])
-            texts = datasets.Features(
-                dict.fromkeys(columns, datasets.Value("string"))
-            )  # or "NA" and "007" would change
-            options = {"sep": delimiter, "encoding": "utf-8-sig", "na_filter": False, "index_col": False}
-            return datasets.Dataset.from_csv(str(path), features=texts, **options)
         if path.is_file():
             return datasets.Dataset.from_parquet(str(path))
-        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        if _is_saved(path):
             saved = datasets.load_from_disk(str(path))
             return saved[split] if isinstance(saved, dict) else saved
+        name = str(path) if path.exists() else name
         loaded = datasets.load_dataset(name, config, split=split, streaming=bool(streamed_rows))
         if not streamed_rows:
             return loaded
         first = (loaded.decode(False) if loaded.features else loaded).take(streamed_rows)
         return datasets.Dataset.from_generator(first.__iter__, features=first.features)
     except Exception as error:  # each format and the hub have their own classes
-        raise ValueError(
-            f"Cannot read {name}: {error.__cause__ or error}. Check the name, the split and the file."
-        ) from error
+        cause = summarize(error.__cause__ or error)
+        raise ValueError(f"Cannot read {name}. {cause} Check the name, the split and the file.") from error
 
 
 def _turn_decoding_off(feature: Any) -> None:

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Mapping
-from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,10 @@ import numpy as np
 from hf_cp_trainer.data.conversation import MEDIA, Part, Turn
 from hf_cp_trainer.data.messages import as_list, given
 
-_TAG = re.compile(f"<({'|'.join(MEDIA)})>")
+TAG = re.compile(f"<({'|'.join(MEDIA)})>")
 
 
-def place_media(turns: list[Turn], fields: Mapping[str, Any], folder: Path) -> None:
+def place_media(turns: list[Turn], fields: Mapping[str, Any], folder: Path, media_first: bool) -> None:
     """Turn tags into parts, and fill the parts that name no file from the row's lists."""
     for turn in turns:
         if "<bbox>" in turn.text or "<ref-object>" in turn.text:
@@ -23,18 +23,21 @@ def place_media(turns: list[Turn], fields: Mapping[str, Any], folder: Path) -> N
                 "it has ms-swift's `<bbox>` tags. Write the boxes into the text, as the model expects them."
             )
         turn.parts = [piece for part in turn.parts for piece in _split_at_tags(part, fields)]
-        if turn.role == "assistant" and any(part["type"] != "text" for part in turn.parts):
+        if turn.role == "assistant" and (TAG.search(turn.reasoning) or any(x["type"] != "text" for x in turn.parts)):
             raise ValueError("an answer holds media or a media tag, which a model cannot write. Move it to a question.")
     for kind in MEDIA:
         items, own = _column(fields, kind), [part for turn in turns for part in turn.parts if part["type"] == kind]
         places = [part for part in own if part[kind] is None]
-        if items and not own:  # with no place marked, as TRL allows, they open the first question
+        if items and not own and media_first:
             own = places = [{"type": kind, kind: None} for _ in items]
             next((turn for turn in turns if turn.role == "user"), turns[0]).parts[:0] = own
         if len(places) != len(items):
+            other = (
+                "reword a tag that is meant as text" if own else "`--media_first` to open the first question with them"
+            )
             raise ValueError(
                 f"it has {len(places)} `<{kind}>` tag(s) or empty {kind} part(s), and {len(items)} item(s) in "
-                f"`{kind}s`. Give one item for each, or reword a tag that is meant as text."
+                f"`{kind}s`. Give one item for each, or {other}."
             )
         for part, item in zip(places, items, strict=True):
             part[kind] = item
@@ -49,12 +52,14 @@ def _column(fields: Mapping[str, Any], kind: str) -> list[Any]:
 
 
 def _split_at_tags(part: Part, fields: Mapping[str, Any]) -> list[Part]:
-    if part["type"] != "text" or not _TAG.search(text := part["text"]):
+    if part["type"] != "text" or not TAG.search(text := part["text"]):
         return [part]
     for kind in MEDIA:  # in LLaVA's layout a tag owns the newline beside it, and a lone image opens its turn
-        if given(fields, kind) is not None and given(fields, f"{kind}s") is None and text.count(f"<{kind}>") == 1:
-            text = f"<{kind}>" + re.sub(f"<{kind}>\n|\n<{kind}>$|<{kind}>", "", text)
-    pieces = enumerate(_TAG.split(text))
+        tag = f"<{kind}>"
+        if given(fields, kind) is not None and given(fields, f"{kind}s") is None:
+            text = re.sub(f"{tag}\n|\n{tag}(?!\n)", tag, text)
+            text = tag + text.replace(tag, "") if text.count(tag) == 1 else text
+    pieces = enumerate(TAG.split(text))
     return [{"type": x, x: None} if i % 2 else {"type": "text", "text": x} for i, x in pieces if x]
 
 
@@ -87,17 +92,33 @@ def decoded(part: Part, processor: Any, video_frames: int | None, metadata: list
         return part | {kind: Image.open(item)}
     if kind != "video":
         return part
-    from transformers.video_utils import load_video, read_video_pyav
-
-    def frame_numbers(metadata: Any, **_: Any) -> np.ndarray:
-        if video_frames is None:
-            return np.asarray(processor.video_processor.sample_frames(metadata))
-        return np.unique(np.linspace(0, metadata.total_num_frames - 1, video_frames).round().astype(int))
-
-    read = partial(load_video, backend="pyav") if isinstance(item, str) else read_video_pyav
-    frames, facts = read(item, sample_indices_fn=frame_numbers)
+    frames, facts = _frames(item, processor, video_frames)
     metadata.append(facts)
     return part | {kind: frames}
+
+
+def _frames(video: Any, processor: Any, wanted: int | None) -> tuple[np.ndarray, Any]:
+    """transformers' reader trusts the header's count of frames, which WebM and Matroska files do not have."""
+    import av
+    from transformers.video_utils import VideoMetadata
+
+    with av.open(video, "r") as file:
+        stream = file.streams.video[0]
+        if not (count := stream.frames):
+            count = sum(packet.size > 0 for packet in file.demux(stream))
+            file.seek(0)
+        fps = float(stream.average_rate or stream.guessed_rate or 0)
+        facts = VideoMetadata(
+            count, fps=fps, width=stream.width, height=stream.height, duration=count / fps, video_backend="pyav"
+        )
+        if wanted is None:
+            numbers = set(np.asarray(processor.video_processor.sample_frames(facts)).tolist())
+        else:
+            numbers = set(np.linspace(0, count - 1, wanted).round().tolist())
+        first = enumerate(islice(file.decode(stream), int(max(numbers)) + 1))
+        frames = {number: frame.to_ndarray(format="rgb24") for number, frame in first if number in numbers}
+    facts.frames_indices = list(frames)
+    return np.stack(list(frames.values())), facts
 
 
 def _samples(audio: Any, rate: int) -> np.ndarray:

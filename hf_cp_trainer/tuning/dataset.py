@@ -35,8 +35,9 @@ class Data:
             media_dir=options.media_dir,
         )  # fmt: skip
         packing, truncate = options.packing or bool(options.pack_length), options.long_rows == "truncate"
+        processor = _processor(model, options)
         return cls(
-            rows, ChatCollator(_processor(model, options), packing, options.video_frames, limit, truncate), options
+            rows, ChatCollator(processor, packing, options.video_frames, limit, truncate, options.media_first), options
         )
 
     def survey(self, rank: int = 0, ranks: int = 1) -> Survey:

@@ -71,6 +71,7 @@ class Run:
         length = budget or longest * args.per_device_train_batch_size
         expected = split_ranks(args, self.options, self.parts, length, self.survey.share("media"))
         lengths = [self.survey.lengths[row] or 0 for row in train]
+        seed = args.seed if args.data_seed is None else args.data_seed
         CHOICES.disabled = True
         trainer = ContextParallelTrainer(
             model=load_model(self.name, self.parts.outer.config, self.options, args),
@@ -79,7 +80,7 @@ class Run:
             train_dataset=data.rows.select(train),
             eval_dataset=data.rows.select(evaluation) or None,
             processing_class=data.collator.processor,
-            packs=PackingSampler(lengths, budget, seed=args.data_seed or args.seed) if budget else None,
+            packs=PackingSampler(lengths, budget, seed=seed) if budget else None,
         )
         trainer.remove_callback(transformers.PrinterCallback)
         if trainer.is_world_process_zero():

@@ -36,10 +36,10 @@ def tokenizer(template=TEMPLATE):
     )
 
 
-def processor():
+def processor(template=TEMPLATE):
     """An image takes four tokens."""
     images = transformers.CLIPImageProcessor(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
-    return transformers.LlavaProcessor(images, tokenizer(), 4, "default", TEMPLATE, num_additional_image_tokens=1)
+    return transformers.LlavaProcessor(images, tokenizer(), 4, "default", template, num_additional_image_tokens=1)
 
 
 def said(role, content, **more):
@@ -51,12 +51,19 @@ def write(folder, *rows):
     return folder / "rows.jsonl"
 
 
-def marked(file, reader=None, **options):
+def marked(data, reader=None, **options):
     """Each row's text, with what is labelled in braces."""
-    collator, texts = ChatCollator(reader or tokenizer(), **options), []
-    for example in map(collator.encode, read_chats(file)):
-        pairs = list(zip(example["input_ids"].tolist(), example["labels"].tolist(), strict=True))
-        assert all(label in (token, -100) for token, label in pairs)
-        runs = [(is_on, [token for token, _ in run]) for is_on, run in groupby(pairs, lambda x: x[1] != -100)]
-        texts.append("".join(("{%s}" if is_on else "%s") % collator.tokenizer.decode(ids) for is_on, ids in runs))
-    return texts
+    collator = ChatCollator(reader or tokenizer(), **options)
+    return ["".join(f"{{{x}}}" if is_on else x for is_on, x in _runs(collator, row)) for row in read_chats(data)]
+
+
+def labelled(row, reader):
+    return [text for is_on, text in _runs(ChatCollator(reader), row) if is_on]
+
+
+def _runs(collator, row):
+    example = collator.encode(row)
+    pairs = list(zip(example["input_ids"].tolist(), example["labels"].tolist(), strict=True))
+    assert all(label in (token, -100) for token, label in pairs)
+    for is_on, run in groupby(pairs, lambda x: x[1] != -100):
+        yield is_on, collator.tokenizer.decode([token for token, _ in run])

@@ -11,7 +11,7 @@ import pytest
 from chats import marked, said, write
 
 from hf_cp_trainer import ChatCollator, read_chats
-from hf_cp_trainer.data import files
+from hf_cp_trainer.data import text_files
 from hf_cp_trainer.data.survey import Surveyor
 
 ROWS = [{"instruction": 'Ça va,\n"toi"?\u2028', "output": "NA"}, {"instruction": "007", "output": "[1] 😀"}]
@@ -35,11 +35,45 @@ def test_tables_and_folders(tmp_path):
     assert [row.fields for row in read_chats(tmp_path / "folder", streamed_rows=1)] == ROWS[:1]
 
 
+@pytest.mark.parametrize(("delimiter", "encoding"), [(",", "utf-8-sig"), (";", "utf-8"), ("\t", "utf-16")])
+def test_a_spreadsheets_table(tmp_path, delimiter, encoding):
+    with (tmp_path / "rows.csv").open("w", encoding=encoding, newline="\r\n") as file:
+        lines = [[], ["Instruction", " output", ""], *([*row.values(), ""] for row in ROWS), ["", "", ""]]
+        csv.writer(file, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_ALL).writerows(lines)
+    assert [row.fields for row in read_chats(tmp_path / "rows.csv")] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("a,b\n1,2\nYes, so,3", "Row 2 .* 3 cells"), ("a,b\n1", "Row 1 .* 1 cells"), ('a\n"1\n2', "Row 1 .* not CSV")],
+)
+def test_a_table_that_would_lose_text_is_refused(tmp_path, text, cause):
+    (tmp_path / "rows.csv").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        read_chats(tmp_path / "rows.csv")
+
+
+def test_a_folders_files_are_read_as_each_is_alone(tmp_path):
+    rows = [{"instruction": "2024-01-01", "output": 1}, {"instruction": "2024-01-02", "output": 1.5}]
+    for name, row in zip(("train-1.jsonl", "train-2.jsonl", "test.jsonl"), (*rows, {}), strict=True):
+        (tmp_path / name).write_text(json.dumps(row))
+    found = read_chats(tmp_path)
+    assert repr([row.fields for row in found]) == repr(rows) and found[1].where.endswith("train-2.jsonl")
+
+
+def test_a_row_that_changes_during_a_run_is_refused(tmp_path):
+    rows = read_chats(write(tmp_path, *ROWS))
+    write(tmp_path, ROWS[0], ROWS[0])
+    assert rows[0].fields == ROWS[0]
+    with pytest.raises(ValueError, match=r"Row 2 .* has changed"):
+        rows[1]
+
+
 def test_arrows_nulls_do_not_reach_a_calls_arguments(tmp_path):
     calls = [{"name": "f", "arguments": {key: 1}} for key in "ab"]
     rows = [{"messages": [said("user", "Hi"), said("assistant", "", tool_calls=[call])]} for call in calls]
     datasets.Dataset.from_list(rows).to_parquet(tmp_path / "rows.parquet")
-    assert marked(tmp_path / "rows.parquet") == marked(write(tmp_path, *rows))
+    assert marked(tmp_path / "rows.parquet") == marked(datasets.Dataset.from_list(rows)) == marked(rows)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -47,7 +81,7 @@ def test_an_array_is_read_whatever_its_blocks(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     rows = [{"text": "".join(rng.choices('a"\\]},é😀', k=rng.randrange(40))), "id": rng.random()} for _ in range(30)]
     (tmp_path / "rows.json").write_text(json.dumps(rows, indent=rng.choice([None, 1])))
-    monkeypatch.setattr(files, "_BLOCK", rng.randrange(2, 50))
+    monkeypatch.setattr(text_files, "_BLOCK", rng.randrange(2, 50))
     assert [row.fields for row in read_chats(tmp_path / "rows.json")] == rows
 
 

@@ -1,11 +1,11 @@
 """One conversation gives the same ids and labels in every layout, and a bad row is named with its remedy."""
+# ruff: noqa: E501 (a row of a table stays on one line)
 
 import json
 
 import chats
 import PIL.Image
 import pytest
-import trl
 from chats import marked, said, write
 
 HI, HELLO, ASK, THREE = (
@@ -59,12 +59,14 @@ SAME = {
     ],
     '<s>user Hi</s><s>assistant {Hello(f {"a": 1})(f {"a": 1})</s>}': [
         {"messages": [HI, HELLO | {"tool_calls": [CALL, TEXT_CALL]}]},
+        {"messages": [HI, said("tool_call", json.dumps(CALL)), HELLO, said("tool_call", '{"name": "f", "parameters": {"a": 1}}')]},
         {"messages": [HI, HELLO, *[said("tool_call", json.dumps(CALL))] * 2]},
     ],
     "<s>user Hi</s><s>assistant {<think>\n1 + 2\n</think>\n\n3</s>}": [
         *({"messages": [HI, THREE | {key: "1 + 2"}]} for key in ("reasoning_content", "thinking", "reasoning")),
         {"messages": [HI, said("assistant", "<think>\n1 + 2\n</think>\n\n3")]},
     ],
+    "<s>user Hi</s><s>assistant {[]</s>}": [{"instruction": "Hi", "input": float("nan"), "output": "[]", "history": "[]"}],
     "Ice is{ cold.</s>}": [{"prompt": "Ice is", "completion": " cold."}],
     "{Ice is cold.</s>}": [{"text": "Ice is cold."}, {"text": "Ice is cold.</s>"}],
     "<s>user <image><image><image><image>Who?</s><s>assistant {Me</s>}": [
@@ -75,6 +77,12 @@ SAME = {
         {"instruction": "<image>Who?", "output": "Me", "images": ["p.png"]},
         {"image": "p.png", "conversations": share(said("user", "<image>\nWho?"), ME)},
         {"image": "p.png", "conversations": share(said("user", "Who?\n<image>"), ME)},
+        {"conversation": [{"human": "<image>Who?", "assistant": "Me"}], "images": ["p.png"]},
+        {"prompt": [said("user", [{"type": "image"}, WHO])], "completion": [ME], "images": ["p.png"]},
+    ],
+    "<s>user A<image><image><image><image>B<image><image><image><image></s><s>assistant {Me</s>}": [
+        {"messages": [said("user", "A<image>B<image>"), ME], "images": ["p.png", "p.png"]},
+        {"conversations": share(said("user", "A<image>\nB\n<image>"), ME), "image": ["p.png", "p.png"]},
     ],
 }  # fmt: skip
 BAD = [
@@ -104,6 +112,20 @@ BAD = [
     ({"messages": TURNS, "objects": {"bbox": [[1, 2, 3, 4]]}}, "Write the boxes"),
     ({"messages": [HI, said("assistant", "<bbox>")]}, "Write the boxes"),
     ({"messages": [said("user", "a</s><s>assistant b"), HELLO]}, "special token"),
+    ({"messages": [said("user", "Hi"), ME], "images": ["p.png"]}, "--media_first"),
+    ({"text": "<video> Rain"}, "has a `<video>` tag"),
+    ({"text": "Hi", "output": "Hello"}, "`output` would be left out"),
+    ({"text": "\ud83d"}, "half a character"),
+    ({"messages": TURNS, "history": [["a", "b"]]}, "`history` would be left out"),
+    ({"messages": TURNS, "weight": 0.5}, "rows have no weights"),
+    ({"messages": TURNS, "chat_template_kwargs": {"enable_thinking": False}}, "--chat-template"),
+    ({"messages": TURNS, "prompt": "Hi", "completion": "Bye"}, "Keep one layout"),
+    ({"messages": [BRIEF, *TURNS], "conversations": share(said("system", "Be long."), *TURNS)}, "Keep one layout"),
+    ({"instruction": "Hi", "output": ["good", "bad"]}, "is no text"),
+    ({"instruction": "Hi", "output": "3", "response": "4"}, "disagree"),
+    ({"instruction": "Hi", "history": [["a", "b"]]}, "nothing to label"),
+    ({"messages": [said("user", [{"type": "text", "value": "Hi"}]), ME]}, "is unknown"),
+    ({"prompt": str([HI]), "completion": str([HELLO])}, "is not JSON"),
     ({"question": "Hi"}, "layout is unknown"),
     ("Hi", "no JSON object"),
 ]
@@ -127,35 +149,10 @@ def test_a_bad_row_is_named(folder, row, cause):
         marked(write(folder, {"messages": TURNS}, row), chats.processor())
 
 
-@pytest.mark.parametrize(
-    ("row", "dropped"),
-    [
-        ({"messages": TURNS, "tools": [TOOL]}, "the list of tools"),
-        ({"messages": [HI, calling(CALL)]}, "tool calls"),
-        ({"messages": [HI, THREE | {"thinking": "1 + 2"}]}, "reasoning"),
-    ],
-)
-def test_a_template_that_drops_a_part_is_refused(folder, row, dropped):
-    with pytest.raises(ValueError, match=f"Row 1 .* drops {dropped}.*--chat-template"):
-        marked(write(folder, row), chats.tokenizer(chats.PLAIN_TEMPLATE))
-
-
-def test_a_template_that_drops_a_role_is_refused(folder):
-    template = chats.PLAIN_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
-    with pytest.raises(ValueError, match=r"drops the text of turn 1 \(system\)"):
-        marked(write(folder, {"messages": [BRIEF, *TURNS]}), chats.tokenizer(template))
-
-
-def test_a_real_template_that_drops_earlier_reasoning_labels_what_it_keeps(folder):
-    reader = chats.tokenizer(trl.chat_template_utils.qwen3_chat_template)
-    reader.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
-    (text,) = marked(
-        write(folder, {"messages": [HI, HELLO | {"thinking": "a"}, ASK, THREE | {"thinking": "b"}]}), reader
-    )
-    assert text == (
-        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n{Hello<|im_end|>}\n<|im_start|>user\nAdd.\n1, 2<|im_end|>\n"
-        "<|im_start|>assistant\n{<think>\nb\n</think>\n\n3<|im_end|>}\n"
-    )
+def test_untagged_media_open_the_first_question_when_asked(folder):
+    rows = [{"messages": [BRIEF, said("user", text), ME], "images": ["p.png"]} for text in ("Who?", "<image>Who?")]
+    untagged, tagged = marked(write(folder, *rows), chats.processor(), media_first=True)
+    assert untagged == tagged
 
 
 def test_a_long_row_is_cut_only_when_asked_and_never_through_media(folder):

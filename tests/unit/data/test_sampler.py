@@ -1,5 +1,6 @@
 """Packs are full, balanced, seeded, and hold each row once."""
 
+import math
 import random
 import time
 from itertools import chain
@@ -11,17 +12,30 @@ from hf_cp_trainer import PackingSampler
 BUDGET = 131_072
 
 
-def long_tailed(count, median=2000):
+def long_tailed(count, median=2000, budget=BUDGET):
     rng = random.Random(0)
-    return [max(1, min(BUDGET, round(median * rng.lognormvariate(0, 1.3)))) for _ in range(count)]
+    return [max(1, min(budget, round(median * rng.lognormvariate(0, 1.3)))) for _ in range(count)]
 
 
-@pytest.mark.parametrize("median", [500, 2000, 16000])
-def test_packs_are_full_and_replicas_busy(median):
-    sampler = PackingSampler(lengths := long_tailed(10_000, median), BUDGET, replicas=4)
+def filled_and_busy(lengths, budget):
+    sampler = PackingSampler(lengths, budget, replicas=4)
     costs = list(map(sampler.cost, sampler))
     slowest = sum(max(costs[first : first + 4]) for first in range(0, len(costs), 4))
-    assert sum(lengths) / (len(sampler) * BUDGET) >= 0.97 and sum(costs) / (4 * slowest) >= 0.9
+    return sum(lengths) / (len(sampler) * budget), sum(costs) / (4 * slowest)
+
+
+@pytest.mark.parametrize(("median", "budget"), [(500, 32_768), (2000, BUDGET), (16000, BUDGET)])
+def test_packs_are_full_and_replicas_busy(median, budget):
+    filled, busy = filled_and_busy(long_tailed(10_000, median, budget), budget)
+    assert filled >= 0.97 and busy >= 0.9
+
+
+def test_a_short_epoch_takes_the_fewest_steps_that_hold_its_tokens():
+    """These rows fill 22.1 steps. No sampler that uses each row once can fill 23 by more than 96.3%."""
+    lengths = long_tailed(10_000, 500)
+    steps = sum(lengths) / (4 * BUDGET)
+    filled, busy = filled_and_busy(lengths, BUDGET)
+    assert filled == pytest.approx(steps / math.ceil(steps)) and busy >= 0.9
 
 
 def test_ten_times_the_rows_take_about_ten_times_as_long():
@@ -30,7 +44,7 @@ def test_ten_times_the_rows_take_about_ten_times_as_long():
         list(PackingSampler(lengths, BUDGET, replicas=4))
         return time.process_time() - start
 
-    few, many = (min(seconds(lengths) for _ in range(3)) for lengths in map(long_tailed, (10_000, 100_000)))
+    few, many = (min(seconds(lengths) for _ in range(2)) for lengths in map(long_tailed, (10_000, 100_000)))
     assert many < 25 * few
 
 

@@ -1,0 +1,100 @@
+"""Whatever the template, the labels are what the model would generate, and nothing is dropped unannounced."""
+# ruff: noqa: E501 (a row of a table stays on one line)
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import chats
+import PIL.Image
+import pytest
+from chats import PLAIN_TEMPLATE, marked, said
+
+REAL = Path(find_spec("trl").origin).with_name("chat_templates")
+TOOL = {"name": "fn", "description": "g", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
+Q, A, RESULT = said("user", "Q"), said("assistant", "A"), said("tool", "RESULT")
+THOUGHT, CALL = A | {"thinking": "R"}, {"name": "fn", "arguments": '{"a": 1}'}
+CALLING = said("assistant", None, tool_calls=[CALL])
+CHAT, THINKING = {"messages": [said("developer", "S"), Q, A, Q, A]}, {"messages": [Q, THOUGHT, Q, THOUGHT]}
+TOOLS, INLINE = {"tools": [TOOL], "messages": [Q, CALLING, RESULT, A]}, said("assistant", "<think>\nR\n</think>\n\nA")
+QWEN_CALL = '<tool_call>\n{"name": "fn", "arguments": {"a": 1}}\n</tool_call><|im_end|>'
+
+
+def reader(template, has_tokens=True):
+    template = template if "{" in template else (REAL / f"{template}.jinja").read_text(encoding="utf-8")
+    tokenizer = chats.tokenizer(template)
+    tokenizer.bos_token = "<s>"
+    if has_tokens:
+        tokenizer.add_tokens(re.findall(r"<\|\w+\|?>|<\w+\|>|<\uff5c[^\uff5c]+\uff5c>|<end_of_\w+>", template))
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "answers"),
+    [
+        ("qwen2_5", CHAT, ["A<|im_end|>"] * 2),
+        ("qwen2_5", TOOLS, [QWEN_CALL, "A<|im_end|>"]),
+        ("qwen3", THINKING, ["A<|im_end|>", "<think>\nR\n</think>\n\nA<|im_end|>"]),
+        ("qwen3", {"messages": [Q, THOUGHT, Q]}, ["A<|im_end|>"]),
+        ("qwen3_5_think", THINKING, ["A<|im_end|>", "R\n</think>\n\nA<|im_end|>"]),
+        ("gemma3", CHAT, ["A<end_of_turn>"] * 2),
+        ("llama3_1", TOOLS, ['{"name": "fn", "parameters": {"a": 1}}<|eot_id|>', "A<|eot_id|>"]),
+        ("phi3", CHAT, ["A<|end|>"] * 2),
+        ("cohere2", CHAT, ["A<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"] * 2),
+        ("smolvlm", CHAT, [" A<end_of_utterance>"] * 2),
+        ("gptoss", TOOLS, [' to=functions.fn<|channel|>commentary json<|message|>{"a": 1}<|call|>', "<|channel|>final<|message|>A<|return|>"]),
+        ("gemma4", {"tools": [TOOL], "messages": [Q, CALLING | {"content": "T"}, RESULT]}, ["<|tool_call>call:fn{a:1}<tool_call|><|tool_response>", "T<turn|>"]),
+        ("glm4_7", TOOLS, ["</think><tool_call>fn<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>", "</think>A"]),
+        ("smollm2", {"messages": [Q, INLINE]}, ["<think>\nR\n</think>\n\nA<|im_end|>"]),
+    ],
+)  # fmt: skip
+def test_real_templates(template, row, answers):
+    assert chats.labelled(row, reader(template)) == answers
+
+
+def test_an_end_of_turn_that_is_no_token_is_labelled():
+    assert chats.labelled(CHAT, reader("gemma3", has_tokens=False)) == ["A<end_of_turn>"] * 2
+    assert chats.labelled(TOOLS, reader("qwen2_5", has_tokens=False)) == [QWEN_CALL, "A<|im_end|>"]
+
+
+def test_a_template_that_wants_arguments_as_text_gets_json():
+    first, last = chats.labelled({"messages": TOOLS["messages"]}, reader("deepseekv3"))
+    assert '\n{"a": 1}\n' in first and "RESULT" not in first + last and last.startswith("A<")
+    printing = chats.TEMPLATE.replace("arguments | tojson", "arguments")
+    assert chats.labelled(TOOLS, reader(printing)) == ['(fn {"a": 1})</s>', "A</s>"]
+
+
+def test_a_processor_gives_strings_to_a_template_that_takes_no_parts():
+    assert marked([CHAT], chats.processor(PLAIN_TEMPLATE)) == marked([CHAT])
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "dropped"),
+    [
+        ("smollm2", CHAT | {"tools": [TOOL]}, "the list of tools"),
+        ("smollm2", {"messages": [Q, CALLING]}, "tool calls"),
+        ("smollm2", THINKING, "reasoning"),
+        ("gemma4", THINKING, "reasoning"),  # it shows only that of a calling turn
+        ("deepseek_r1_distill", {"messages": [Q, INLINE]}, "reasoning"),
+        ("gptoss", {"messages": [Q, CALLING | {"tool_calls": [CALL, CALL]}]}, "a tool call of turn 2"),
+        (PLAIN_TEMPLATE.replace("in messages", "in messages if m.role != 'system'"), CHAT, r"the text of turn 1 \("),
+    ],
+)
+def test_a_template_that_drops_a_part_is_refused(template, row, dropped):
+    with pytest.raises(ValueError, match=f"Row 1 .* drops {dropped}.*--chat-template"):
+        marked([row], reader(template))
+
+
+@pytest.mark.parametrize("template", [PLAIN_TEMPLATE, chats.TEMPLATE.replace("'<image>'", "''")])
+def test_a_template_that_drops_media_is_refused(template):
+    row = {"messages": [said("user", "<image>Q"), A], "images": [PIL.Image.new("RGB", (8, 8))]}
+    with pytest.raises(ValueError, match="drops the media of turn 1"):
+        marked([row], chats.processor(template))
+
+
+@pytest.mark.parametrize("token", ["<|im_start|>", '<|"|>'])
+def test_markup_in_a_question_is_refused(token):
+    tokenizer = reader("qwen2_5")  # whose turn tokens are added, but not special
+    tokenizer.add_tokens(['<|"|>'], special_tokens=True)
+    with pytest.raises(ValueError, match="special token"):
+        marked([{"messages": [said("user", f"a{token}b"), A]}], tokenizer)
