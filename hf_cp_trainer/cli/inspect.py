@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 def print_survey(data: Data, survey: Survey) -> None:
     lengths, limit = survey.known_lengths, data.collator.max_length
     fact("Data", f"{len(survey.lengths):,} rows; layout: {', '.join(survey.layouts)}")
-    shares = f"{survey.share('labelled'):.0%} labelled, {survey.share('media'):.0%} media"
+    shares = f"{survey.share('labelled'):.1%} labelled, {survey.share('media'):.1%} media"
     unread = f", without {count:,} rows with media" if (count := len(survey.lengths) - len(lengths)) else ""
     fact("Tokens", f"{sum(lengths):,}{unread}; {shares}; the longest row has {max(lengths, default=0):,}")
     if survey.dropped:

@@ -84,17 +84,24 @@ def _located(kind: str, item: Any, folder: Path) -> Any:
 def decoded(part: Part, processor: Any, video_frames: int | None, metadata: list[Any]) -> Part:
     """PyAV decodes video and sound, since it brings its own FFmpeg. A video's facts are added to `metadata`."""
     kind, item = part["type"], part[part["type"]]
+    if kind == "text":
+        return part
     if kind == "audio":
         return part | {kind: _samples(item, processor.feature_extractor.sampling_rate)}
-    if kind == "image" and isinstance(item, io.BytesIO):
-        from PIL import Image
-
-        return part | {kind: Image.open(item)}
-    if kind != "video":
-        return part
+    if kind == "image":
+        return part | {kind: _image(item)}
     frames, facts = _frames(item, processor, video_frames)
     metadata.append(facts)
     return part | {kind: frames}
+
+
+def _image(image: Any) -> Any:
+    """Upright and in RGB, from a file or from its bytes alike. An array stays as it is."""
+    from PIL import Image
+    from transformers.image_utils import load_image
+
+    image = Image.open(image) if isinstance(image, io.BytesIO) else image
+    return load_image(image) if isinstance(image, str | Image.Image) else image
 
 
 def _frames(video: Any, processor: Any, wanted: int | None) -> tuple[np.ndarray, Any]:

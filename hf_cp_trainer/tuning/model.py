@@ -6,13 +6,17 @@ from typing import Any
 import torch
 import transformers
 from accelerate.utils import parse_flag_from_env
+from transformers.trainer_utils import align_special_tokens
 
+from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.model.loading import auto_class, lora_targets, read_pretrained
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tuning.options import RunOptions
 
 
-def load_model(name: str, config: Any, options: RunOptions, args: transformers.TrainingArguments) -> Any:
+def load_model(
+    name: str, config: Any, processor: Any, options: RunOptions, args: transformers.TrainingArguments
+) -> Any:
     is_sharded = args.world_size > 1 and parse_flag_from_env("ACCELERATE_USE_FSDP")
     # Weights that learn need fp32, and FSDP2 makes that copy itself, shard by shard.
     dtype = torch.bfloat16 if args.bf16 and (options.lora or is_sharded) else torch.float32
@@ -20,8 +24,15 @@ def load_model(name: str, config: Any, options: RunOptions, args: transformers.T
     empty = {"device_map": "meta", "use_kernels": False} if is_sent else {}  # the first rank sends the weights
     transformers.set_seed(args.seed)
     model = read_pretrained(auto_class(config), name, "weights", dtype=dtype, **empty)
+    _align_quietly(model, processor)
     transformers.set_seed(args.seed)
     return with_lora(model, options) if options.lora else model
+
+
+def _align_quietly(model: Any, processor: Any) -> None:
+    """`Trainer` would copy the tokenizer's special tokens into the configs too, but with a warning."""
+    with patched(transformers.logging.get_logger(align_special_tokens.__module__), "disabled", True):
+        align_special_tokens(model, processor)
 
 
 def with_lora(model: Any, options: RunOptions) -> Any:
@@ -43,6 +54,7 @@ def save_merged(name: str, config: Any, processor: Any, args: transformers.Train
     import peft
 
     base = auto_class(config).from_pretrained(name, dtype=torch.bfloat16 if args.bf16 else torch.float32)
+    _align_quietly(base, processor)
     merged = peft.PeftModel.from_pretrained(base, args.output_dir, torch_device="cpu").merge_and_unload()
     merged.save_pretrained(folder := Path(args.output_dir, "merged"))
     processor.save_pretrained(folder)

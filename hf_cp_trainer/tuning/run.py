@@ -74,7 +74,7 @@ class Run:
         seed = args.seed if args.data_seed is None else args.data_seed
         CHOICES.disabled = True
         trainer = ContextParallelTrainer(
-            model=load_model(self.name, self.parts.outer.config, self.options, args),
+            model=load_model(self.name, self.parts.outer.config, data.collator.processor, self.options, args),
             args=args,
             data_collator=data.collator,
             train_dataset=data.rows.select(train),

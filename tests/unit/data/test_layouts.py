@@ -8,6 +8,8 @@ import PIL.Image
 import pytest
 from chats import marked, said, write
 
+from hf_cp_trainer import ChatCollator, read_chats
+
 HI, HELLO, ASK, THREE = (
     said("user", "Hi"),
     said("assistant", "Hello"),
@@ -147,6 +149,16 @@ def test_layouts_agree(folder, text):
 def test_a_bad_row_is_named(folder, row, cause):
     with pytest.raises(ValueError, match=f"Row 2 of .*rows.jsonl: .*{cause}"):
         marked(write(folder, {"messages": TURNS}, row), chats.processor())
+
+
+def test_a_photo_is_upright_from_a_file_and_from_its_bytes(folder):
+    photo, turned = PIL.Image.linear_gradient("L"), PIL.Image.Exif()
+    turned[PIL.Image.ExifTags.Base.Orientation] = 3
+    photo.rotate(180).save(folder / "p.png", exif=turned)
+    items = [photo, "p.png", {"bytes": (folder / "p.png").read_bytes()}]
+    rows = read_chats([{"instruction": "<image>", "output": "Me", "images": [x]} for x in items], media_dir=folder)
+    upright, *others = (example["pixel_values"] for example in map(ChatCollator(chats.processor()).encode, rows))
+    assert all(map(upright.equal, others))
 
 
 def test_untagged_media_open_the_first_question_when_asked(folder):
