@@ -144,8 +144,9 @@ def _holds_messages(value: Any) -> bool:
 def _plain_text(fields: Fields) -> PlainText:
     prompt, completion, text = given(fields, "prompt"), answer(fields, "completion"), answer(fields, "text")
     if prompt is None and completion is None and text is None:
+        filled = ", ".join(repr(key) for key in fields if given(fields, key) is not None) or "nothing"
         raise ValueError(
-            f"its layout is unknown, or it is empty: it has {', '.join(map(repr, fields)) or 'no keys'}. Give it "
+            f"its layout is unknown, or it is empty: it fills {filled}. Give it "
             "`messages`, `conversations`, `instruction` and `output`, `prompt` and `completion`, or `text`."
         )
     if key := _first_given(fields, _CHAT_COLUMNS):

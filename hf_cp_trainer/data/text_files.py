@@ -6,6 +6,7 @@ import re
 import zlib
 from array import array
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -118,7 +119,10 @@ class _Table:
 
     def pieces(self, text: IO[str]) -> Pieces:
         csv.field_size_limit(2**31 - 1)
-        self.delimiter, self.columns = max(",;\t", key=next((x for x in text if x.strip(_BLANK)), "").count), [""]
+        header, self.columns = next((line for line in text if line.strip(_BLANK)), ""), [""]
+        self.delimiter = max(",;\t", key=header.count)
+        is_spaced = 0 < header.count(self.delimiter) == header.count(f"{self.delimiter} ")  # else a space is text
+        self.reader = partial(csv.reader, delimiter=self.delimiter, skipinitialspace=is_spaced, strict=True)
         text.seek(0)
         lines, number = list[str](), 1
 
@@ -128,7 +132,7 @@ class _Table:
                 yield line if any(self.columns) else line.lstrip("\ufeff")
 
         try:
-            for cells in csv.reader(recorded(), delimiter=self.delimiter, strict=True):
+            for cells in self.reader(recorded()):
                 if is_row := any(self.columns) and any(map(str.strip, cells)):
                     self._check(number, cells)
                 elif not any(self.columns):
@@ -140,7 +144,7 @@ class _Table:
             raise _BrokenError(number, f"is not CSV: {error}. Quote the cell, and double its own quotes.") from None
 
     def fields(self, text: str) -> dict[str, str]:
-        cells = next(csv.reader([re.sub("\r\n?", "\n", text)], delimiter=self.delimiter))
+        cells = next(self.reader([re.sub("\r\n?", "\n", text)]))
         return {name: cell for name, cell in zip(self.columns, cells, strict=False) if name}
 
     def _check(self, number: int, cells: list[str]) -> None:

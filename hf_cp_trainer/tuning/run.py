@@ -40,6 +40,13 @@ def training_arguments(values: dict[str, Any], options: RunOptions, data: Data, 
     return transformers.TrainingArguments(**chosen)
 
 
+class _Trainer(ContextParallelTrainer):
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """With replicas, `set_epoch` cannot reach the sampler once the loader skips, so it would deal epoch 0 again."""
+        dataloader.set_epoch(int(self.state.epoch))
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+
 @dataclass(frozen=True)
 class Run:
     name: str
@@ -73,7 +80,7 @@ class Run:
         lengths = [self.survey.lengths[row] or 0 for row in train]
         seed = args.seed if args.data_seed is None else args.data_seed
         CHOICES.disabled = True
-        trainer = ContextParallelTrainer(
+        trainer = _Trainer(
             model=load_model(self.name, self.parts.outer.config, data.collator.processor, self.options, args),
             args=args,
             data_collator=data.collator,

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import peft
 import psutil
@@ -13,6 +14,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from accelerate import Accelerator
 from files import CONFIGS, ROOT, write_media, write_rows
 from harness import on_ranks
 from safetensors.torch import load_file
@@ -59,6 +61,21 @@ def interrupt(process, line, number):
     return output
 
 
+@pytest.mark.parametrize("batches", ["--pack_length 48", pytest.param("--packing", marks=pytest.mark.full)])
+@on_ranks(2)
+def test_replicas_resume_inside_a_later_epoch(folder, batches):
+    os.chdir(folder)
+    line = f"train model rows.jsonl --lora {batches} --eval_rows 2 --max_steps 8 --save_steps 7 --learning_rate 0.01"
+    with mock.patch.object(Accelerator, "end_training"):  # which would end the process group
+        assert cli.main(f"{line} --output_dir straight".split()) == 0
+        torch.distributed.barrier()
+        assert cli.main(f"{line} --output_dir out --resume_from_checkpoint straight/checkpoint-7".split()) == 0
+    torch.distributed.barrier()
+    got, want = (load_file(f"{name}/adapter_model.safetensors") for name in ("out", "straight"))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@pytest.mark.full
 def test_a_killed_run_resumes_to_the_weights_of_one_plain_process(folder):
     finish(start(f"{PACKED} --output_dir straight"))
     interrupt(start(f"{PACKED} --cp 2 --output_dir out"), "Step 7/", signal.SIGKILL)

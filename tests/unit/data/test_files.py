@@ -43,6 +43,12 @@ def test_a_spreadsheets_table(tmp_path, delimiter, encoding):
     assert [row.fields for row in read_chats(tmp_path / "rows.csv")] == ROWS
 
 
+@pytest.mark.parametrize("text", ['prompt,completion\n"a,b", c', 'prompt, completion\n"a,b", " c"'])
+def test_a_space_after_a_comma_is_text_unless_the_first_line_has_it_too(tmp_path, text):
+    (tmp_path / "rows.csv").write_text(text)
+    assert marked(tmp_path / "rows.csv") == ["a,b{ c</s>}"]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [("a,b\n1,2\nYes, so,3", "Row 2 .* 3 cells"), ("a,b\n1", "Row 1 .* 1 cells"), ('a\n"1\n2', "Row 1 .* not CSV")],
