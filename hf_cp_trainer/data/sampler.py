@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 ATTENTION_EQUALS_THE_REST = 53_000  # the length of a document at which it does, in an 8B model
 
 
@@ -31,8 +33,8 @@ class PackingSampler:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        self.epoch = 0
-        if (longest := max(self.lengths, default=0)) > self.budget or not longest:
+        self.epoch, self._lengths = 0, np.asarray(self.lengths, dtype=np.int64)
+        if (longest := self._lengths.max(initial=0)) > self.budget or not longest:
             raise ValueError(f"The longest row has {longest:,} tokens. Give rows, and a budget that holds each.")
 
     @property
@@ -44,7 +46,8 @@ class PackingSampler:
         self.epoch = epoch
 
     def cost(self, pack: Sequence[int]) -> float:
-        return sum(self.lengths[row] * (1 + self.lengths[row] / ATTENTION_EQUALS_THE_REST) for row in pack)
+        lengths = self._lengths[list(pack)]
+        return float(lengths.sum() + lengths @ lengths / ATTENTION_EQUALS_THE_REST)
 
     def __len__(self) -> int:
         return len(self._packs)
@@ -70,13 +73,12 @@ class PackingSampler:
 
     def _best_fit(self) -> list[list[int]]:
         """From the longest row down, each goes into the fullest pack that has room."""
-        rows = list(range(len(self.lengths)))
-        random.Random(self.seed).shuffle(rows)
+        rows = np.random.RandomState(self.seed % 2**32).permutation(len(self.lengths))  # for rows of equal length
+        rows = rows[np.argsort(-self._lengths[rows], kind="stable")]
         packs: list[list[int]] = []
         rooms: list[int] = []  # each amount of room that some pack has, in order
         with_room: defaultdict[int, list[list[int]]] = defaultdict(list)
-        for row in sorted(rows, key=self.lengths.__getitem__, reverse=True):
-            length = int(self.lengths[row])
+        for row, length in zip(rows.tolist(), self._lengths[rows].tolist(), strict=True):
             if (place := bisect_left(rooms, length)) == len(rooms):
                 room = self.budget
                 packs.append(pack := [])
@@ -84,7 +86,7 @@ class PackingSampler:
                 room = rooms[place]
                 pack = with_room[room].pop()
                 if not with_room[room]:
-                    del rooms[place]
+                    del rooms[place], with_room[room]
             pack.append(row)
             if not with_room[room - length]:
                 insort(rooms, room - length)

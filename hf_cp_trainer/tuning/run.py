@@ -42,7 +42,7 @@ def training_arguments(values: dict[str, Any], options: RunOptions, data: Data, 
 
 class _Trainer(ContextParallelTrainer):
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """With replicas, `set_epoch` cannot reach the sampler once the loader skips, so it would deal epoch 0 again."""
+        """With replicas, `set_epoch` cannot reach the packs once the loader skips, so epoch 0 would be dealt again."""
         dataloader.set_epoch(int(self.state.epoch))
         return super().get_resumed_dataloader(dataloader, num_batches)
 
