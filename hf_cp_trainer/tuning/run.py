@@ -40,6 +40,13 @@ def training_arguments(values: dict[str, Any], options: RunOptions, data: Data, 
     return transformers.TrainingArguments(**chosen)
 
 
+class _Trainer(ContextParallelTrainer):
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """With replicas, `set_epoch` cannot reach the packs once the loader skips, so epoch 0 would be dealt again."""
+        dataloader.set_epoch(int(self.state.epoch))
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+
 @dataclass(frozen=True)
 class Run:
     name: str
@@ -71,15 +78,16 @@ class Run:
         length = budget or longest * args.per_device_train_batch_size
         expected = split_ranks(args, self.options, self.parts, length, self.survey.share("media"))
         lengths = [self.survey.lengths[row] or 0 for row in train]
+        seed = args.seed if args.data_seed is None else args.data_seed
         CHOICES.disabled = True
-        trainer = ContextParallelTrainer(
-            model=load_model(self.name, self.parts.outer.config, self.options, args),
+        trainer = _Trainer(
+            model=load_model(self.name, self.parts.outer.config, data.collator.processor, self.options, args),
             args=args,
             data_collator=data.collator,
             train_dataset=data.rows.select(train),
             eval_dataset=data.rows.select(evaluation) or None,
             processing_class=data.collator.processor,
-            packs=PackingSampler(lengths, budget, seed=args.data_seed or args.seed) if budget else None,
+            packs=PackingSampler(lengths, budget, seed=seed) if budget else None,
         )
         trainer.remove_callback(transformers.PrinterCallback)
         if trainer.is_world_process_zero():
