@@ -12,6 +12,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,12 +33,14 @@ class Stopwatch(transformers.TrainerCallback):
     def __init__(self, trace: str | None) -> None:
         self.steps: list[float] = []
         self.trace, self.profile = trace, torch.profiler.profile()
+        self.resting = 0  # the bytes that are allocated between steps
 
     def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if self.trace and state.global_step == state.max_steps - 1:
             self.profile.start()
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
+            self.resting = torch.cuda.memory_allocated()
         LoneRank.bytes_received = 0
         self.steps.append(-self._now())
 
@@ -49,6 +52,14 @@ class Stopwatch(transformers.TrainerCallback):
             self.profile.stop()
             self.profile.export_chrome_trace(self.trace)
             self.steps.pop()
+
+    def longest_kernels(self) -> dict[str, float]:
+        """The seconds of the traced step's kernels."""
+        seconds = Counter[str]()
+        for event in self.profile.profiler.kineto_results.events():
+            if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation():
+                seconds[event.name()[:160]] += event.duration_ns() / 1e9
+        return {name: round(x, 3) for name, x in [("all", seconds.total()), *seconds.most_common(16)]}
 
     def _now(self) -> float:
         if torch.cuda.is_available():
@@ -75,7 +86,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--strategy", default="auto")
     parser.add_argument("--head-groups", type=int)
     parser.add_argument("--wire", action="store_true", help="make each transfer take its modelled time")
-    parser.add_argument("--trace", help="run one more step, and write its Chrome trace to this file")
+    parser.add_argument("--trace", help="run one more step, list its longest kernels, and write its Chrome trace here")
     parser.add_argument("--no-keep", action="store_true", help="the lean mode: recompute everything")
     parser.add_argument("--gpu-memory", type=float, help="leave only this many GiB of a larger GPU free")
     parser.add_argument("--shrink", type=int, default=1, help="divide the model's widths, to try this on a CPU")
@@ -141,6 +152,8 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
         "step_s": round(seconds, 3),
         "steps_s": [round(step, 2) for step in watch.steps],
         "peak_gib": round((torch.cuda.max_memory_allocated() - len(ballast)) / 2**30, 1) if on_gpu else None,
+        "resting_gib": round((watch.resting - len(ballast)) / 2**30, 1) if on_gpu else None,
+        "kernels_s": watch.longest_kernels() if cli.trace else None,
         "wire_s": round(LoneRank.bytes_received / WIRE_BYTES_PER_SECOND, 2),
         "tflops": None if is_other_work else round(flops / cli.cp / seconds / 1e12),
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",

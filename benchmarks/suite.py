@@ -36,6 +36,11 @@ GROUPS = {
         f"{PACKED} --no-keep {flags}"
         for flags in ("", "--loss weighted", "--loss smoothed", "--lora", "--lora --loss distill")
     ],
+    "sparse": [
+        f"--model {model} --lora --layers 4 --no-keep --length {length}"
+        for model in ("deepseek_v32", "qwen4")
+        for length in (131072, 524288)
+    ],
     "wire": [PACKED, f"{PACKED} --wire", f"{PACKED} --wire --head-groups 2"],
     "strategies": ["--liger --strategy ring", "--liger --strategy transformer_engine"],
     "kernels": ["--liger", PACKED],  # run it again with FlashAttention 4 or Transformer Engine installed

@@ -27,6 +27,8 @@ MODELS = {
         "n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856,
         "moe_shared_expert_intermediate_size": 3712,
     }),
+    "deepseek_v32": (transformers.DeepseekV32Config, {"num_hidden_layers": 61}),
+    "qwen4": (transformers.Qwen4TextConfig, {"num_hidden_layers": 40}),
 }  # fmt: skip
 FRAME_PATCHES, PATCH_VALUES = 32 * 32, 3 * 2 * 16 * 16
 

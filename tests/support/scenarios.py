@@ -2,6 +2,7 @@
 
 import torch
 from harness import check, pack, with_lora, world_size
+from long_context import LONG_CONTEXT
 from torch.distributed.device_mesh import init_device_mesh
 from zoo import FAMILIES
 
@@ -27,7 +28,7 @@ def flatten(batch):
 
 
 def check_scenario(name, scenario, dp=1, **kwargs):
-    family = FAMILIES[name]
+    family = (FAMILIES | LONG_CONTEXT)[name]
     batches = [
         family.batch(seed, 61 + 9 * seed, scenario != "left") for seed in range(dp * (1 + (scenario == "accumulate")))
     ]

@@ -5,6 +5,7 @@ from harness import draws
 
 from hf_cp_trainer.sequence.batch import FILLS
 from hf_cp_trainer.sequence.documents import read_documents
+from hf_cp_trainer.sequence.pieces import Pieces
 from hf_cp_trainer.sequence.zigzag import Zigzag
 
 
@@ -37,3 +38,19 @@ def test_each_key_has_its_own_fill():
     filled = {key: layout.pad(x, fill=fill)[0, 5:].tolist() for key, fill in FILLS.items()}
     fills = {"labels": -100, "shift_labels": -100, "attention_mask": 0, "loss_mask": 0, "padding_mask": 1}
     assert filled == {key: [fill] * 3 for key, fill in fills.items()}
+
+
+def test_the_ranks_pieces_cover_each_document_once():
+    for rng in draws():
+        rows, length, size = rng.randint(1, 3), rng.randint(2, 60), rng.randint(1, 5)
+        starts = torch.tensor([[i == 0 or rng.random() < 0.15 for i in range(length)] for _ in range(rows)])
+        positions = torch.arange(length) - (torch.arange(length) * starts).cummax(1).values
+        documents = read_documents({"position_ids": positions}, positions.shape)
+        found = []
+        for layout in (Zigzag(rows, length, size, rank) for rank in range(size)):
+            for piece in Pieces(layout, documents).own:
+                columns = layout.columns[layout.rank, piece.local].tolist()
+                found += [(piece.row, x, piece.document, piece.offset + i) for i, x in enumerate(columns) if x < length]
+        numbers = (starts.flatten().cumsum(0) - 1).view_as(starts)
+        want = [(r, c, int(numbers[r, c]), int(positions[r, c])) for r in range(rows) for c in range(length)]
+        assert sorted(found) == want

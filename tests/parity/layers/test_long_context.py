@@ -1,0 +1,107 @@
+"""Sparse attention, halos, position biases and cross-attention."""
+
+import pytest
+import torch
+from harness import check, make_trainer, on_ranks, pack, repeat, text, train_step, with_lora
+from long_context import LONG_CONTEXT, SPARSE
+from scenarios import CHECKPOINTING, check_scenario
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.layers.sparse import indexer
+
+SCENARIOS = ("packed", "lora", "padded", "left", "accumulate")
+DEEPSEEK, MLLAMA = SPARSE["deepseek_v32"], LONG_CONTEXT["mllama"]
+
+
+@pytest.mark.parametrize(
+    ("cp", "dp", "scenarios"), [(2, 1, SCENARIOS[:2]), repeat(3, 1, SCENARIOS), repeat(2, 2, SCENARIOS)]
+)
+@pytest.mark.parametrize("name", LONG_CONTEXT)
+@on_ranks()
+def test_gradients(name, cp, dp, scenarios):
+    for scenario in scenarios:
+        check_scenario(name, scenario, dp)
+
+
+@pytest.mark.parametrize("name", [name if name == "deepseek_v4" else repeat(name) for name in LONG_CONTEXT])
+@on_ranks(3)
+def test_rows_shorter_than_a_group_or_a_halo(name):
+    for length in (2, 5, 13):
+        check(LONG_CONTEXT[name].build, [text(length)])
+
+
+class Largest(TorchDispatchMode):
+    """The elements of the largest tensor that any operation makes, apart from views."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        made = [x for x in tree_leaves(result) if type(x) is torch.Tensor and not (func.is_view or x.is_meta)]
+        self.elements = max([self.elements, *(x.numel() for x in made)])
+        return result
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek_v32", "inkling2", *map(repeat, ("qwen4", "deepseek_v4", "minimax_m3", "zaya"))]
+)
+@on_ranks(2)
+def test_no_tensor_grows_faster_than_the_row(name):
+    def largest(length):
+        with Largest() as mode:
+            train_step(LONG_CONTEXT[name].build(), [text(length)], args=CHECKPOINTING["transformers"])
+        return mode.elements
+
+    assert largest(4096) <= 4.1 * largest(1024)
+
+
+@pytest.mark.parametrize("way", ["transformers", repeat("reentrant"), repeat("fsdp")])
+@on_ranks(2)
+def test_a_recomputed_layer_does_not_run_its_indexer_again(way):
+    choose, runs = indexer._choose, []
+
+    def counted(module, context, *args):
+        runs.extend([] if context.probing else [module.layer_idx])
+        return choose(module, context, *args)
+
+    indexer._choose = counted
+    check(DEEPSEEK.build, [text(61)], args=CHECKPOINTING[way], options={"keep_attention": False})
+    assert runs == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", repeat("inkling2")])
+@on_ranks(2)
+def test_attention_dropout_is_the_same_when_recomputed(name):
+    def step(**kwargs):
+        return train_step(LONG_CONTEXT[name].build(attention_dropout=0.3), [text(61)], **kwargs)
+
+    plain = step()
+    torch.testing.assert_close(step(args=CHECKPOINTING["transformers"], options={"keep_attention": False}), plain)
+    assert abs(train_step(LONG_CONTEXT[name].build(), [text(61)])[0] - plain[0]) > 1e-4
+
+
+@on_ranks(2)
+def test_dora_folds_into_the_latent_keys():
+    check(lambda attention: with_lora(DEEPSEEK.build(attention), use_dora=True), [text(61)])
+
+
+@on_ranks(2)
+def test_an_expansion_that_is_not_linear_is_refused():
+    model = DEEPSEEK.build()
+    model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda module, args, out: out.abs())
+    with pytest.raises(UnsupportedError, match="`kv_b_proj` is not linear"):
+        make_trainer(model, [text(61)]).train()
+
+
+@on_ranks(4)
+def test_a_replica_without_images_enters_the_cross_attention_layers():
+    check(MLLAMA.build, [MLLAMA.batch(0, 61), MLLAMA.batch(1, 70, media=False)], dp=2)
+
+
+@on_ranks(2)
+def test_cross_attention_refuses_packed_images():
+    batch = {key: x[:1] for key, x in MLLAMA.batch(0, 61).items() if key != "attention_mask"}
+    with pytest.raises(UnsupportedError, match="Pad the rows that have images"):
+        make_trainer(MLLAMA.build(), [batch | {"position_ids": pack([30, 31])[0]["position_ids"]}]).train()
