@@ -215,3 +215,22 @@ def gathered_until_backward(modules: Iterable[nn.Module]) -> Iterator[None]:
 def local_part(x: Tensor) -> Tensor:
     """`to_local()` without its autograd function, which takes long for hundreds of weights."""
     return x._local_tensor if isinstance(x, DTensor) else x
+
+
+@contextmanager
+def gathered_bit_for_bit(model: nn.Module, modules: Container[nn.Module]) -> Iterator[None]:
+    """On a GPU, FSDP2 fills its all-gather's buffer by way of fp32, which turns every NaN into the same one."""
+
+    def copy(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source, non_blocking)
+
+    def unshard(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with patched(torch, "_foreach_copy_", copy):
+            stock(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for group in _groups_of(model):
+            if any(record._module_info.module in modules for record in group.fsdp_params):
+                stack.enter_context(patched(group, "unshard", partial(unshard, group.unshard)))
+        yield

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch import nn
 
-from hf_cp_trainer.compat.fsdp import freezing_followed, gathered_until_backward
+from hf_cp_trainer.compat.fsdp import freezing_followed, gathered_bit_for_bit, gathered_until_backward
 from hf_cp_trainer.engine.fsdp.gradients import gradient_hooks_run, gradients_completed, zero_grad_clearing_all
+from hf_cp_trainer.engine.fsdp.quantized import packed_as_floats
 from hf_cp_trainer.engine.fsdp.units import inputs_unrounded
 from hf_cp_trainer.engine.fsdp.usable import (
     generation_gathered,
@@ -137,6 +138,12 @@ FSDP_ADAPTERS: list[Adapter["ShardedModel"]] = [
         "freezing",
         "Lets weights be frozen and unfrozen at any time",
         lambda model: freezing_followed(model.parts.model),
+    ),
+    Adapter(
+        "packed_weights",
+        "Gathers 4-bit weights bit for bit",
+        lambda model: gathered_bit_for_bit(model.parts.model, packed_as_floats(model.parts)),
+        lambda model: packed_as_floats(model.parts),
     ),
     Adapter(
         "zero_grad",

@@ -16,6 +16,7 @@ from hf_cp_trainer.engine.adapters import FSDP_ADAPTERS, LIFETIMES, STEP_ADAPTER
 from hf_cp_trainer.engine.call import REQUEST, Request, run_call
 from hf_cp_trainer.engine.checks import MissingCacheError
 from hf_cp_trainer.engine.fsdp.checkpointing import Checkpointing
+from hf_cp_trainer.engine.fsdp.quantized import check_not_cast
 from hf_cp_trainer.engine.fsdp.units import inside_root, safe_units
 from hf_cp_trainer.engine.fsdp.usable import keep_until_unsharded, kept_gathered
 from hf_cp_trainer.engine.step import Findings, Job, Step
@@ -82,6 +83,7 @@ class ShardedModel:
         """Wrap the code that calls `fully_shard` on the model, so that no batch can hang its units."""
         self.checkpointing = checkpointing or Checkpointing()
         world, in_fp32 = self.job.mesh.world, self.job.dtype is not None
+        check_not_cast(self.parts, self.job.dtype)
         with safe_units(self.parts, world, in_fp32, head_is_called):
             yield
         keep_until_unsharded(self.parts.model, world, True, applied([*UNIT_ADAPTERS, *FSDP_ADAPTERS], self, self))

@@ -130,3 +130,16 @@ def test_qlora(tmp_path):
     pytest.importorskip("bitsandbytes")
     LLAMA.build().save_pretrained(tmp_path)
     assert_same_update(quantized, 5e-2, folder=tmp_path)
+
+
+@on_gpu
+def copied_nan():
+    bits = torch.full((8,), 0x7F81, dtype=torch.int16, device="cuda")
+    target = torch.empty_like(bits).view(torch.bfloat16)
+    torch._foreach_copy_([target], [bits.view(torch.bfloat16)])
+    return target.view(torch.int16).equal(bits)
+
+
+def test_foreach_copy_still_changes_the_bits_of_nan():
+    """Once it fails, `gathered_bit_for_bit` can go."""
+    assert run(1, copied_nan) == [False]

@@ -29,7 +29,7 @@ from hf_cp_trainer.sequence.batch import MEDIA_STATES
 from hf_cp_trainer.tensors import upload
 
 ATTENTION_NAME = "context_parallel"
-HARMLESS_TENSORS = frozenset({"position_ids", "cache_position"})
+HARMLESS_TENSORS = frozenset({"input_ids", "position_ids", "cache_position"})
 
 
 def schedule_of(mask: Mask, context: ShardContext) -> Schedule:

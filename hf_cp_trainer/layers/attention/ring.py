@@ -1,6 +1,7 @@
 """Ring attention: one block's queries to every block's keys. Keys and values travel, and results merge."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -43,8 +44,9 @@ def ring_backward(
     shape = (max(1, *schedule.key_counts), k.shape[1], width + v.shape[-1])
     every = k.new_zeros(ring.size, *shape, dtype=torch.float32) if gathered else None
     arriving: Pending | None = None
+    adds_up = ring.size > 1 or any(a.keys.stop > b.keys.start for a, b in pairwise(_by_keys(launches[0])))
     for block, keys, values in _blocks(schedule, k, v):
-        dkv = k.new_zeros(shape, dtype=torch.float32) if every is None else every[block]
+        dkv = k.new_zeros(shape, dtype=torch.float32 if adds_up else k.dtype) if every is None else every[block]
         for launch in launches[block]:
             at, span = launch.queries, launch.keys
             grads = launch.kernel.backward(
@@ -57,6 +59,10 @@ def ring_backward(
     dkv = arriving() if arriving else ring.reduce_scatter(every)  # type: ignore[arg-type]
     dkv = pad_rows(dkv[: schedule.key_counts[ring.rank]].to(k.dtype), len(k))
     return dq.to(q.dtype), dkv[..., :width], dkv[..., width:]
+
+
+def _by_keys(launches: list[Launch]) -> list[Launch]:
+    return sorted(launches, key=lambda launch: launch.keys.start)
 
 
 def _is_one_launch(launches: list[list[Launch]], q: Tensor) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from hf_cp_trainer.compat.cudnn import top_k_kernels
 from hf_cp_trainer.errors import warn_once
@@ -13,6 +14,8 @@ from hf_cp_trainer.layers.attention.tiles import Operands, Part, Seen, Tiles, ti
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.sparse.cudnn import QUERIES, CudnnTiles, suits_cudnn
 from hf_cp_trainer.tensors import upload
+
+ALIGNED = 16  # fast matrix products need a multiple of this many keys
 
 
 @dataclass(frozen=True)
@@ -54,15 +57,17 @@ def attend_to_rows(
     """`x` holds a table of all the keys, in which each query's document begins at its entry of `firsts`."""
     indices = chosen.indices[:, :, None] if chosen.indices.ndim == 3 else chosen.indices.transpose(1, 2)
     indices, device = indices.flatten(0, 1), context.cp.device
-    count = indices.shape[-1] * chosen.block
-    unused = torch.arange(count, device=device) % len(
-        x.k
-    )  # apart, so that their zero gradients do not queue at one row
+    keys = len(x.k)  # `seen` lives until backward, so it must not hold the operands that a checkpoint would free
+    padding = -indices.shape[-1] * chosen.block % ALIGNED
+    count = indices.shape[-1] * chosen.block + padding
+    # Slots that hold no key point at different rows, so that their zero gradients do not queue at one.
+    unused = torch.arange(count, device=device) % keys
 
     def seen(span: slice) -> Seen:
         offsets = (indices[span, ..., None] * chosen.block + torch.arange(chosen.block, device=device)).flatten(2)
+        offsets = F.pad(offsets, (0, padding), value=-1)
         rows = offsets + firsts[span, None, None]
-        visible = (offsets >= 0) & (rows < len(x.k))
+        visible = (offsets >= 0) & (rows < keys)
         rows = rows.where(visible, unused)
         return Seen(rows, visible & allows(span, rows) if allows else visible)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from hf_cp_trainer.compat.cudnn import top_k_kernels
 from hf_cp_trainer.layers.attention.kernels.base import Scores
@@ -35,7 +36,7 @@ class CudnnTiles(Tiles):
 
     def weigh(self, q: Tensor, x: Operands, seen: Seen) -> Part:
         rows = seen.rows.where(seen.visible, -1)[:, 0].int()
-        rows = torch.nn.functional.pad(rows, (0, -rows.shape[1] % 128), value=-1)
+        rows = F.pad(rows, (0, -rows.shape[1] % 128), value=-1)
         return _TopK.apply(q.contiguous(), x.k[:, 0].contiguous(), rows, self.scores.scale)
 
 

@@ -1,6 +1,7 @@
 """Running a model's own indexer on a block of queries at a time, as if their document were being generated alone."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -71,7 +72,8 @@ def _choose(
         own = tree_map_only(Tensor, partial(_of_block, context, block), given)
         own |= {key: x.mask(number) for key, x in given.items() if isinstance(x, Candidates)}
         own |= shown(block) | {"attention_mask": counts(context, block.document, block.offset + block.size)}
-        result = forward(**own)
+        with _on_tensor_cores(given):
+            result = forward(**own)
         indices, *others = [result] if isinstance(result, Tensor) else result
         handed_on.append(list(map(Candidates.listed, others)))
         if chosen is None:
@@ -83,12 +85,24 @@ def _choose(
     return chosen, [Candidates(list(blocks)) if any(blocks) else None for blocks in zip(*handed_on, strict=True)]
 
 
+@contextmanager
+def _on_tensor_cores(given: Inputs) -> Iterator[None]:
+    """An indexer casts its 16-bit queries and keys to fp32 for their product. TF32 holds those values exactly."""
+    matmul, before = torch.backends.cuda.matmul, torch.backends.cuda.matmul.fp32_precision
+    if any(isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16) for x in given.values()):
+        matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 def _blocks(context: ShardContext, heads: int) -> Iterator[Piece]:
     """Cover this rank's tokens, without the layout's padding. A rank that holds nothing else gets one idle block."""
     is_idle = True
     for piece in context.pieces.own:
         tokens = min(piece.size, context.pieces.sizes[piece.document] - piece.offset)
-        size = tile_size(context.cp.device, heads * (piece.offset + tokens) // 2)
+        size = tile_size(context.cp.device, heads * (piece.offset + tokens))
         for start in range(0, tokens, size):
             is_idle = False
             yield piece.part(start, min(start + size, tokens))

@@ -155,14 +155,11 @@ def _take(x: Tensor, rows: Tensor) -> Tensor:
     return x if is_all else x.index_select(0, upload(rows, x.device))
 
 
-def _with_heads(program: list[Instruction], run: Callable[..., Any], leaves: dict[int, Tensor]) -> Any:
+def _with_heads(program: list[Instruction], run: Callable[..., Any], leaves: dict[int, Tensor], depth: int = 0) -> Any:
+    """Enter the heads one inside the other. The first `depth` have been entered."""
     projections = [x for x in program if isinstance(x.node, Map) and isinstance(x.node.function, Head)]
     heads: list[Any] = [x.node.function for x in projections]  # type: ignore[attr-defined]
-
-    def enter(depth: int, leaves: dict[int, Tensor]) -> Any:
-        if depth == len(heads):
-            return run(leaves, list(dict.fromkeys(x for head in heads for x in head.parameters())))
-        number = projections[depth].inputs[0]  # FSDP2 learns from its gradient that the head's backward has ended
-        return heads[depth].gathered(lambda hidden: enter(depth + 1, leaves | {number: hidden}), leaves[number])
-
-    return enter(0, leaves)
+    if depth == len(heads):
+        return run(leaves, list(dict.fromkeys(x for head in heads for x in head.parameters())))
+    number = projections[depth].inputs[0]  # FSDP2 learns from its gradient that the head's backward has ended
+    return heads[depth].gathered(lambda x: _with_heads(program, run, leaves | {number: x}, depth + 1), leaves[number])

@@ -108,19 +108,19 @@ class Instruction:
 def linearize(results: Sequence[Rows]) -> tuple[list[Instruction], list[int]]:
     """Return the instructions in an order in which they can run, each once, and the number of each result's."""
     program: list[Instruction] = []
+    return program, [_visit(program, rows.node, rows.tokens) for rows in results]
 
-    def visit(node: Node, tokens: Tensor) -> int:
-        for number, earlier in enumerate(program):
-            if earlier.node is node and (isinstance(node, Constant) or earlier.tokens.equal(tokens)):
-                return number
-        inputs = [
-            visit(rows.node, tokens if isinstance(rows.node, Constant) else rows.tokens[tokens])
-            for rows in (node.inputs if isinstance(node, Map) else ())
-        ]
-        program.append(Instruction(node, tokens, tuple(inputs)))
-        return len(program) - 1
 
-    return program, [visit(rows.node, rows.tokens) for rows in results]
+def _visit(program: list[Instruction], node: Node, tokens: Tensor) -> int:
+    for number, earlier in enumerate(program):
+        if earlier.node is node and (isinstance(node, Constant) or earlier.tokens.equal(tokens)):
+            return number
+    inputs = [
+        _visit(program, rows.node, tokens if isinstance(rows.node, Constant) else rows.tokens[tokens])
+        for rows in (node.inputs if isinstance(node, Map) else ())
+    ]
+    program.append(Instruction(node, tokens, tuple(inputs)))
+    return len(program) - 1
 
 
 @dataclass(eq=False)

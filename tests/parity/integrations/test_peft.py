@@ -8,6 +8,7 @@ from harness import (
     assert_same_step,
     assert_same_tensors,
     check,
+    make_trainer,
     on_ranks,
     plain_step,
     rank,
@@ -92,3 +93,11 @@ def test_adapters_that_are_disabled_for_the_very_first_call_go_on_learning(bf16)
         return train_step(model, [text(30)], args={"bf16": bf16, "max_steps": 2}, **kwargs)
 
     assert_same_step(step(kind=Own), step())
+
+
+@on_ranks(2)
+def test_4_bit_weights_that_mixed_precision_would_cast_are_refused():
+    model = FAMILIES["llama"].build()
+    model.model.layers[0].mlp.up_proj.quant_storage = torch.float32
+    with pytest.raises(ValueError, match=r"bnb_4bit_quant_storage=torch\.bfloat16"):
+        make_trainer(model, [text(9)], args={"bf16": True}).train()

@@ -5,10 +5,12 @@ import torch
 from harness import check, make_trainer, on_ranks, pack, repeat, text, train_step, with_lora
 from long_context import LONG_CONTEXT, SPARSE
 from scenarios import CHECKPOINTING, check_scenario
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.layers.attention.tiles import Tiles
 from hf_cp_trainer.layers.sparse import indexer
 
 SCENARIOS = ("packed", "lora", "padded", "left", "accumulate")
@@ -69,6 +71,21 @@ def test_a_recomputed_layer_does_not_run_its_indexer_again(way):
     indexer._choose = counted
     check(DEEPSEEK.build, [text(61)], args=CHECKPOINTING[way], options={"keep_attention": False})
     assert runs == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", *map(repeat, ("qwen4", "deepseek_v4", "inkling2"))])
+@on_ranks(2)
+def test_a_checkpoint_frees_the_queries_and_the_gathered_keys(name):
+    attend, operands, alive = Tiles.attend, [], []
+
+    def watched(self, x):
+        operands.extend(StorageWeakRef(y.untyped_storage()) for y in (x.q, x.k))
+        return attend(self, x)
+
+    Tiles.attend, model = watched, LONG_CONTEXT[name].build()
+    model.register_forward_hook(lambda *_: alive.extend(not x.expired() for x in operands))
+    train_step(model, [text(61)], args=CHECKPOINTING["transformers"])
+    assert alive and not any(alive)
 
 
 @pytest.mark.parametrize("name", ["deepseek_v32", repeat("inkling2")])

@@ -1,12 +1,14 @@
 """Each choice of the memory plan, forced, gives one process's gradients and saves what it should."""
 
 import dataclasses
+import gc
 import os
 
 import pytest
 import torch
-from harness import check, on_ranks, repeat, text
+from harness import check, on_ranks, repeat, text, train_step
 from scenarios import CHECKPOINTING
+from torch.multiprocessing.reductions import StorageWeakRef
 from zoo import FAMILIES
 
 from hf_cp_trainer.memory import offload, planner
@@ -75,3 +77,14 @@ def test_large_gradients_are_sharded_after_each_micro_batch(keep, most, reductio
     calls = counting(torch.distributed.fsdp._fully_shard._fsdp_param_group, "foreach_reduce")
     check("llama", [text(61), text(40, 1)], options={"keep_attention": keep})
     assert len(calls) == reductions * len({id(args[0][0]) for args in calls})
+
+
+@on_ranks(2)
+def test_the_last_hidden_states_are_freed_before_the_layers_backward():
+    """Without the garbage collector, which may not run for several steps."""
+    model, hidden, alive = FAMILIES["llama"].build(), [], []
+    model.model.norm.register_forward_hook(lambda _, __, out: hidden.append(StorageWeakRef(out.untyped_storage())))
+    model.model.layers[0].mlp.register_full_backward_hook(lambda *_: alive.extend(not x.expired() for x in hidden))
+    gc.disable()
+    train_step(model, [text(61)])
+    assert alive and not any(alive)
