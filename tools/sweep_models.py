@@ -35,6 +35,7 @@ _INDEXER = {
     "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
 }  # fmt: skip
+_TWO_INDEXERS_IN_A_ROW = ["linear_attention"] * 3 + ["indexed_attention"] * 2
 _PICTURE_TOKENS = {"<image>": 300, "<|extra_200|>": 301, "IMGIMGAZ": 302, "<|visual token 000000|>": 303}
 COMPLETIONS: dict[str, dict[str, Any]] = {
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model", "image_size": 224, "patch_size": 14}},
@@ -50,6 +51,7 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "glm46v": _GLM,
     "glm4v": _GLM,
     "glm4v_moe": _GLM,
+    "glm5_next": {"text_config": {"num_hidden_layers": 5, "layer_types": _TWO_INDEXERS_IN_A_ROW}},
     "glmga": _GLM,
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8"},
     "granitemoehybrid": _HYBRID,

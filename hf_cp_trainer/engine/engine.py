@@ -38,7 +38,7 @@ class Engine:
             check_transformer_engine(job.mesh.device)
         if job.mesh.world.size > 1 and "gloo" in dist.get_backend_config():
             wait_for_gloo_at_exit()
-        self.job, self.memory = job, MemoryPlanner(job.config, job.mesh.device, job.dtype)
+        self.job, self.memory = job, MemoryPlanner(job.config, job.mesh.cp.size, job.mesh.device, job.dtype)
         self.open_step: Step | None = None
         self._models: dict[nn.Module, ShardedModel] = {}
         self._examined: WeakSet[nn.Module] = WeakSet()

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from hf_cp_trainer.config import CHUNK_VALUES, ContextParallelConfig
+from hf_cp_trainer.layers.attention.tiles import TILE_VALUES
 from hf_cp_trainer.layers.attention.ulysses import MOST_AT_ONCE
+from hf_cp_trainer.layers.sparse import indexers, is_sparse
 from hf_cp_trainer.model.parts import ModelParts, config_size
 
 UNLIMITED = 2**62
@@ -20,24 +23,31 @@ class Footprint:
     """The parts of a step's memory, apart from the sharded weights and the optimizer's state."""
 
     checkpoints: int  # each layer's input
+    choices: int  # each indexer's, which are always kept
     attention: int  # each attention's output, if all are kept
-    layer: int  # one layer at the peak of its backward, with its gathered weights and their gradients
+    layer: int  # one layer at its peak, with its gathered weights and their gradients
     head: int  # the gathered head
     loss: int  # a chunk of logits, and the head's gradient
 
     @classmethod
     def of(
-        cls, parts: ModelParts, tokens: int, options: ContextParallelConfig, learning: bool = True, size: int = 2
+        cls,
+        parts: ModelParts,
+        tokens: int,
+        cp: int,
+        options: ContextParallelConfig,
+        learning: bool = True,
+        size: int = 2,
     ) -> "Footprint":
         """For `tokens` on this rank, in values of `size` bytes. With adapters, the weights are not `learning`."""
-        config, layers, head = parts.config, list(parts.layers.children()), count_parameters(parts.head)
-        layer_weights = (2 + 2 * learning) * max(parts.find(layer_sizes).values())
+        head, stacks = count_parameters(parts.head), _stacked_blocks(parts)
         return cls(
-            checkpoints=size * tokens * parts.width * len(layers),
+            checkpoints=size * tokens * parts.width * (_residual_streams(parts) * len(stacks) + sum(set(stacks))),
+            choices=4 * tokens * parts.find(_chosen_keys),
             attention=size * tokens * parts.find(_attention_width),
-            layer=size * (_layer_values(parts, tokens, options) + layer_weights),
+            layer=_layer_bytes(parts, tokens, cp, options, learning, size),
             head=size * head,
-            loss=size * (head * (1 + 2 * learning) + options.loss_chunk_tokens * config.vocab_size),
+            loss=size * (head * (1 + 2 * learning) + options.loss_chunk_tokens * parts.config.vocab_size),
         )
 
 
@@ -49,7 +59,7 @@ def peak_bytes(
     By `default` it spends what is free of a GPU's `capacity`. `media` is the share of the tokens that come from images.
     """
     learning, tokens = not lora, -(-length // cp)
-    need = Footprint.of(parts, tokens, ContextParallelConfig(), learning)
+    need = Footprint.of(parts, tokens, cp, ContextParallelConfig(), learning)
     shard = count_parameters(parts.model) / ranks
     state = (12 if learning else 2) * shard  # a trained weight has an fp32 copy and two moments
     gradients = 4 * learning * shard
@@ -59,7 +69,7 @@ def peak_bytes(
     tower = _media_bytes(parts, media * length, cp)
 
     def peak(saved: int) -> float:
-        start_of_backward = saved + tower.kept + max(need.loss, need.layer)
+        start_of_backward = saved + need.choices + tower.kept + max(need.loss, need.layer)
         end_of_backward = gradients + gathered + tower.features + max(tower.kept + need.layer, tower.chunk)
         return state + gathered + max(start_of_backward, end_of_backward)
 
@@ -72,7 +82,9 @@ def peak_bytes(
 
 def offloaded_bytes(parts: ModelParts, length: int, cp: int) -> int:
     """The host memory that a rank pins for the layers' inputs. Torch rounds each up to a power of two."""
-    return len(layer_sizes(parts)) * 2 ** math.ceil(math.log2(2 * -(-length // cp) * parts.width))
+    stream = 2 * -(-length // cp) * parts.width
+    inputs = [count for stack in _stacked_blocks(parts) for count in (_residual_streams(parts), stack) if count]
+    return sum(2 ** math.ceil(math.log2(count * stream)) for count in inputs)
 
 
 def layer_sizes(parts: ModelParts) -> dict[nn.Module, int]:
@@ -83,13 +95,46 @@ def count_parameters(module: nn.Module | None) -> int:
     return sum(parameter.numel() for parameter in module.parameters()) if module is not None else 0
 
 
-def _layer_values(parts: ModelParts, tokens: int, options: ContextParallelConfig) -> int:
-    """Estimate the 16-bit values that one layer holds at the peak of its backward."""
-    config, hidden, inner = parts.config, parts.width, parts.find(_widest_product)
+def _layer_bytes(
+    parts: ModelParts, tokens: int, cp: int, options: ContextParallelConfig, learning: bool, size: int
+) -> int:
+    """Estimate one layer's peak. In forward its weights also lie in the all-gather's buffer."""
+    config, inner = parts.config, parts.find(_widest_product)
+    largest, prefetched, *_ = *sorted(parts.find(layer_sizes).values(), reverse=True), 0
+    residual = tokens * parts.width * (_residual_streams(parts) + max(_stacked_blocks(parts)))
+    activations = max(12 * min(residual, MOST_AT_ONCE), 10 * residual)  # fewer once Ulysses takes turns
     expert = config_size(config, "moe_intermediate_size") or config_size(config, "intermediate_size")
-    routed = (expert + hidden) * config_size(config, "num_experts_per_tok")
-    streams = max(12 * min(tokens * hidden, MOST_AT_ONCE), 10 * tokens * hidden)  # fewer once Ulysses takes turns
-    return streams + (7 * inner + 3 * routed) // 2 * min(tokens, options.mlp_chunk_tokens)
+    routed = (expert + parts.width) * config_size(config, "num_experts_per_tok")
+    mlp = (7 * inner + 3 * routed) // 2 * min(tokens, options.mlp_chunk_tokens)
+    tile, keys = (4 * TILE_VALUES, (size + 4) * tokens * cp * _key_width(config)) if parts.find(is_sparse) else (0, 0)
+    forward = size * 2 * largest + tile
+    backward = size * ((1 + 2 * learning) * largest + prefetched) + keys + max(size * mlp, tile)
+    return size * activations + max(forward, backward)
+
+
+def _residual_streams(parts: ModelParts) -> int:
+    """Hyper-connections and AltUp carry several from layer to layer."""
+    return max(1, *(config_size(parts.config, name) for name in ("hc_mult", "hc_count", "altup_num_inputs")))
+
+
+def _stacked_blocks(parts: ModelParts) -> list[int]:
+    """For each layer, how many earlier blocks' outputs it also takes. The layers of a block share that stack."""
+    each = config_size(parts.config, "n_layers_per_attn_res_block")
+    return [each and -(-layer // each) for layer in range(len(parts.find(layer_sizes)))]
+
+
+def _chosen_keys(parts: ModelParts) -> int:
+    """The indices that all indexers keep for a token."""
+    size = partial(config_size, parts.config)
+    blocks = size("index_topk_blocks") * size("index_n_heads")
+    return len(indexers(parts)) * (size("index_topk") or size("indexer_budget") or blocks)
+
+
+def _key_width(config: Any) -> int:
+    """The values that sparse attention gathers for a token of the row. Their gradient is fp32."""
+    size = partial(config_size, config)
+    latent = size("kv_lora_rank") and size("kv_lora_rank") + size("qk_rope_head_dim")
+    return latent or 2 * size("num_key_value_heads") * size("head_dim")
 
 
 def _attention_width(parts: ModelParts) -> int:

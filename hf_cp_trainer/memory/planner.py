@@ -86,8 +86,8 @@ class MemoryPlan:
 class MemoryPlanner:
     """Makes a job's plans, and remembers its measurements."""
 
-    def __init__(self, config: ContextParallelConfig, device: torch.device, dtype: torch.dtype | None) -> None:
-        self.config, self.device, self.dtype = config, device, dtype
+    def __init__(self, config: ContextParallelConfig, cp: int, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.config, self.cp, self.device, self.dtype = config, cp, device, dtype
         self.is_lean = config.keep_attention is False
         self._measured: dict[Hashable, Measurement] = {}
         self._calls, self._most_calls = 0, 0  # with gradients, in this step and in any
@@ -110,9 +110,8 @@ class MemoryPlanner:
     def plan(self, parts: ModelParts, tokens: int, meet: Meet) -> MemoryPlan:
         """For `tokens` on this rank."""
         layers = list(parts.layers.children())
-        need = Footprint.of(
-            parts, tokens, self.config, size=(self.dtype or next(parts.layers.parameters()).dtype).itemsize
-        )
+        dtype = self.dtype or next(parts.layers.parameters()).dtype
+        need = Footprint.of(parts, tokens, self.cp, self.config, size=dtype.itemsize)
         attention = max(0, self._for_attention(need) - self._learning.reserved_bytes)
         is_recomputing = torch.is_grad_enabled() and any(map(is_checkpointed, layers))
         self._calls += torch.is_grad_enabled()
@@ -136,7 +135,8 @@ class MemoryPlanner:
     def _for_attention(self, need: Footprint) -> int:
         if self.config.keep_attention is not None or self.device.type != "cuda":
             return 0 if self.is_lean else UNLIMITED
-        return int(USABLE * free_bytes(self.device)) - (need.checkpoints + need.layer + need.head + need.loss)
+        needed = need.checkpoints + need.choices + need.layer + need.head + need.loss
+        return int(USABLE * free_bytes(self.device)) - needed
 
     def _from_measurement(
         self, parts: ModelParts, tokens: int, layers: list[nn.Module]

@@ -82,4 +82,11 @@ LONG_CONTEXT = SPARSE | {
             image_size=8, patch_size=PATCH, max_num_tiles=2, supported_aspect_ratios=[[1, 1], [1, 2], [2, 1]],
             intermediate_layers_indices=[0], vision_output_dim=HIDDEN))))),
 }
+# Its second indexer chooses from the first one's candidates, and its last layer shares that layer's choice and keys.
+KOLIBRI = _family("Kolibri1_1ForCausalLM", "", _text(
+    num_hidden_layers=4, layer_types=["indexed_attention", "sliding_attention", *["indexed_attention"] * 2],
+    index_layers=[0, 2], kv_source_layers=[0, 1, 2, 2], head_dim=16, sliding_window=WINDOW, num_experts=4,
+    num_experts_per_tok=2, moe_intermediate_size=32, shared_expert_intermediate_size=32, mlp_only_intermediate_size=96,
+    index_topk=8, index_pool_size=24, index_compression=4, index_num_heads=2, index_num_local_tokens=3,
+    index_num_sink_tokens=2))
 # fmt: on

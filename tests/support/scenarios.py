@@ -27,6 +27,10 @@ def flatten(batch):
     return row | {key: row[key].flatten(0, 1)[None] for key in by_row}
 
 
+def left_padded(family):
+    return {key: torch.stack([x[0], x[1].roll(11)]) for key, x in family.batch(0, 61, False).items()}
+
+
 def check_scenario(name, scenario, dp=1, **kwargs):
     family = (FAMILIES | LONG_CONTEXT)[name]
     batches = [
@@ -38,7 +42,7 @@ def check_scenario(name, scenario, dp=1, **kwargs):
     if scenario == "lora":
         build = lambda attention: with_lora(family.build(attention))  # noqa: E731
     elif scenario == "left":
-        batches = [{key: torch.stack([x[0], x[1].roll(11)]) for key, x in family.batch(0, 61, False).items()}] * dp
+        batches = [left_padded(family)] * dp
     elif scenario == "packed" and family.media:
         batches, apart = [flatten(batch) for batch in batches], batches
     elif scenario == "packed":

@@ -100,14 +100,25 @@ def test_verify_in_python_leaves_the_model_alone():
     assert model.transformer.h[0].mlp.dropout.p == 0.1
 
 
-@pytest.mark.parametrize(("workload", "measured"), [("dense", 25.4), ("packed", 24.3), ("frames", 34.3)])
+@pytest.mark.parametrize(
+    ("name", "layers", "flags", "mode", "measured"),
+    [
+        ("dense", 32, "--length 131072", "default", 69.7),
+        ("packed", 32, "--length 131072", "recomputed", 20.7),
+        ("packed", 16, "--length 4194304", "offloaded", 54.0),
+        ("video", 4, "--length 1048576", "recomputed", 28.5),
+        ("deepseek_v32", 4, "--length 524288 --lora", "recomputed", 66.4),
+        ("qwen4", 4, "--length 524288 --lora", "recomputed", 23.9),
+    ],
+)
 @on_ranks(1)
-def test_plan_is_near_the_measured_peak(workload, measured):
+def test_plan_is_near_the_measured_peak(name, layers, flags, mode, measured):
     """The peaks are those of docs/performance.md."""
-    from workloads import make_config
+    from workloads import MODELS, make_config, model_config
 
-    status, plan = command(make_config(workload, 32), "plan model --length 131072 --gpus 8 --gpu-memory 40 --json")
-    assert status == 0 and plan["splits"][-1]["gib"]["kept"] == pytest.approx(measured, rel=0.15), plan
+    config = (model_config if name in MODELS else make_config)(name, layers)
+    status, plan = command(config, f"plan model {flags} --gpus 8 --json")
+    assert status == 0 and plan["splits"][-1]["gib"][mode] == pytest.approx(measured, rel=0.1), plan
     written = yaml.safe_load(pathlib.Path(plan["best"]["config"]).read_text())
     assert written["parallelism_config"]["parallelism_config_cp_size"] == plan["best"]["cp"]
 

@@ -3,11 +3,12 @@
 import pytest
 import torch
 from harness import check, make_trainer, on_ranks, pack, repeat, text, train_step, with_lora
-from long_context import LONG_CONTEXT, SPARSE
-from scenarios import CHECKPOINTING, check_scenario
+from long_context import KOLIBRI, LONG_CONTEXT, SPARSE
+from scenarios import CHECKPOINTING, check_scenario, left_padded
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers.models.kolibri1_1 import modeling_kolibri1_1
 
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.tiles import Tiles
@@ -32,6 +33,18 @@ def test_gradients(name, cp, dp, scenarios):
 def test_rows_shorter_than_a_group_or_a_halo(name):
     for length in (2, 5, 13):
         check(LONG_CONTEXT[name].build, [text(length)])
+
+
+@pytest.mark.parametrize("cp", [2, repeat(3)])
+@on_ranks()
+def test_kolibri(cp):
+    """Its rounding to 4 bits is off, because that turns a difference in the last bit into another value."""
+    modeling_kolibri1_1.nvfp4_fake_quantize = lambda x: x
+    row, apart = pack([2, 7, 23, 1, 55])
+    check(KOLIBRI.build, [row], apart, args=CHECKPOINTING["transformers"])
+    check(KOLIBRI.build, [left_padded(KOLIBRI)])
+    with pytest.raises(UnsupportedError, match="padding_side"):
+        make_trainer(KOLIBRI.build(), [KOLIBRI.batch(0, 61)]).train()
 
 
 class Largest(TorchDispatchMode):

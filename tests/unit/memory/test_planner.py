@@ -20,7 +20,7 @@ class Device:
         model = FAMILIES["llama"].build(num_hidden_layers=6).train()
         model.activation_checkpointing_enable()
         self.parts = ModelParts.of(model)
-        self.planner = planner.MemoryPlanner(ContextParallelConfig(), torch.device("cuda"), None)
+        self.planner = planner.MemoryPlanner(ContextParallelConfig(), 2, torch.device("cuda"), None)
 
     def step(self, tokens, calls=1, runs=2):
         """Return how many layers skip recomputation. Each takes 1 GiB, and the step 5."""

@@ -1,0 +1,25 @@
+import pytest
+from long_context import LONG_CONTEXT
+from zoo import FAMILIES
+
+from hf_cp_trainer import ContextParallelConfig
+from hf_cp_trainer.memory.estimate import Footprint
+from hf_cp_trainer.model.parts import ModelParts
+
+TOKENS = 64
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v32", "qwen4", "deepseek_v4", "inkling2"])
+def test_the_checkpoints_are_the_streams_that_the_layers_take(name):
+    family = (FAMILIES | LONG_CONTEXT)[name]
+    parts, inputs = ModelParts.of(family.build("eager")), {}
+
+    def record(layer, args):
+        streams = [x for x in args if getattr(x, "requires_grad", False)]
+        inputs.update({x.data_ptr(): x for x in streams})
+
+    for layer in parts.layers:
+        layer.register_forward_pre_hook(record)
+    parts.model(input_ids=family.batch(0, TOKENS)["input_ids"][:1])
+    need = Footprint.of(parts, TOKENS, 1, ContextParallelConfig(), size=4)
+    assert need.checkpoints == sum(x.nbytes for x in inputs.values())
