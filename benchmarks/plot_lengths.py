@@ -17,7 +17,7 @@ CURVES = {  # (stock, liger, workload)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="?", default=Path("outputs/benchmarks.jsonl"))
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs" / "lengths.png")
+    parser.add_argument("--output", type=Path, default=Path("outputs/lengths.png"))
     cli = parser.parse_args()
     runs = [run for run in map(json.loads, cli.results.read_text().splitlines()) if "lengths" in run.get("groups", ())]
     runs = [run for run in runs if not (run.get("flash_attention_4") or run.get("transformer_engine"))]

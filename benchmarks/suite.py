@@ -44,10 +44,17 @@ GROUPS = {
     "wire": [PACKED, f"{PACKED} --wire", f"{PACKED} --wire --head-groups 2"],
     "strategies": ["--liger --strategy ring", "--liger --strategy transformer_engine"],
     "kernels": ["--liger", PACKED],  # run it again with FlashAttention 4 or Transformer Engine installed
-    "media": ["", "--workload frames", "--workload video"],
+    "media": [
+        f"--liger {flags}{size}"
+        for size in ("", " --length 1048576 --layers 4 --no-keep --steps 2")
+        for flags in ("--workload dense", "--workload video", "--workload video --rank 7")
+    ],
     "growth": [f"--layers 6 --workload {kind} --length {n}" for kind in ("packed", "window") for n in (16384, 163840)],
     "lengths": [f"{flags}{length}" for length in LENGTHS for flags in (*TRAINERS, PACKED)],
-    "extremes": [PACKED, f"{PACKED} --length 1048576 --steps 2", f"{PACKED} --length 2097152 --steps 2 --offload"],
+    "extremes": [
+        f"{PACKED} --no-keep {flags}"
+        for flags in ("", "--accumulate 2", "--length 4194304 --layers 16 --steps 2 --offload")
+    ],
 }
 
 

@@ -90,6 +90,12 @@ OPTIONAL_LAYERS: dict[str, Callable[[int], dict[str, Any]]] = {
     "index_block_size": lambda depth: {"layer_types": ["full_attention", *["indexed_attention"] * (depth - 1)]},
     "indexer_types": lambda depth: {"indexer_types": ["full"] * 4 + ["shared"] * (depth - 4)},
 }  # fmt: skip
+NOTES = {
+    "deepseek_v4": "Every rank gathers the narrow projection that a compressor pools, and pools the whole row.",
+    "kolibri1_1": "Its keys and values are rounded to 4 bits. Without that, the tests find it exact. Pad on the left.",
+    "mllama": "Rows that have images must be padded, not packed.",
+    "recurrent_gemma": "Its scan is transformers' Python loop over the tokens, which is slow on long rows.",
+}
 INTRODUCTION = """\
 # Models
 
@@ -185,6 +191,8 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         "These also take media, in a layout that `verify` cannot make from a config.",
         ", ".join(f"`{name}`" for name in text_only if name in takes_images),
         *(["## Exact, but not with packed rows", table("Reason", unpacked)] if unpacked else []),
+        "## Notes",
+        table("Note", NOTES),
         "## Refused",
         "The trainer raises before the first update.",
         reasons("refused"),
