@@ -30,7 +30,7 @@ from hf_cp_trainer.memory.release import release
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts, decoder_modules, vocabulary
 from hf_cp_trainer.model.probe import PROBE_ROWS, PROBE_TOKENS, changing_hooks, probe
-from hf_cp_trainer.sequence.batch import OWN_KEYS, Inputs, documents_of, tokens_of
+from hf_cp_trainer.sequence.batch import MEDIA_STATES, OWN_KEYS, Inputs, documents_of, tokens_of
 from hf_cp_trainer.sequence.documents import Documents, real_tokens
 from hf_cp_trainer.sequence.zigzag import Zigzag
 
@@ -212,11 +212,12 @@ def _probe(model: "ShardedModel", forward: Callable[..., Any], hooks: Container[
 
 def _joining_backward(parts: ModelParts, local: Inputs) -> Inputs:
     """Another replica's batch may have media. Then its backward runs through the layers, and so must this one."""
-    embeds = local.get("inputs_embeds")
-    if embeds is None or embeds.requires_grad or not torch.is_grad_enabled():
-        return local
-    towers_learn = any(map(trainable, parts.towers().values()))
-    return local | {"inputs_embeds": embeds.detach().requires_grad_()} if towers_learn else local
+    idle = {
+        key: x for key in ("inputs_embeds", MEDIA_STATES) if (x := local.get(key)) is not None and not x.requires_grad
+    }
+    if idle and torch.is_grad_enabled() and any(map(trainable, parts.towers().values())):
+        return local | {key: x.detach().requires_grad_() for key, x in idle.items()}
+    return local
 
 
 def _whole_hidden(call: "Call", context: ShardContext, hidden: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from hf_cp_trainer.engine.call import REQUEST, Request, run_call
 from hf_cp_trainer.engine.checks import MissingCacheError
 from hf_cp_trainer.engine.fsdp.checkpointing import Checkpointing
 from hf_cp_trainer.engine.fsdp.quantized import check_not_cast
-from hf_cp_trainer.engine.fsdp.units import inside_root, safe_units
+from hf_cp_trainer.engine.fsdp.units import check_units, inside_root, safe_units
 from hf_cp_trainer.engine.fsdp.usable import keep_until_unsharded, kept_gathered
 from hf_cp_trainer.engine.step import Findings, Job, Step
 from hf_cp_trainer.errors import is_shareable, warn_once
@@ -44,6 +44,7 @@ class ShardedModel:
         self._adapted = ExitStack()
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}  # behind the entrances
         if isinstance(model, FSDPModule):
+            check_units(self.parts)
             keep_until_unsharded(model, job.mesh.world, False, applied(FSDP_ADAPTERS, self, self))
 
     @property

@@ -17,7 +17,7 @@ from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.model.loading import auto_class, skeleton
 from hf_cp_trainer.model.parts import ModelParts
 
-HEADS, VOCABULARY, FIRST_SPECIAL, MLP, EXPERTS, WINDOW = 4, 512, 256, 64, 4, 8
+HEADS, VOCABULARY, FIRST_SPECIAL, MLP, EXPERTS, WINDOW, CODEBOOK = 4, 512, 256, 64, 4, 8, 32
 # So that a short row has more keys than a query may choose, and several groups, bands and blocks.
 SPARSE_SIZES = {
     "index_topk": 8, "indexer_budget": 8, "index_kpool": 4, "index_topk_blocks": 3, "index_block_size": 5,
@@ -44,6 +44,7 @@ def small_model(config: Any, heads: int = HEADS) -> Any:
     specials = {token: token for token in range(vocabulary)} if vocabulary <= VOCABULARY else {}
     for section in sections:
         _narrow(section, widths, specials, heads)
+    _place_codebooks(fields)
     for section, text_width in product(sections, _new_width(text.to_dict(), heads).values()):
         section |= {
             key: text_width for key in ("out_hidden_size", "text_hidden_size", "output_dim") if section.get(key)
@@ -143,6 +144,15 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int], h
         section |= {"intermediate_layers_indices": [0], "vision_output_dim": 2 * width, "num_global_layers": 1}
     if isinstance(tower := section.get("vision_config"), dict) and "mm_tokens_per_image" in section:
         section["mm_tokens_per_image"], tower["image_size"] = 16, 8 * tower.get("patch_size", 14)
+
+
+def _place_codebooks(fields: Fields) -> None:
+    """A model that makes tokens of its media ends its vocabulary with a range for each codebook."""
+    offset = VOCABULARY
+    for kind, tower in (("audio", "audio_config"), ("image", "vision_config")):
+        if f"{kind}_token_offset" in fields:
+            offset -= CODEBOOK
+            fields[f"{kind}_token_offset"], fields[tower]["codebook_size"] = offset, CODEBOOK
 
 
 def _narrow_mamba(section: Fields, width: int) -> None:

@@ -29,6 +29,8 @@ from hf_cp_trainer.compat.torch import (
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us
 from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.layers.halo import reaches
+from hf_cp_trainer.layers.sparse import indexers
 from hf_cp_trainer.media.merge import has_merge_hook
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.sequence.batch import Inputs
@@ -51,12 +53,12 @@ def safe_units(parts: ModelParts, world: Group, in_fp32: bool, head_is_called: b
     ends = {parts.head if head_is_called else None, None if parts.towers() else parts.embedding}
     if parts.custom or any(map(has_merge_hook, parts.chain)):  # might read their weights
         ends = set()
-    shared = _sharing_weights(parts.model)
+    shared, inner = _sharing_weights(parts.model), _called_by_piece(parts)
 
     def allowed(module: nn.Module) -> bool:
         if module is parts.model:
             return True
-        in_layers = module is not parts.layers and module in parts.layers.modules()
+        in_layers = module is not parts.layers and module in parts.layers.modules() and module not in inner
         return (in_layers or module in ends) and shared.isdisjoint(module.modules())
 
     before = dict(parts.model.named_parameters())
@@ -113,6 +115,21 @@ def _sharing_weights(model: nn.Module) -> set[nn.Module]:
     owned = [(m, p) for _, m in model.named_modules(remove_duplicate=False) for p in m.parameters(recurse=False)]
     uses = Counter(id(parameter) for _, parameter in owned)
     return {module for module, parameter in owned if uses[id(parameter)] > 1}
+
+
+def _called_by_piece(parts: ModelParts) -> set[nn.Module]:
+    """The modules that run once for each piece of a document, of which the ranks hold different numbers."""
+    return {inner for x in (*indexers(parts), *parts.find(reaches)) for inner in x.modules() if inner is not x}
+
+
+def check_units(parts: ModelParts) -> None:
+    """For a model that was sharded by other code."""
+    units = {module for module in _called_by_piece(parts) if isinstance(module, FSDPModule)}
+    if name := next((name for name, module in parts.model.named_modules() if module in units), None):
+        raise UnsupportedError(
+            f"Other code has made `{name}` an FSDP2 unit, but the ranks call it unequally often, which would hang. "
+            "Shard only whole layers, or give the model unsharded."
+        )
 
 
 def check_same_media(parts: ModelParts, world: Group, batch: Mapping[str, Any]) -> None:

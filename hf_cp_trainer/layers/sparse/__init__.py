@@ -19,13 +19,14 @@ from hf_cp_trainer.layers.sparse.compressed import run_compressor, run_with_comp
 from hf_cp_trainer.layers.sparse.indexer import run_indexer
 from hf_cp_trainer.layers.sparse.keys import POOLERS, pool
 from hf_cp_trainer.layers.sparse.latent import left_latent
+from hf_cp_trainer.model.introspection import is_peft_code
 from hf_cp_trainer.model.parts import ModelParts, decoder_files, layer_modules
 
 DENSE_MASK = "build_attention_mask_from_topk"
 
 
 def indexers(parts: ModelParts) -> list[nn.Module]:
-    return [module.indexer for module in _owners(parts, "indexer")]
+    return [x for module in _owners(parts, "indexer") for x in _unwrapped(module.indexer)]
 
 
 def is_sparse(parts: ModelParts) -> bool:
@@ -36,6 +37,11 @@ def _owners(parts: ModelParts, child: str) -> list[Any]:
     return [module for module in parts.find(layer_modules) if child in dict(module.named_children())]
 
 
+def _unwrapped(module: Any) -> list[nn.Module]:
+    """PEFT's `modules_to_save` wraps a module together with its copies."""
+    return [module.original_module, *module.modules_to_save.values()] if is_peft_code(module) else [module]
+
+
 def _replacements(parts: ModelParts) -> list[tuple[Any, str, Callable[..., Any]]]:
     """A modeling file or a module, the name of its function, and what is called with that function instead."""
     found: list[tuple[Any, str, Callable[..., Any]]] = [
@@ -43,7 +49,7 @@ def _replacements(parts: ModelParts) -> list[tuple[Any, str, Callable[..., Any]]
     ]
     for attention in _owners(parts, "compressor"):
         found += [(attention, "forward", run_with_compressed_keys)]
-        found += [(attention.compressor, "forward", partial(run_compressor, attention.compressor))]
+        found += [(x, "forward", partial(run_compressor, x)) for x in _unwrapped(attention.compressor)]
     found += [(x, "expand_kv", partial(left_latent, x)) for x in parts.find(layer_modules) if hasattr(x, "expand_kv")]
     functions = {DENSE_MASK: _chosen} | {name: partial(pool, outputs) for name, outputs in POOLERS.items()}
     files = parts.find(decoder_files)

@@ -40,7 +40,11 @@ class Latent:
 def left_latent(module: nn.Module, context: ShardContext, expand: Callable[..., Any], *parts: Tensor) -> Any:
     """Stand in for the module's `expand_kv`."""
     projection = getattr(module, "kv_b_proj", module)
-    if any(name.endswith("bias") for name, _ in projection.named_parameters()):  # which may be zero for now
+    if not _stays_linear(projection):
+        warn_once(
+            "`kv_b_proj` has a bias, or an adapter other than LoRA and DoRA, so sparse attention gathers its keys "
+            "expanded. That takes far more memory. Leave it out of the adapter's `target_modules`."
+        )
         return expand(*parts)
     if any(isinstance(x, nn.Dropout) and x.p and x.training for x in projection.modules()):
         warn_once("In sparse attention, an adapter's dropout on `kv_b_proj` draws one mask for all of a rank's tokens.")
@@ -48,6 +52,13 @@ def left_latent(module: nn.Module, context: ShardContext, expand: Callable[..., 
     if context.probing:
         _check_linear(latent)
     return latent, latent
+
+
+def _stays_linear(projection: nn.Module) -> bool:
+    """No trial can tell, because a bias or an adapter may be zero for now."""
+    adapted: list[Any] = [x for x in projection.modules() if "base_layer" in dict(x.named_children())]
+    is_lora = all(hasattr(x, "use_dora") and all(map(x.use_dora.get, x.lora_variant)) for x in adapted)
+    return is_lora and not any("bias" in name for name, _ in projection.named_parameters())
 
 
 def _check_linear(latent: Latent) -> None:

@@ -1,10 +1,11 @@
 """Sparse attention, halos, position biases and cross-attention."""
 
+import peft
 import pytest
 import torch
 from harness import check, make_trainer, on_ranks, pack, repeat, text, train_step, with_lora
 from long_context import KOLIBRI, LONG_CONTEXT, SPARSE
-from scenarios import CHECKPOINTING, check_scenario, left_padded
+from scenarios import CHECKPOINTING, check_scenario, left_padded, make_engine
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -118,6 +119,36 @@ def test_dora_folds_into_the_latent_keys():
 
 
 @on_ranks(2)
+def test_an_adapter_that_is_zero_for_now_and_not_linear_is_not_folded():
+    config = peft.BeftConfig(target_modules=["kv_b_proj"])
+    check(lambda attention: peft.get_peft_model(DEEPSEEK.build(attention), config), [text(40)])
+
+
+@pytest.mark.parametrize("saved", ["compressor", repeat("indexer")])
+@on_ranks(2)
+def test_modules_to_save(saved):
+    options = {"target_modules": ["q_a_proj"], "modules_to_save": [saved]}
+    check(lambda attention: with_lora(SPARSE["deepseek_v4"].build(attention), **options), [text(40)])
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "zaya"])
+@on_ranks(2)
+def test_ranks_with_unequal_numbers_of_pieces_gather_equally_often(name):
+    row, apart = pack([2, 3, 4, 35])
+    by_size = {"version": 2, "auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 1000}
+    check(LONG_CONTEXT[name].build, [row], apart, args={"fsdp": True, "fsdp_config": by_size})
+
+
+@on_ranks(2)
+def test_a_unit_that_other_code_made_inside_an_indexer_is_refused():
+    model = DEEPSEEK.build()
+    for module in (model.model.layers[0].self_attn.indexer.wk, model):
+        torch.distributed.fsdp.fully_shard(module)
+    with pytest.raises(UnsupportedError, match=r"indexer\.wk` an FSDP2 unit"):
+        make_engine().prepare(model)
+
+
+@on_ranks(2)
 def test_an_expansion_that_is_not_linear_is_refused():
     model = DEEPSEEK.build()
     model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda module, args, out: out.abs())
@@ -127,7 +158,13 @@ def test_an_expansion_that_is_not_linear_is_refused():
 
 @on_ranks(4)
 def test_a_replica_without_images_enters_the_cross_attention_layers():
-    check(MLLAMA.build, [MLLAMA.batch(0, 61), MLLAMA.batch(1, 70, media=False)], dp=2)
+    def projector_only(attention):
+        model = MLLAMA.build(attention).requires_grad_(False)
+        model.model.multi_modal_projector.requires_grad_()
+        return model
+
+    for build in (MLLAMA.build, projector_only):
+        check(build, [MLLAMA.batch(0, 61), MLLAMA.batch(1, 70, media=False)], dp=2)
 
 
 @on_ranks(2)
