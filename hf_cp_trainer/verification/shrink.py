@@ -124,7 +124,7 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int], h
             return min(value, 16)
         if re.search(r"intermediate_size|ffn_(dim|hidden_size)|feed_forward|mlp_dim|^d_?ff$|_inner$|expert_dim", key):
             return MLP
-        if re.search(r"lora_rank|_lowrank", key):
+        if re.search(r"lora_rank|_lowrank|^base_channels$", key):
             return min(value, 32)
         if re.search(r"(size|dim|d_model|n_embd|width)$", key) and not re.search("image|patch|window|head|pos", key):
             multiple = old_width and width and value in (old_width, 2 * old_width)
