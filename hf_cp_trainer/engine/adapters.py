@@ -173,7 +173,7 @@ STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
     ),
     Adapter(
         "sparse_attention",
-        "Runs indexers on blocks of queries, and attends only to the keys that they choose",
+        "Runs indexers on blocks of queries, and attends only to the chosen keys",
         lambda model: sparse_attention(model.parts),
         lambda model: model.parts.find(is_sparse),
     ),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -81,7 +82,7 @@ def _run(
         out = call(
             {key: torch.cat([halos[key][chunk, reach - borrowed :], parts[key][number]])[None] for key in tokens}
         )
-        outputs.append(tree_map_only(Tensor, lambda x, skip=borrowed: x[0, skip:], out))
+        outputs.append(tree_map_only(Tensor, itemgetter((0, slice(borrowed, None))), out))
     return tree_map(lambda *xs: None if xs[0] is None else torch.cat(xs).unflatten(0, (layout.rows, -1)), *outputs)
 
 

@@ -61,14 +61,16 @@ def run_ranks(
         if errors := sorted(Path(folder).glob("*.error"), key=lambda file: file.stat().st_mtime_ns):
             raise RankError(*errors[0].read_text().split("\n", 1))
         if any(code != 0 for code in codes):
-            logs = "".join(
-                f"\n--- {log.name}\n{log.read_text(errors='replace')[-4000:]}"
-                for log in sorted(Path(folder).glob("*.log"))
-            )
+            logs = "".join(f"\n--- {log.name}\n{_last_words(log)}" for log in sorted(Path(folder).glob("*.log")))
             raise RankError(
                 f"The ranks died, or did not finish in {timeout:.0f} s. Their exit codes: {codes}", logs=logs
             )
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(size)]
+
+
+def _last_words(log: Path) -> str:
+    """The end of a rank's log, without the long list of modules that faulthandler closes it with."""
+    return log.read_text(errors="replace").partition("Extension modules:")[0][-4000:]
 
 
 def _main(function: Callable[[], Any], rank: int, size: int, folder: str, timeout: float, gpu: bool) -> None:

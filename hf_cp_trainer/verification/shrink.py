@@ -140,7 +140,7 @@ def _narrow(section: Fields, widths: dict[int, int], specials: dict[int, int], h
         _narrow_mamba(section, width)
     if width and (ratio := section.get("pixel_shuffle_ratio")):  # Llama 4's adapter takes its input size from here
         section["intermediate_size"] = int(width / ratio**2)
-    if "intermediate_layers_indices" in section:  # Llama 3.2's tower joins those layers' outputs to the last one's
+    if width and "intermediate_layers_indices" in section:  # Llama 3.2's tower joins their outputs to the last one's
         section |= {"intermediate_layers_indices": [0], "vision_output_dim": 2 * width, "num_global_layers": 1}
     if isinstance(tower := section.get("vision_config"), dict) and "mm_tokens_per_image" in section:
         section["mm_tokens_per_image"], tower["image_size"] = 16, 8 * tower.get("patch_size", 14)

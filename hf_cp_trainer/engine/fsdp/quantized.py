@@ -13,7 +13,8 @@ from hf_cp_trainer.model.parts import ModelParts
 
 def packed_as_floats(parts: ModelParts) -> set[Any]:
     """The modules that have such a weight."""
-    return {x for x in parts.model.modules() if hasattr(x, "quant_storage") and x.weight.is_floating_point()}
+    quantized: list[Any] = [x for x in parts.model.modules() if hasattr(x, "quant_storage")]
+    return {x for x in quantized if x.weight.is_floating_point()}
 
 
 def check_not_cast(parts: ModelParts, dtype: torch.dtype | None) -> None:
