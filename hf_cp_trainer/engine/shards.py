@@ -72,6 +72,11 @@ def shard_inputs(inputs: Inputs, context: ShardContext, step: Step) -> Inputs:
         ]
     if layout.size == 1:
         return local
+    if isinstance(masks := inputs.get("attention_mask"), Mapping):  # by kind of layer; a recurrent one's is the padding
+        local["attention_mask"] = {
+            kind: layout.shard(x, 1, FILLS["attention_mask"]) if isinstance(x, Tensor) and x.ndim == 2 else x
+            for kind, x in masks.items()
+        }
 
     found = {key: token_axis(key, x, context.documents) for key, x in inputs.items() if isinstance(x, Tensor)}
     axes = {key: axis for key, axis in found.items() if axis is not None}

@@ -63,6 +63,13 @@ SPARSE = {
         dense_intermediate_size=96)),
 }
 LONG_CONTEXT = SPARSE | {
+    "inkling": _family("InklingForConditionalGeneration", "", dict(  # it makes the masks outside its decoder
+        text_config=_text(
+            **_MOE, layer_types=["hybrid_sliding", "hybrid"], head_dim=16, swa_head_dim=16, swa_num_attention_heads=4,
+            swa_num_key_value_heads=2, sliding_window_size=WINDOW, rel_extent=19, log_scaling_n_floor=6,
+            n_routed_experts=4, route_scale=1.0, intermediate_size=32),
+        vision_config=dict(text_hidden_size=HIDDEN, patch_size=PATCH, num_hidden_layers=2),
+        audio_config=dict(text_hidden_size=HIDDEN, n_mel_bins=4, mel_vocab_size=8))),
     "inkling2": _family("Inkling2ForCausalLM", "", _text(
         **_MOE, num_hidden_layers=3, layer_types=["hybrid_sliding", "hybrid", "hybrid_sliding"], head_dim=16,
         swa_head_dim=16, swa_num_attention_heads=4, swa_num_key_value_heads=2, sliding_window_size=WINDOW, d_rel=16,

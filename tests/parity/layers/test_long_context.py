@@ -36,6 +36,11 @@ def test_rows_shorter_than_a_group_or_a_halo(name):
         check(LONG_CONTEXT[name].build, [text(length)])
 
 
+@on_ranks(2)
+def test_a_padding_mask_that_is_made_outside_the_decoder():
+    check_scenario("inkling", "left", 1)
+
+
 @pytest.mark.parametrize("cp", [2, repeat(3)])
 @on_ranks()
 def test_kolibri(cp):
