@@ -84,7 +84,7 @@ def freezing_followed(model: nn.Module) -> Iterator[None]:
         stock()
 
     def post_backward(group: Any, stock: Callable[..., None], *args: Any) -> None:
-        if group._orig_dtype is None:
+        if hasattr(group, "_orig_dtype") and group._orig_dtype is None:  # torch 2.16 has a type for each weight
             follow(group)
             group._init_mp_dtypes()
         stock(*args)
@@ -99,9 +99,10 @@ def freezing_followed(model: nn.Module) -> Iterator[None]:
 def discard_unreduced_gradients(model: nn.Module, only: Container[Tensor] | None = None) -> None:
     for record in _parameters_of(model):
         if only is None or record.sharded_param in only:
-            record.unsharded_accumulated_grad = None
             if hasattr(record, "_unsharded_param"):
                 record._unsharded_param.grad = None
+            if record.unsharded_accumulated_grad is not None:  # in torch 2.16, it is only a name for the above
+                record.unsharded_accumulated_grad = None
 
 
 def class_unsharded(module: nn.Module) -> type:
@@ -147,12 +148,24 @@ def recover_fsdp(model: nn.Module) -> None:
     """After an exception, forget the unfinished pass, so that the model can be called again."""
     if isinstance(model, FSDPModule) and model._get_fsdp_state()._is_root:
         if hasattr(model, "reset_iter_state"):
-            model.reset_iter_state()
+            with _gradients_kept(model):
+                model.reset_iter_state()
             return
         context = model._get_fsdp_state()._state_ctx
         context.iter_forward_root = None
         for state in context.all_states:
             state._modules_to_run_forward.clear()
+
+
+@contextmanager
+def _gradients_kept(model: nn.Module) -> Iterator[None]:
+    """Torch 2.16's reset also drops the gradients of earlier micro-batches, which are the caller's to keep."""
+    records = _parameters_of(model)
+    weights = [getattr(record, name, None) for record in records for name in ("sharded_param", "_unsharded_param")]
+    grads = {weight: weight.grad for weight in weights if weight is not None and weight.grad is not None}
+    yield
+    for weight, grad in grads.items():
+        weight.grad = grad.to(weight.grad_dtype or grad.dtype)
 
 
 def before_gradient_reduction(unit: FSDPModule, hook: Callable[[dict[Tensor, Tensor]], None]) -> AbstractContextManager:

@@ -59,7 +59,7 @@ def _complete_gradients(world: Group, parameters: Collection[Tensor]) -> None:
     unused = world.least([parameter.grad is None for parameter in parameters]) if parameters else []
     for parameter, nowhere in zip(parameters, unused, strict=True):
         if parameter.grad is None and not nowhere:
-            parameter.grad = torch.zeros_like(parameter)
+            parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
 
 def zero_grad_clearing_all(model: nn.Module) -> AbstractContextManager:

@@ -191,6 +191,21 @@ def test_zero_grad_clears_an_accumulation_that_was_given_up():
     assert_same_step((loss.item(), gradients(model)), plain_step(FAMILIES["llama"].build(), [text(30)]))
 
 
+@pytest.mark.parametrize("reduced", [True, False])
+@on_ranks(2)
+def test_a_forward_that_fails_leaves_the_earlier_gradients(reduced):
+    accelerator, model, *_ = prepared(Job(ours=True), "llama")
+    with nullcontext() if reduced else accelerator.no_sync(model), accelerator.context_parallel():
+        (model(**text(30)).loss / 2).backward()
+    failing = model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError), accelerator.context_parallel():
+        model(**text(20, seed=1))
+    failing.remove()
+    with accelerator.context_parallel():
+        ((loss := model(**text(30)).loss) / 2).backward()
+    assert_same_step((loss.item(), gradients(model)), plain_step(FAMILIES["llama"].build(), [text(30)]))
+
+
 def with_a_value_head_and_a_teacher(job):
     accelerator, model = make_accelerator(job), FAMILIES["llama"].build()
     head, teacher = torch.nn.Linear(model.config.hidden_size, 1), FAMILIES["qwen3"].build().requires_grad_(False)
