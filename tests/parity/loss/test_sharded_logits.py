@@ -104,7 +104,8 @@ REDUCTIONS = [
     lambda x, t: torch.take_along_dim(x, classes(x, 3), axis(x)),
     lambda x, t: matrix(x)[torch.arange(len(matrix(x))), labels(x).clamp(min=0)],
     lambda x, t: last(x)[..., 5] + last(x)[..., [1, 9]].sum(-1) + last(x)[..., :50].mean(-1),
-    lambda x, t: torch.logsumexp(x, dim=axis(x)).square(),
+    # Without a temperature it is zero for log-probabilities, and its gradient is only rounding.
+    lambda x, t: torch.logsumexp(x / 0.7, dim=axis(x)).square(),
     lambda x, t: -(x.softmax(axis(x)) * x.log_softmax(axis(x))).sum(axis(x)),
     lambda x, t: torch.distributions.Categorical(logits=last(x), validate_args=False).entropy(),
     lambda x, t: x.topk(3, dim=axis(x)).values,
@@ -166,7 +167,12 @@ def compare(loss_of, gathers=(), seeds=(0,), make=build):
 
 @pytest.mark.parametrize(
     ("cp", "lora", "seeds"),
-    [(3, False, range(30)), (2, True, range(30, 60)), repeat(2, False, range(60, 900))],
+    [
+        (3, False, range(30)),
+        (2, True, range(30, 60)),
+        repeat(2, False, range(60, 480)),
+        repeat(2, False, range(480, 900)),
+    ],
 )
 @on_ranks()
 def test_chains_of_operations_give_the_values_and_gradients_of_whole_logits(cp, lora, seeds):
