@@ -5,6 +5,7 @@ backward. The first is decided by `estimate`. The others wait for a step of abou
 """
 
 import math
+import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -63,6 +64,10 @@ class Measurement:
             runs, before = runs + 1, torch.cuda.memory_allocated(self.device)
             try:
                 return function(*args, **kwargs)
+            except Exception as stop:  # a recomputation ends early by raising, and those frames still name temporaries
+                if runs == 2:
+                    traceback.clear_frames(stop.__traceback__)
+                raise
             finally:
                 if runs == 2:
                     self.layers[layer] += torch.cuda.memory_allocated(self.device) - before + offloaded
