@@ -1,26 +1,23 @@
-"""Liger's cross-entropy kernel, without its autograd function."""
+"""Telling Liger's code, and standing in for it."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from hf_cp_trainer.compat.python import defining_module, is_installed
-
-
-def has_liger() -> bool:
-    return is_installed("liger-kernel", ">=0.8.7,<0.9")
+from hf_cp_trainer.compat.python import defining_module
 
 
 def is_liger_code(function: Callable) -> bool:
     return defining_module(function).startswith("liger_kernel.")
 
 
-def liger_cross_entropy(logits: Tensor, targets: Tensor, ignore: int) -> Tensor:
-    """Return the summed loss in fp32, and overwrite the logits with its gradient."""
-    from liger_kernel.ops.cross_entropy import cross_entropy_forward
+def rotate_patches(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """What Liger's rotary embedding for vision towers computes. Its own goes through copies in fp32."""
 
-    return cross_entropy_forward(
-        logits.detach().requires_grad_(), targets, weight=None, ignore_index=ignore, lse_square_scale=0.0,
-        label_smoothing=0.0, reduction="sum", softcap=None, return_z_loss=False, loss_dtype=torch.float32,
-    )[0]  # fmt: skip
+    def rotate(x: Tensor) -> Tensor:
+        wide = x.float()
+        first, second = wide.chunk(2, -1)
+        return (wide * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]).to(x.dtype)
+
+    return rotate(q), rotate(k)

@@ -26,6 +26,7 @@ from hf_cp_trainer.engine.head import head_recorded
 from hf_cp_trainer.layers.attention.band import bands, biases_as_bands
 from hf_cp_trainer.layers.attention.interface import attention_across_ranks
 from hf_cp_trainer.layers.fast.experts import experts_in_few_passes, stacked_experts
+from hf_cp_trainer.layers.fast.gated_mlp import fusing_gated_mlps, gated_mlps
 from hf_cp_trainer.layers.fast.lora import lora_in_one_pass, lora_linears
 from hf_cp_trainer.layers.fast.pointwise import fusing_norms_and_rope
 from hf_cp_trainer.layers.halo import modules_with_halos, reaches
@@ -45,7 +46,7 @@ from hf_cp_trainer.media.kernels import (
     patches_by_product,
 )
 from hf_cp_trainer.media.mrope import mrope_on_host
-from hf_cp_trainer.media.rotary import rotary_files, rotating_in_two_passes
+from hf_cp_trainer.media.rotary import fusing_rotary, rotary_files
 from hf_cp_trainer.media.shares import frozen_without_autograd
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import vocabulary
@@ -190,6 +191,12 @@ STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
         lambda model: model.parts.find(long_ropes),
     ),
     Adapter(
+        "gated_mlps",
+        "Compiles a gated MLP's activation and does not save it, for a long shard on a GPU",
+        lambda model: fusing_gated_mlps(model.parts),
+        lambda model: model.parts.find(gated_mlps),
+    ),
+    Adapter(
         "mlp_chunks",
         "Runs dense MLPs on `mlp_chunk_tokens` tokens at a time",
         lambda model: chunked_mlps(model.parts, model.job.config.mlp_chunk_tokens),
@@ -226,9 +233,9 @@ STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
     ),
     Adapter(
         "tower_rotary",
-        "Rotates the towers' queries and keys in two passes over memory",
-        lambda model: rotating_in_two_passes(_towers(model)),
-        lambda model: rotary_files(_towers(model)),
+        "Compiles the towers' rotary embedding, for many patches on a GPU",
+        lambda model: fusing_rotary(model.parts),
+        lambda model: model.parts.find(rotary_files),
     ),
     Adapter(
         "tower_patches",

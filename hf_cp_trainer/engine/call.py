@@ -177,6 +177,6 @@ def _prepare(entry: Entry, batch: Batch, request: Request) -> Call:
     batch, mrope = prepare_mrope(entry.modules, batch)
     loss = None
     if parts.has_standard_loss and batch.targets is not None:
-        loss = StandardLoss(parts, batch, scale, job.liger)
+        loss = StandardLoss(parts, batch, scale)
     loss_only = request.loss_only and loss is not None and vocabulary(parts.head) > 0
     return Call(entry, batch, mrope, loss, loss_only, frees_rows=loss_only and owns_rows)

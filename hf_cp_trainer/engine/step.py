@@ -32,7 +32,6 @@ class Job:
     context_parallel: Callable[..., AbstractContextManager] | None = None  # in place of torch's, on the CP axis
     fsdp: bool = False  # FSDP2 is to shard the weights, in the units of `ShardedModel.sharding_weights`
     gather_keys: bool = False  # the ring all-gathers keys and values
-    liger: bool = False  # the standard loss may use Liger's kernel
     tokenwise: dict[type, Sequence[int]] = field(default_factory=dict)  # see `gathering_for_functions`
     _attention_groups: dict[int, tuple[Group, Group]] = field(default_factory=dict)
 

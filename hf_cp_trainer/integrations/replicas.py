@@ -53,7 +53,6 @@ class ReplicaAccelerator(Accelerator):
         cp_config: The engine's options.
         weights_are_sharded: The model was sharded as it loaded, so the accelerator must bring no FSDP of its own.
         head_is_called: Whether the head runs only inside the model's own call, and so can be a unit of FSDP2.
-        liger: The standard loss may use Liger's kernel.
         timeout: For the mesh's process groups.
         arguments: The others of `Accelerator`.
     """
@@ -66,7 +65,6 @@ class ReplicaAccelerator(Accelerator):
         cp_config: ContextParallelConfig,
         weights_are_sharded: bool = False,
         head_is_called: Callable[[], bool] = lambda: False,
-        liger: bool = False,
         timeout: timedelta | None = None,
         **arguments: Any,
     ) -> None:
@@ -104,7 +102,6 @@ class ReplicaAccelerator(Accelerator):
             context_parallel=lambda **buffers: self.maybe_context_parallel(**buffers),
             fsdp=self.is_fsdp2,
             gather_keys=self.mesh.cp.size > 1 and self.parallelism_config.cp_handler.cp_comm_strategy == "allgather",
-            liger=liger,
         )
         self.engine = Engine(job)
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from hf_cp_trainer.compat.liger import has_liger
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import accelerator_built_by, named_as_unsharded, use_cpu_ranks
 from hf_cp_trainer.compat.transformers import unsum_replicated_gradients
@@ -90,7 +89,6 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
                 self.cp_config,
                 weights_are_sharded=bool(loaded),
                 head_is_called=self._cp_head_is_called,
-                liger=_wants_liger_loss(args),
                 timeout=timedelta(seconds=args.ddp_timeout),
                 **arguments,
             )
@@ -258,8 +256,3 @@ def _read_labels(inputs: Mapping[str, Any], conventions: Conventions) -> tuple[T
     batch = parse_batch(inputs, conventions)
     labels = _labels(batch.labelled)
     return labels, labels if batch.targets is None else batch.targets
-
-
-def _wants_liger_loss(args: Any) -> bool:
-    asked = args.use_liger_kernel and (args.liger_kernel_config or {}).get("fused_linear_cross_entropy", True)
-    return asked and args.device.type == "cuda" and has_liger()

@@ -111,6 +111,10 @@ def active_context() -> ShardContext | None:
     return _ACTIVE.get()[0]
 
 
+def is_in_checkpoint() -> bool:
+    return _ACTIVE.get()[1] is not None
+
+
 def kept_through_checkpoint(compute: Callable[[], tuple[Tensor, T]], keeps: Callable[[int], bool]) -> tuple[Tensor, T]:
     """Return `compute()`, outside autograd. A recomputation reuses it, if `keeps` allowed the tensor's bytes."""
     checkpoint = _ACTIVE.get()[1]

@@ -55,6 +55,22 @@ def _has_experts(module: nn.Module) -> bool:
     return stacked or any(isinstance(part, nn.ModuleList) for part in module.modules())
 
 
+class SavedEarly(torch.autograd.Function):
+    """Saves a function's inputs *before* it runs. A layer's recomputation can then stop here, and skip the function.
+
+    It returns the first of them. The function takes that, and finds them all in the `saved_tensors` of its `grad_fn`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return tensors[0].view_as(tensors[0])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return grads[0], *[None] * (len(ctx.needs_input_grad) - 1)
+
+
 def _mlp(module: nn.Module, forward: Callable[..., Any], size: int, *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 1 or args[0].ndim != 3 or args[0].shape[:2].numel() <= size:
         return forward(*args, **kwargs)
@@ -64,22 +80,8 @@ def _mlp(module: nn.Module, forward: Callable[..., Any], size: int, *args: Any, 
 @torch.compiler.disable
 def _in_chunks(module: nn.Module, forward: Callable[..., Any], size: int, x: Tensor) -> Tensor:
     parameters = trainable(module)
-    saved = _Save.apply(x.flatten(0, 1)[None], *parameters)
+    saved = SavedEarly.apply(x.flatten(0, 1)[None], *parameters)
     return _Chunks.apply(forward, size, saved.grad_fn, saved, *parameters)[0].unflatten(0, x.shape[:2])
-
-
-class _Save(torch.autograd.Function):
-    """Saves the MLP's input *before* it runs. A layer's recomputation can then stop here, and skip the MLP."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.count = len(parameters)
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return grads[0], *[None] * ctx.count
 
 
 class _Chunks(torch.autograd.Function):
@@ -93,7 +95,7 @@ class _Chunks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        (x,) = ctx.saver.saved_tensors
+        x, *_ = ctx.saver.saved_tensors
         gradients, kind = ChunkGradients(x, ctx.parameters, len(ctx.spans)), x.device.type
         with replayed(ctx.random, x.device):
             for span in ctx.spans:

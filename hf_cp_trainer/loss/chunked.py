@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
-from torch.nn import functional as F
 
-from hf_cp_trainer.compat.liger import liger_cross_entropy
 from hf_cp_trainer.layers.chunks import ChunkGradients
+from hf_cp_trainer.layers.fast.fusion import compiled
 from hf_cp_trainer.loss.logits.chunks import WIDE_ELEMENTS
 from hf_cp_trainer.loss.logits.evaluate import Share
 from hf_cp_trainer.loss.logits.graph import Lazy, Map, Rows
 from hf_cp_trainer.tensors import pad_rows, spans
 
 Transform = Callable[[Tensor], Tensor]
+FUSED_ELEMENTS = 2**27  # the logits that the compiled softmax sees at once: enough rows to fill a GPU
 
 
-def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int, liger: bool) -> Tensor | None:
+def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int) -> Tensor | None:
     """Return the sum over the whole rows, or `None` unless the logits are a head's, scaled or capped."""
     targets = targets.flatten()
     is_scored = targets != ignore
@@ -34,7 +34,7 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int, liger: bool
     # A rank with no target still scores one ignored token, so that every rank has the same gradients to reduce.
     count = max(1, len(share.mine))
     own = pad_rows(share.own(targets.to(share.cp.device)[is_scored]), count, ignore)
-    score = partial(_score_chunk, steps, ignore, liger)
+    score = partial(_score_chunk, steps, ignore, share.context.fuses)
     size, learns = share.context.config.loss_chunk_tokens, logits.node.sample.requires_grad
 
     def run(leaves: dict[int, Tensor], weights: list[Tensor]) -> Tensor:
@@ -44,33 +44,44 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int, liger: bool
 
 
 def _score_chunk(
-    steps: Sequence[Transform], ignore: int, liger: bool, logits: Tensor, targets: Tensor, grad: Tensor | None
+    steps: Sequence[Transform], ignore: int, fuses: bool, logits: Tensor, targets: Tensor, grad: Tensor | None
 ) -> Tensor:
     """Return the summed cross-entropy, and write its gradient into `grad`."""
-    if liger and grad is not None and grad.is_contiguous() and not steps:
-        return liger_cross_entropy(grad.copy_(logits.detach()), targets, ignore)  # the head may need `logits`
-    parts = spans(len(logits), max(1, WIDE_ELEMENTS // logits.shape[-1]))
-    losses = [_score(steps, ignore, logits[at], targets[at], None if grad is None else grad[at]) for at in parts]
+    softmax, most = (compiled(_softmax), FUSED_ELEMENTS) if fuses else (_softmax, WIDE_ELEMENTS)
+    losses = [
+        _score(steps, ignore, softmax, logits[at], targets[at], None if grad is None else grad[at])
+        for at in spans(len(logits), max(1, most // logits.shape[-1]))
+    ]
     return torch.stack(losses).sum()
 
 
-def _score(steps: Sequence[Transform], ignore: int, logits: Tensor, targets: Tensor, grad: Tensor | None) -> Tensor:
+def _score(
+    steps: Sequence[Transform], ignore: int, softmax: Callable, logits: Tensor, targets: Tensor, grad: Tensor | None
+) -> Tensor:
     start = logits = logits.detach().requires_grad_(grad is not None)
     with torch.enable_grad():
         for step in steps:
             logits = step(logits)
-    log_probs = logits.detach().float().log_softmax(-1)
-    loss = F.nll_loss(log_probs, targets, ignore_index=ignore, reduction="sum")
-    if grad is not None:
-        scored = (targets != ignore)[:, None]
-        chosen = targets[:, None] * scored
-        slope = grad if logits is start else torch.empty_like(logits)
-        torch.exp(log_probs, out=slope).scatter_(1, chosen, log_probs.gather(1, chosen).expm1().to(slope.dtype))
+    scored = (targets != ignore)[:, None]
+    chosen = targets[:, None] * scored
+    slope = grad if logits is start or grad is None else torch.empty_like(logits)
+    log_probs = softmax(logits.detach(), chosen, None if slope is None else slope.detach())
+    if grad is not None and slope is not None:
+        slope.scatter_(1, chosen, log_probs.expm1().to(slope.dtype))
         if len(targets) == 1:  # only a lone token can be an ignored one
             slope *= scored
         if logits is not start:
             grad.copy_(torch.autograd.grad(logits, start, slope)[0])
-    return loss
+    return -log_probs.where(scored, 0).sum()
+
+
+def _softmax(logits: Tensor, chosen: Tensor, probs: Tensor | None) -> Tensor:
+    """Return the log-probabilities of the `chosen` entries, and write all the probabilities into `probs`."""
+    log_probs = logits.float().log_softmax(-1)
+    of_chosen = log_probs.gather(1, chosen)
+    if probs is not None:
+        probs.copy_(log_probs.exp_())
+    return of_chosen
 
 
 class _ChunkedLoss(torch.autograd.Function):

@@ -26,10 +26,10 @@ class StandardLoss:
     A loss that the user's `forward` changes, or takes over other labels, is left to be scaled as `Trainer` does.
     """
 
-    def __init__(self, parts: ModelParts, batch: Batch, scale: LossScale, liger: bool) -> None:
+    def __init__(self, parts: ModelParts, batch: Batch, scale: LossScale) -> None:
         assert parts.head is not None and batch.targets is not None
         self.parts, self.head, self.targets = parts, parts.head, batch.targets
-        self.scale, self.liger = scale, liger
+        self.scale = scale
         self.is_custom, self.scored = bool(parts.custom), (batch.targets != IGNORE).sum()
         self.inputs = {key: value for key, value in batch.inputs.items() if key != COUNT or self.is_custom}
         if self.inputs.get("shift_labels") is not None:  # models compute no loss without `labels`
@@ -94,7 +94,7 @@ class StandardLoss:
         logits, ignore, targets = given["logits"], given.get("ignore_index", IGNORE), given.get("shift_labels")
         targets = shift(given["labels"], ignore) if targets is None else targets
         if isinstance(logits, ShardedLogits) and _fits(logits.lazy, targets):
-            total = summed_cross_entropy(logits.lazy, targets, ignore, self.liger)
+            total = summed_cross_entropy(logits.lazy, targets, ignore)
             if total is not None:
                 return scale.from_sum(total, (targets != ignore).sum())
         return ForCausalLMLoss(**given | {COUNT: scale.tokens})

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,9 +41,8 @@ class Encoded:
 
     def __call__(self, wanted: Sequence[Tensor]) -> Tensor:
         cp, ends = self.cp, torch.tensor(list(accumulate(self.counts)))
-        end = int(ends[cp.rank])
-        start = end - self.counts[cp.rank]
-        leaving = [rows[(rows >= start) & (rows < end)] - start for rows in wanted]
+        made = range(sum(self.counts[: cp.rank]), int(ends[cp.rank]))
+        leaving = [rows.take(_places_within(rows, made)) - made.start for rows in wanted]
         owners = torch.bucketize(wanted[cp.rank], ends, right=True)
         x = self.local.index_select(0, upload(torch.cat(leaving), cp.device))
         x = cp.all_to_all(x, owners.bincount(minlength=cp.size).tolist(), list(map(len, leaving)))
@@ -66,15 +66,21 @@ class RowTable:
 
     def fetch(self, wanted: Sequence[Tensor], width: int, dtype: torch.dtype) -> Tensor:
         """Return the rows `wanted[rank]`. Every rank of the group must call it, with the same numbers."""
-        own, parts = wanted[self.cp.rank], []
+        own, every, parts = wanted[self.cp.rank], torch.cat(list(wanted)), []
         for span, source in self.sources:
-            inside = [(rows >= span.start) & (rows < span.stop) for rows in wanted]
-            if any(x.any() for x in inside):
-                rows = source([rows[x] - span.start for rows, x in zip(wanted, inside, strict=True)])
-                parts.append((inside[self.cp.rank].nonzero()[:, 0], rows.to(dtype)))
+            if len(_places_within(every, span)):
+                places = [_places_within(rows, span) for rows in wanted]
+                rows = source([rows.take(at) - span.start for rows, at in zip(wanted, places, strict=True)])
+                parts.append((places[self.cp.rank], rows.to(dtype)))
         if len(parts) == 1 and len(parts[0][0]) == len(own):
             return parts[0][1]
         out = torch.zeros(len(own), width, dtype=dtype, device=self.cp.device)
-        for places, rows in parts:
-            out.index_put_((upload(places, out.device),), rows)
+        for at, rows in parts:
+            out.index_put_((upload(at, out.device),), rows)
         return out
+
+
+def _places_within(rows: Tensor, span: range) -> Tensor:
+    """The device waits for this, and NumPy is several times as fast as torch on the host."""
+    numbers = rows.numpy()
+    return torch.from_numpy(np.flatnonzero((numbers >= span.start) & (numbers < span.stop)))

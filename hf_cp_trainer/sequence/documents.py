@@ -51,6 +51,8 @@ class Documents:
 
 
 def left_padding(real: Tensor) -> Tensor:
+    if real[:, 0].all():
+        return real.new_zeros(len(real), dtype=torch.long)
     return (real.cumsum(1) == 0).sum(1)
 
 
@@ -62,11 +64,11 @@ def read_documents(batch: Mapping[str, Any], shape: tuple[int, int]) -> Document
         name, claims[name], real = found
     if batch.get("seq_idx") is not None:
         claims["seq_idx"] = F.pad(_token_mask(batch, "seq_idx", shape).diff(dim=1) != 0, (1, 0))
-    follows = real & (real.cumsum(1) > 1)  # real tokens with a real one before them
+    follows = real & (torch.arange(shape[1]) > left_padding(real)[:, None])  # real, with a real one before them
     claims = {name: _next_real(starts, real) & follows for name, starts in claims.items()}
     if (positions := batch.get("position_ids")) is not None:
         skips_count = batch.get("attention_mask") is None and batch.get("padding_mask") is None and not claims
-        claims["position_ids"] = _restarts(positions.cpu(), real, skips_count) & follows
+        claims["position_ids"] = _restarts(positions.cpu(), real, follows, skips_count) & follows
     (name, starts), *others = claims.items() or [("", torch.zeros_like(real))]
     for other, other_starts in others:
         if (wrong := starts != other_starts).any():
@@ -113,7 +115,7 @@ def _next_real(starts: Tensor, real: Tensor) -> Tensor:
     return real & (seen > seen.gather(1, _previous_real(real)))
 
 
-def _restarts(positions: Tensor, real: Tensor, skips_count: bool) -> Tensor:
+def _restarts(positions: Tensor, real: Tensor, follows: Tensor, skips_count: bool) -> Tensor:
     if positions.ndim == 1:
         positions = positions[None]
     if positions.ndim > 3 or positions.shape[-1] != real.shape[1] or positions.shape[-2] not in (1, len(real)):
@@ -126,13 +128,13 @@ def _restarts(positions: Tensor, real: Tensor, skips_count: bool) -> Tensor:
     if positions.ndim == 3 and len(positions) != 4:  # mRoPE goes back inside images, but to zero only at a start
         return (positions == 0).all(0).expand_as(real)
     positions = (positions[0] if positions.ndim == 3 else positions).expand_as(real)
-    step = positions - positions.gather(1, _previous_real(real))
-    follows = real & (real.cumsum(1) > 1)
-    rises = step[follows & (step > 0)]
-    goes_on = F.pad(step[:, 1:] > 0, (0, 1))
-    if (follows & (step == 0) & goes_on & (positions > positions[real].min())).any():  # neighbours share positions
+    step = positions - (positions.roll(1, 1) if real.all() else positions.gather(1, _previous_real(real)))
+    step[:, 0] = 0
+    rises = step > 0
+    pauses = follows & (step == 0) & F.pad(rises[:, 1:], (0, 1))
+    if pauses.any() and positions[pauses].max() > positions[real].min():  # neighbours share positions
         return step < 0
-    counts_tokens = 2 * (rises == 1).sum() > len(rises)
+    counts_tokens = 2 * (follows & (step == 1)).count_nonzero() > (follows & rises).count_nonzero()
     return step != 1 if skips_count and counts_tokens else step <= 0  # as in transformers, a mask makes skips harmless
 
 

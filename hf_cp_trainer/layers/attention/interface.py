@@ -13,13 +13,13 @@ from hf_cp_trainer.compat.torch import tree_leaves
 from hf_cp_trainer.compat.transformers import attention_replaced
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.attention.band import Beyond, attend_near, is_band, lookback
+from hf_cp_trainer.layers.attention.function import attend_across_ranks
 from hf_cp_trainer.layers.attention.kernels.base import Scores
 from hf_cp_trainer.layers.attention.kernels.lse import merged
 from hf_cp_trainer.layers.attention.masks import Mask, make_mask
 from hf_cp_trainer.layers.attention.schedule import Schedule
 from hf_cp_trainer.layers.attention.tiles import Operands
 from hf_cp_trainer.layers.attention.transformer_engine import attend_with_transformer_engine
-from hf_cp_trainer.layers.attention.ulysses import attend_across_ranks
 from hf_cp_trainer.layers.context import ShardContext, active_context
 from hf_cp_trainer.layers.sparse.attention import Chosen, attend_to_tokens
 from hf_cp_trainer.layers.sparse.compressed import Compressed
@@ -34,7 +34,7 @@ HARMLESS_TENSORS = frozenset({"input_ids", "position_ids", "cache_position"})
 
 def schedule_of(mask: Mask, context: ShardContext) -> Schedule:
     if mask.schedule is None or (active_context() is context and mask.schedule.context is not context):
-        mask.schedule = Schedule(mask, context)
+        mask.schedule = Schedule(mask.spans(context.documents, context.cp.device), context)
     return mask.schedule
 
 

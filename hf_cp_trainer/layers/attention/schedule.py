@@ -1,5 +1,7 @@
 """For one mask in one call: the order in which a rank lines up its tokens, and which keys each of them sees."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -7,7 +9,6 @@ from torch.nn import functional as F
 from hf_cp_trainer.distributed.group import Pending
 from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.layers.attention.kernels.choice import Launch, Problem, choose_kernels
-from hf_cp_trainer.layers.attention.masks import Mask
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.tensors import pad_rows, upload
 
@@ -18,20 +19,24 @@ class Schedule:
     It lines up the block's real tokens, which are its keys, and then the caller's padding, which only asks.
     """
 
-    def __init__(self, mask: Mask, context: ShardContext) -> None:
-        self.context, self._launches = context, dict[Problem, list[list[Launch]]]()
+    def __init__(self, spans: tuple[Tensor, Tensor], context: ShardContext) -> None:
+        """`spans` are those of a `Mask`."""
+        self.spans, self.context, self._launches = spans, context, dict[Problem, list[list[Launch]]]()
+        self.of_lines: Schedule | None = None  # see `Window`
         layout, device = context.layout, context.cp.device
         extra, row_start = (0, layout.padded - layout.length), torch.arange(layout.rows)[:, None] * layout.padded
-        self._low, self._high = ((F.pad(x, extra) + row_start).flatten() for x in mask.spans(context.documents, device))
+        self._low, self._high = ((F.pad(x, extra) + row_start).flatten() for x in spans)
         real = F.pad(context.documents.real, extra).flatten()
         asking = F.pad(~context.documents.real, extra).flatten() & context.padding_matters
         blocks = layout.addresses.view(context.ring.size, -1)
 
         def sections(block: Tensor, chosen: Tensor) -> list[Tensor]:
             """Return the chosen addresses in order: with a ring, the early and the late ones apart."""
+            if len(blocks) == 1:
+                return [chosen.nonzero()[:, 0]]
             held = (torch.zeros_like(real).index_fill_(0, block, True) & chosen).nonzero()[:, 0]
             early = held % layout.padded < layout.padded // 2
-            return [held] if len(blocks) == 1 else [held[early], held[~early]]
+            return [held[early], held[~early]]
 
         self._sorts = (
             layout.rows == 1 and context.ulysses.size > 1 and context.ulysses.can_sort
@@ -51,6 +56,12 @@ class Schedule:
         if not self._in_place:
             back = torch.full_like(mine, len(order)).scatter_(0, order, torch.arange(len(order)))
             self._order, self._back = upload(order, device), upload(back, device)
+
+    @cached_property
+    def lookback(self) -> int:
+        """The most columns that a query's keys span up to itself, or 0 if any query looks ahead."""
+        (low, high), ends = self.spans, torch.arange(1, self.context.layout.length + 1)
+        return 0 if (high > ends).any() else int((ends - low).max())
 
     def start_to_block(self, x: Tensor) -> Pending:
         """`[ranks, this rank's tokens, width]` leaves, and `[queries, width]` arrives."""

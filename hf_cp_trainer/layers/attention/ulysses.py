@@ -12,10 +12,10 @@ from torch import Tensor
 
 from hf_cp_trainer.layers.attention.kernels.base import Forward, Scores
 from hf_cp_trainer.layers.attention.kernels.choice import Problem
-from hf_cp_trainer.layers.attention.kernels.lse import merge_into, with_lse_gradient
+from hf_cp_trainer.layers.attention.kernels.lse import merge_into
 from hf_cp_trainer.layers.attention.ring import ring_backward, ring_forward
 from hf_cp_trainer.layers.attention.schedule import Schedule
-from hf_cp_trainer.layers.context import kept_through_checkpoint
+from hf_cp_trainer.layers.context import is_in_checkpoint
 from hf_cp_trainer.layers.heads import HeadSplit, head_groups
 from hf_cp_trainer.tensors import copy_into, dense
 
@@ -39,7 +39,12 @@ class Ulysses:
         numbers = list(range(len(self.stages)))
         self.turns = [numbers] if heads <= fitting else [[number] for number in numbers]
         problem = Problem(scores, self.stages[0][0].stop, (k.shape[-1], v.shape[-1]), q.dtype, q.device)
-        self.launches = schedule.launches(problem)
+        self.launches, self.counts = schedule.launches(problem), [x.shape[1] for x in (q, k, v)]
+        # Backward need not exchange q, k and v again, if what arrives can be saved in their place and is no larger.
+        is_no_larger = len(self.turns) == 1 and all(count % self.group.size == 0 for count in self.counts)
+        has_own_keys = len({keys.start for _, keys in self.stages}) == len(self.stages)
+        self.saves_blocks = self.group.size > 1 and is_no_larger and has_own_keys and not is_in_checkpoint()
+        self._blocks: list[Tensor] = []
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, list[Any]]:
         """Return the output, and for each stage its log-sum-exp and kernel state."""
@@ -50,27 +55,36 @@ class Ulysses:
             if sinks is not None:
                 merge_into(out, lse, None, self._own(sinks, stage))
             states.append((lse, state))
+            self._blocks += tensors if self.saves_blocks else ()
             return [out]
 
         return self._on_heads(attend, [q, k, v], [q.shape[1]])[0], states
+
+    def to_save(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """After `forward`, what `backward` needs of q, k and v."""
+        blocks, self._blocks = self._blocks, []
+        return blocks if self.saves_blocks else inputs
 
     def lse(self, states: list[Any]) -> Tensor:
         """Bring the log-sum-exp home, as `[this rank's tokens, heads]`."""
         (arrived,) = self._start_to_tokens([torch.cat([lse for lse, _ in states]).T[..., None]])()
         return self.split.collect(arrived, self.split.heads)[..., 0]
 
-    def backward(self, dout: Tensor, saved: Sequence[Tensor], sinks: Tensor | None, states: list[Any]) -> list[Any]:
-        """Return the gradients of q, k, v and the `sinks` if those learn, given q, k, v and the output as `saved`."""
+    def backward(
+        self, dout: Tensor, out: Tensor, saved: Sequence[Tensor], sinks: Tensor | None, states: list[Any]
+    ) -> list[Any]:
+        """Return the gradients of q, k, v and the `sinks` if those learn."""
         dsinks = dout.new_zeros(self.group.size, self.split.each, dtype=torch.float32)
 
-        def attend(stage: int, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Sequence[Tensor]:
+        def attend(stage: int, grad: Tensor, out: Tensor, *arrived: Tensor) -> Sequence[Tensor]:
+            q, k, v = arrived or saved[3 * stage : 3 * stage + 3]
             result: Forward = (out, states[stage][0], states[stage][1])
             if sinks is not None:
                 share = (self._own(sinks, stage) - result[1]).exp()
                 dsinks[self.group.rank, self.stages[stage][0]] = -(share * (grad.float() * out).sum(-1).T).sum(1)
             return ring_backward(self.schedule, self.launches, grad, q, k, v, result)
 
-        local = self._on_heads(attend, [dout, *saved], [x.shape[1] for x in saved[:3]])
+        local = self._on_heads(attend, [dout, out, *(() if self.saves_blocks else saved)], self.counts)
         return [*local, None if sinks is None else dsinks.flatten()[: len(sinks)].to(sinks.dtype)]
 
     def _on_heads(self, work: Work, tensors: list[Tensor], counts: list[int]) -> list[Tensor]:
@@ -120,41 +134,6 @@ class Ulysses:
             return lambda: [self.schedule.put_back(x)[None] for x in parts]
         wait, shapes = self.schedule.start_to_ranks(_pack(parts)), [x.shape[-2:] for x in parts]
         return lambda: _unpack(wait(), shapes)
-
-
-def attend_across_ranks(
-    schedule: Schedule,
-    scores: Scores,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None = None,
-    as_part: bool = False,
-) -> Any:
-    """Return the output. `as_part` adds its log-sum-exp, for merging with attention to other keys."""
-    return _Attention.apply(Ulysses(schedule, scores, q, k, v), not scores.dropout, as_part, q, k, v, sinks)
-
-
-class _Attention(torch.autograd.Function):
-    """Saves only this rank's own tokens, so recomputing a layer whose output was kept needs no communication."""
-
-    @staticmethod
-    def forward(ctx: Any, exchange: Ulysses, keepable: bool, as_part: bool, *tensors: Any) -> Any:
-        budget = exchange.schedule.context.budget
-        out, ctx.states = kept_through_checkpoint(
-            lambda: exchange.forward(*tensors), lambda size: keepable and budget.spend(size)
-        )
-        ctx.exchange = exchange
-        ctx.save_for_backward(*tensors, out)
-        return (out, exchange.lse(ctx.states)) if as_part else out
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        (q, k, v, sinks, out), dout = ctx.saved_tensors, grads[0]
-        out = with_lse_gradient(out, *grads) if len(grads) > 1 else out
-        learning_sinks = sinks if sinks is not None and ctx.needs_input_grad[-1] else None
-        with torch.autocast(dout.device.type, enabled=False):
-            return None, None, None, *ctx.exchange.backward(dout, [q, k, v, out], learning_sinks, ctx.states)
 
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:

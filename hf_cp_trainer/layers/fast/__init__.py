@@ -1,1 +1,1 @@
-"""Faster forms of what treats each token alone: `pointwise` norms and RoPE, `lora`, and `experts`."""
+"""Faster forms of what treats each token alone: `pointwise` norms and RoPE, `gated_mlp`, `lora`, and `experts`."""

@@ -13,14 +13,19 @@ from hf_cp_trainer.layers.context import ShardContext
 
 
 def fused(context: ShardContext, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call a function that draws no random numbers. If the context fuses, it is compiled, and saves only its inputs.
+    """`run_fused` if the context fuses, and else a plain call."""
+    return run_fused(function, *args, **kwargs) if context.fuses else function(*args, **kwargs)
+
+
+def run_fused(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that draws no random numbers. It is compiled, and saves only its inputs.
 
     A module that is its first argument gets the gradients of its own parameters.
     """
     own = dict(args[0].named_parameters(recurse=False)) if isinstance(args[0], nn.Module) else {}
     leaves, structure = tree_flatten((args, kwargs, own))
     tensors = {i: x for i, x in enumerate(leaves) if isinstance(x, Tensor)}
-    if not context.fuses or any(type(x) not in (Tensor, nn.Parameter) for x in tensors.values()):
+    if any(type(x) not in (Tensor, nn.Parameter) for x in tensors.values()):
         return function(*args, **kwargs)
     places, constants = list(tensors), [None if i in tensors else x for i, x in enumerate(leaves)]
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hf_cp_trainer.compat.python import defining_module, patched
-from hf_cp_trainer.compat.torch import has_hooks
+from hf_cp_trainer.layers.fast.linear import are_plain_operands, is_plain_linear
 from hf_cp_trainer.model.parts import ModelParts
 
 
@@ -44,11 +44,8 @@ def _only_plain_adapter(module: Any, x: Tensor) -> str | None:
     names = [name for name in module.active_adapters if name in module.lora_A]
     if module.disable_adapters or module.merged or len(names) != 1 or names[0] in module.lora_variant:
         return None
-    (name,), kind = names, x.device.type
+    (name,) = names
     passed_by = module.base_layer, module.lora_B[name]
-    if any(type(part) is not nn.Linear or has_hooks(part) or "forward" in vars(part) for part in passed_by):
+    if not all(map(is_plain_linear, passed_by)) or passed_by[1].bias is not None:
         return None
-    weights = [part.weight for part in (*passed_by, module.lora_A[name])]
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    is_plain = all(type(y) in (Tensor, nn.Parameter) and y.dtype == dtype for y in (x, *weights))
-    return name if is_plain and x.ndim > 1 and passed_by[1].bias is None else None
+    return name if are_plain_operands(x, *(part.weight for part in (*passed_by, module.lora_A[name]))) else None

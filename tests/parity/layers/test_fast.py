@@ -1,5 +1,7 @@
 """The faster forms of norms, RoPE, convolutions, LoRA and experts, which on a GPU are compiled."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from harness import check, on_ranks, pack, repeat, text, with_lora
@@ -9,13 +11,15 @@ from zoo import FAMILIES
 from hf_cp_trainer.engine import decoder
 from hf_cp_trainer.layers.attention import ulysses
 from hf_cp_trainer.layers.context import ShardContext
+from hf_cp_trainer.layers.fast import gated_mlp
+from hf_cp_trainer.media import rotary
 
 KINDS = {
-    "qwen3_5": {"norms", "RoPE", "convolutions"},
+    "qwen3_5": {"norms", "RoPE", "MLPs", "convolutions"},
     "nemotron_h": {"norms", "convolutions", "experts"},
     "gpt_oss": {"norms", "RoPE", "experts"},
     "qwen3_moe": {"norms", "RoPE", "experts"},
-    "gemma3": {"norms", "RoPE"},
+    "gemma3": {"norms", "RoPE", "MLPs"},
 }
 
 
@@ -49,6 +53,32 @@ def test_each_compiles_as_one_graph(name):
     check_fused(name, lora=False)
     counters = torch._dynamo.utils.counters
     assert counters["frames"]["ok"] == counters["frames"]["total"] > 0 and not counters["graph_break"], counters
+
+
+@pytest.mark.parametrize("kind", ["transformers", repeat("offload"), repeat(None)])
+@on_ranks(2)
+def test_gated_mlps_skip_their_last_product_in_a_recomputation_and_obey_hooks(kind):
+    def build(attention):
+        model = FAMILIES["llama"].build(attention, num_hidden_layers=4)
+        for layer, name in zip(model.model.layers, ("down_proj", "act_fn"), strict=False):
+            getattr(layer.mlp, name).register_forward_hook(lambda _, __, out: 2 * out)
+        model.model.layers[2].mlp.gate_proj.requires_grad_(False)
+        return model
+
+    torch.compiler.set_stance("force_eager")
+    ShardContext.fuses, linear, products = True, gated_mlp.F.linear, []
+    gated_mlp.F = SimpleNamespace(linear=lambda x, weight: products.append(x.shape[1]) or linear(x, weight))
+    check(build, [text(61)], args=CHECKPOINTING.get(kind, {}))
+    assert products == [32, 32]
+
+
+@on_ranks(2)
+def test_a_towers_fused_rotary_embedding():
+    torch.compiler.set_stance("force_eager")
+    calls = []
+    rotary.is_worth_fusing = lambda x: calls.append(x) or True
+    check("qwen3_vl", [FAMILIES["qwen3_vl"].batch(0, 61)], args=CHECKPOINTING["transformers"])
+    assert calls
 
 
 @on_ranks(2)

@@ -1,8 +1,5 @@
 """Losses other than the standard one, each against the same script on one stock process."""
 
-import os
-from unittest.mock import patch
-
 import pytest
 import torch
 import transformers
@@ -10,7 +7,6 @@ from harness import Job, both_ways, check, fit, logs, on_ranks, outcome, pad_row
 from torch.nn import functional as F
 from zoo import FAMILIES
 
-from hf_cp_trainer.compat.liger import liger_cross_entropy
 from hf_cp_trainer.loss.logits import evaluate
 
 
@@ -77,24 +73,6 @@ def test_liger_keeps_the_chunked_loss():
     pytest.importorskip("liger_kernel")
     kernels = {"rope": False, "rms_norm": False, "swiglu": False, "fused_linear_cross_entropy": True}
     check("llama", [text(61)], args={"use_liger_kernel": True, "liger_kernel_config": kernels})
-
-
-@pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="the ranks run on the CPU")
-@on_ranks(2)
-def test_ligers_cross_entropy_under_tritons_interpreter():
-    pytest.importorskip("liger_kernel")
-    sparse = text(61)
-    sparse["labels"][:, :-3] = -100  # so that one rank has no label
-    with (
-        patch("hf_cp_trainer.integrations.trainer._wants_liger_loss", return_value=True),
-        patch("hf_cp_trainer.loss.chunked.liger_cross_entropy", wraps=liger_cross_entropy) as kernel,
-    ):
-        for batch in (text(61), sparse):
-            check("llama", [batch], options={"loss_chunk_tokens": 7})
-        assert kernel.call_count > 4
-        kernel.reset_mock()
-        check("gemma2", [text(61)])  # its soft cap comes between the head and the loss
-        assert not kernel.called
 
 
 def written_for_ddp(job, way):

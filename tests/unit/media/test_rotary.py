@@ -1,72 +1,46 @@
-"""The vision towers' rotary embedding, against transformers' own."""
-
-import importlib
-from functools import partial
+"""Which function a vision tower's rotary embedding is during a step."""
 
 import pytest
 import torch
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from liger_kernel.transformers.rope import liger_rotary_pos_emb_vision
+from transformers.models.qwen3_vl import modeling_qwen3_vl as file
+from zoo import FAMILIES
 
-from hf_cp_trainer.media.rotary import ROTARY_FUNCTION, rotating_in_two_passes
+from hf_cp_trainer.media import rotary
+from hf_cp_trainer.model.parts import ModelParts
 
-
-def functions(model_type):
-    """A modeling file's own function, and the one that its tower calls during a step."""
-    file = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
-    own = getattr(file, ROTARY_FUNCTION)
-    with rotating_in_two_passes([type("Tower", (torch.nn.Module,), {"__module__": file.__name__})()]):
-        during = getattr(file, ROTARY_FUNCTION)
-    assert getattr(file, ROTARY_FUNCTION) is own
-    return own, during
+OWN = file.apply_rotary_pos_emb_vision
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def values_and_gradients(function, tokens, dim, dtype, learned=False):
-    torch.manual_seed(tokens)
-    qkv = torch.randn(tokens, 3, 4, dim, dtype=dtype, requires_grad=True)
-    angles = torch.randn(2, tokens, dim, requires_grad=learned)  # no two halves alike
-    outputs = function(qkv[:, 0], qkv[:, 1, :2], *angles)
-    torch.autograd.backward(outputs, [torch.randn(out.shape, dtype=out.dtype) for out in outputs])
-    return outputs, qkv.grad, angles.grad
+def during_a_step(function, monkeypatch):
+    monkeypatch.setattr(file, rotary.ROTARY_FUNCTION, function)
+    monkeypatch.setattr(rotary, "is_worth_fusing", lambda _: True)
+    with rotary.fusing_rotary(ModelParts.of(FAMILIES["qwen3_vl"].build())):
+        return file.apply_rotary_pos_emb_vision
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("tokens", "dim"), [(0, 8), (1, 2), (4, 4), (3, 5), (37, 72)])
-@pytest.mark.parametrize("learned", [False, True])
-def test_values_and_gradients_are_those_of_transformers(tokens, dim, dtype, learned):
-    own, during = functions("qwen3_vl")
-    assert during is not own
-    got, want = (values_and_gradients(function, tokens, dim, dtype, learned) for function in (during, own))
-    torch.testing.assert_close(got, want)
+def values_and_gradients(function, dtype):
+    torch.manual_seed(0)
+    qkv = torch.randn(37, 3, 4, 72, dtype=dtype, device=DEVICE, requires_grad=True)
+    angles = torch.randn(37, 36, device=DEVICE).repeat(1, 2)
+    outputs = function(qkv[:, 0], qkv[:, 1], angles.cos(), angles.sin())
+    torch.autograd.backward(outputs, [torch.randn(out.shape).to(out) for out in outputs])
+    return outputs, qkv.grad
 
 
-@pytest.mark.parametrize("model_type", ["inkling2", "minimax_m3_vl", "molmo3"])
-def test_another_function_of_the_same_name_is_left_alone(model_type):
-    own, during = functions(model_type)
-    assert during is own
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("stock", [OWN, liger_rotary_pos_emb_vision])
+def test_it_computes_what_it_replaces(stock, dtype, monkeypatch):
+    fused = during_a_step(stock, monkeypatch)
+    assert fused is not stock
+    with torch.compiler.set_stance("default" if DEVICE == "cuda" else "force_eager"):
+        got = values_and_gradients(fused, dtype)
+    torch.testing.assert_close(got, values_and_gradients(stock, dtype))
 
 
 def test_a_replacement_by_someone_else_is_left_alone(monkeypatch):
-    own, _ = functions("qwen3_vl")
-    monkeypatch.setattr(importlib.import_module(own.__module__), ROTARY_FUNCTION, lambda *args: own(*args))
-    theirs, during = functions("qwen3_vl")
-    assert during is theirs
+    def theirs(*args):
+        return OWN(*args)
 
-
-def test_the_compiler_gets_one_graph():
-    own, during = functions("qwen3_vl")
-    compiled = torch.compile(lambda *args: during(*args), backend="aot_eager", fullgraph=True)
-    got, want = (values_and_gradients(function, 5, 8, torch.float32) for function in (compiled, own))
-    torch.testing.assert_close(got, want)
-
-
-@pytest.mark.parametrize("kept", [lambda op: True, lambda op: torch.Tag.pointwise in op.tags])
-def test_selective_checkpointing_may_keep_any_operator(kept):
-    def policy(_, op, *args, **kwargs):
-        return CheckpointPolicy.MUST_SAVE if kept(op) else CheckpointPolicy.PREFER_RECOMPUTE
-
-    def checkpointed(function, *args):
-        contexts = partial(create_selective_checkpoint_contexts, policy)
-        return checkpoint(lambda: [x.square() for x in function(*args)], use_reentrant=False, context_fn=contexts)
-
-    want, got = (values_and_gradients(partial(checkpointed, f), 5, 8, torch.float32) for f in functions("qwen3_vl"))
-    torch.testing.assert_close(got, want)
+    assert during_a_step(theirs, monkeypatch) is theirs

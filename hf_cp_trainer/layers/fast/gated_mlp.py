@@ -1,0 +1,107 @@
+"""Gated MLPs, `down(act(gate(x)) * up(x))`, with a fused activation.
+
+The down projection would save that product, a quarter of all that a layer saves. Here backward makes it again.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import functional as F
+
+from hf_cp_trainer.compat.liger import is_liger_code
+from hf_cp_trainer.compat.python import defining_module, patched
+from hf_cp_trainer.compat.torch import has_hooks
+from hf_cp_trainer.layers.context import active_context
+from hf_cp_trainer.layers.fast.fusion import compiled, run_fused
+from hf_cp_trainer.layers.fast.linear import are_plain_operands, is_plain_linear
+from hf_cp_trainer.layers.mlp import SavedEarly, mlps
+from hf_cp_trainer.model.introspection import is_custom
+from hf_cp_trainer.model.parts import ModelParts
+
+
+def gated_mlps(parts: ModelParts) -> list[nn.Module]:
+    """transformers' own, unless someone other than Liger has replaced their `forward`."""
+    return [
+        module
+        for module in parts.find(mlps)
+        if ("forward" not in vars(module) or is_liger_code(module.forward))
+        and _is_gated(type(module).forward)
+        and _is_plain_activation(getattr(module, "act_fn", None))
+    ]
+
+
+@cache
+def _is_gated(forward: Callable[..., Any]) -> bool:
+    """Run it on symbols. A `forward` that reads anything else of its module, or does anything more, fails."""
+    names = ("gate_proj", "up_proj", "act_fn", "down_proj")
+    module, x = SimpleNamespace(**{name: partial(_Symbol, name) for name in names}), _Symbol("x")
+    wanted = module.down_proj(module.act_fn(module.gate_proj(x)) * module.up_proj(x))
+    try:
+        return defining_module(forward).startswith("transformers.models.") and forward(module, x).text == wanted.text
+    except Exception:
+        return False
+
+
+class _Symbol:
+    def __init__(self, name: str, *operands: "_Symbol") -> None:
+        self.text: str = f"{name}({', '.join(x.text for x in operands)})"
+
+    def __mul__(self, other: "_Symbol") -> "_Symbol":
+        return _Symbol("product", self, other)
+
+
+def _is_plain_activation(act: Any) -> bool:
+    is_stock = isinstance(act, nn.Module) and not is_custom(act) and "forward" not in vars(act)
+    return is_stock and not (act.state_dict() or isinstance(act, nn.RReLU) or getattr(act, "inplace", False))
+
+
+@contextmanager
+def fusing_gated_mlps(parts: ModelParts) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in parts.find(gated_mlps):
+            if _is_gated(type(module).forward):  # its class may have been patched since
+                stack.enter_context(patched(module, "forward", partial(_forward, module, module.forward)))
+        yield
+
+
+def _forward(module: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    context = None if torch.compiler.is_compiling() else active_context()
+    if context is None or not context.fuses or kwargs or has_hooks(module.act_fn):
+        return stock(*args, **kwargs)
+    context.kernels["MLPs"].add("fused")
+    gate, up, down = module.gate_proj(*args), module.up_proj(*args), module.down_proj
+    saves_its_input = is_plain_linear(down) and down.weight.requires_grad and down.bias is None
+    if not (saves_its_input and are_plain_operands(gate, up, down.weight)):
+        return down(run_fused(_activate, gate, up, module.act_fn))
+    gate = SavedEarly.apply(gate, up, down.weight)
+    return _Down.apply(module.act_fn, gate.grad_fn, gate, up, down.weight)
+
+
+def _activate(gate: Tensor, up: Tensor, act: nn.Module) -> Tensor:
+    return (act(gate) * up).to(up.dtype)
+
+
+class _Down(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, act: nn.Module, saver: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.activate, ctx.saver = partial(compiled(_activate), act=act), saver
+        return F.linear(ctx.activate(gate.detach(), up.detach()), weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        *inputs, weight = ctx.saver.saved_tensors
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        with torch.enable_grad():
+            product = ctx.activate(*inputs)
+        edges: list[Any] = [get_gradient_edge(product)]
+        dweight = grads[0].flatten(0, -2).T @ product.flatten(0, -2)
+        del product  # before its gradient is made
+        return None, None, *torch.autograd.grad(edges, inputs, [grads[0] @ weight]), dweight
