@@ -20,6 +20,7 @@ setup(
         "packaging",
         "psutil",
         "pyyaml",
+        "threadpoolctl",
         "tqdm",
     ],
     entry_points={"console_scripts": ["hf-cp-trainer=hf_cp_trainer.cli:main"]},

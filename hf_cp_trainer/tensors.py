@@ -1,7 +1,7 @@
 """Small functions on tensors and devices that every package uses."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -70,6 +70,18 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         return ctx.adjoint(grads[0]), None, None
+
+
+def on_one_thread(device: torch.device) -> AbstractContextManager:
+    """A context for the many small host operations for which a GPU waits. Waking other threads can take 10 ms each."""
+    return nullcontext() if device.type == "cpu" else _thread_pools().limit(limits=1, user_api="openmp")
+
+
+@cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController  # `torch.set_num_threads` would also bind threads that start later
+
+    return ThreadpoolController()
 
 
 @cache

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from inspect import signature
 from typing import Any
 
-from hf_cp_trainer.compat.python import is_installed
+from hf_cp_trainer.compat.python import is_installed, patched
 from hf_cp_trainer.errors import warn_once
 
 _OPTIONS = {
@@ -38,9 +39,23 @@ def flash4_forward(*args: Any, **kwargs: Any) -> Any:
 
 
 def flash4_backward(*args: Any, **kwargs: Any) -> Any:
-    from flash_attn.cute.interface import _flash_attn_bwd
+    from flash_attn.cute import interface
 
-    return _flash_attn_bwd(*args, **kwargs)
+    if not _has_tested_tiles():
+        return interface._flash_attn_bwd(*args, **kwargs)
+    with patched(interface, "select_bwd_config", partial(_with_taller_tiles, interface.select_bwd_config)):
+        return interface._flash_attn_bwd(*args, **kwargs)
+
+
+@cache
+def _has_tested_tiles() -> bool:
+    return is_installed("flash-attn-4", "==4.0.0b43")
+
+
+def _with_taller_tiles(select: Callable[[Any], Any], inputs: Any) -> Any:
+    """For heads of 128 it takes 80 queries a tile, but 64 under a causal mask. On long documents 80 is faster there."""
+    config = select(inputs)
+    return replace(config, tile_m=80, dQ_swapAB=True) if inputs.head_dim == 128 and not inputs.local else config
 
 
 def _check(function: Callable[..., Any], tensors: list[str], options: set[str]) -> None:

@@ -66,6 +66,10 @@ def tensor_version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import all_gather_flat, reduce_scatter_flat
-from hf_cp_trainer.tensors import as_bytes, dense, linear_map, pad_rows
+from hf_cp_trainer.tensors import as_bytes, dense, linear_map, pad_rows, upload
 
 Pending = Callable[[], Tensor]  # waits for a transfer and returns what arrived
 
@@ -91,11 +91,15 @@ class Group:
 
     def least(self, values: Sequence[int]) -> list[int]:
         """Return the minimum over the ranks of each value."""
+        return self.start_least(values)()
+
+    def start_least(self, values: Sequence[int]) -> Callable[[], list[int]]:
+        """The same. Only a rank that asks for the result waits for its device."""
         if self.size == 1:
-            return list(values)
-        tensor = torch.tensor(values, dtype=torch.int64, device=self.device)
+            return lambda: list(values)
+        tensor = upload(torch.tensor(values, dtype=torch.int64, device="cpu"), self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MIN, group=self.handle)
-        return tensor.tolist()
+        return tensor.tolist
 
     def all_equal(self, value: int) -> bool:
         least, negated_most = self.least([value, -value])

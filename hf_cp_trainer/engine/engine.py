@@ -21,6 +21,7 @@ from hf_cp_trainer.memory.planner import Learning, MemoryPlanner
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
+from hf_cp_trainer.tensors import on_one_thread
 
 
 class Engine:
@@ -104,6 +105,7 @@ class Engine:
         if name != self._randomness.name:
             self._randomness = RankRandomness(self.job.mesh, name)
         with ExitStack() as exits:
+            exits.enter_context(on_one_thread(self.job.mesh.device))
             step = Step(self.job, models[0], training, self._randomness, self.memory, exits)
             weights = trainable(models[0]) if training else []
             exits.enter_context(self.memory.step(Learning.of(weights, has_moments)))

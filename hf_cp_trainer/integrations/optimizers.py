@@ -77,14 +77,3 @@ def optimizers_following(optimizers: Iterable[Any], model: nn.Module) -> Iterato
             group["params"] = [new.get(parameter, parameter) for parameter in parameters]
         for old in [parameter for parameter in optimizer.state if new.get(parameter, parameter) is not parameter]:
             optimizer.state[new[old]] = {key: sharded_like(new[old], x) for key, x in optimizer.state.pop(old).items()}
-
-
-def clip_offloaded(parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
-    """`clip_grad_norm_` for sharded gradients on the host, whose ranks can communicate only through their GPUs."""
-    grads: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    norms = [torch.linalg.vector_norm(grad, norm_type) for grad in grads]
-    total = torch.linalg.vector_norm(torch.stack([whole_tensor(norm) for norm in norms]), norm_type)
-    if (factor := max_norm / (total.item() + 1e-6)) < 1:
-        for grad in grads:
-            grad.mul_(factor)
-    return total

@@ -36,9 +36,10 @@ from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us, unshard_weights
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job
 from hf_cp_trainer.errors import warn_once
+from hf_cp_trainer.integrations.clipping import are_sharded, clip_sharded
 from hf_cp_trainer.integrations.collation import collating_for_group
 from hf_cp_trainer.integrations.launch import check_precision, job_fsdp_plugin
-from hf_cp_trainer.integrations.optimizers import adapt_optimizer, clip_offloaded, optimizers_following
+from hf_cp_trainer.integrations.optimizers import adapt_optimizer, optimizers_following
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
 from hf_cp_trainer.model.introspection import trainable
 
@@ -148,10 +149,11 @@ class ReplicaAccelerator(Accelerator):
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
         parameters = list(parameters)
-        if not any(isinstance(p.grad, DTensor) and p.grad.device.type != self.device.type for p in parameters):
+        grads = [grad for parameter in parameters if (grad := parameter.grad) is not None]
+        if not (are_sharded(grads) and float(norm_type) > 0):
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
         self.unscale_gradients()
-        return clip_offloaded(parameters, max_norm, norm_type)
+        return clip_sharded(grads, max_norm, float(norm_type))
 
     @property
     def num_processes(self) -> int:

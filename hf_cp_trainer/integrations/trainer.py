@@ -38,6 +38,7 @@ from hf_cp_trainer.loss.scale import COUNT, LossScale, count_targets
 from hf_cp_trainer.media.merge import MERGE_HOOK
 from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.sequence.batch import OWN_KEYS, Conventions, Inputs, has_tokens, parse_batch, targets_of
+from hf_cp_trainer.tensors import on_one_thread
 
 
 class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, PortableCheckpoints):
@@ -213,7 +214,7 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
             self.accelerator.engine.open_step,
             self.sharded_model.parts.conventions,
         )
-        with together(mesh.world):
+        with together(mesh.world), on_one_thread(mesh.device):
             read = [_read_labels(batch, conventions) for batch in batch_samples if isinstance(batch, Mapping)]
         labels, targets = [x for x, _ in read if x is not None], [x for _, x in read if x is not None]
         if step is None or step.training:

@@ -16,6 +16,7 @@ from hf_cp_trainer.model.parts import ModelParts, config_size
 UNLIMITED = 2**62
 USABLE = 0.85  # of free memory; the rest is left for fragmentation and communication buffers
 SPENDABLE = 0.9  # the same, once a step has been measured
+CLAIMABLE = 0.99  # the same, for what the allocator claimed in that step, with its fragments and each stream's cache
 
 
 @dataclass(frozen=True)

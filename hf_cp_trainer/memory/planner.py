@@ -21,7 +21,7 @@ from hf_cp_trainer.compat.fsdp import local_part
 from hf_cp_trainer.compat.torch import is_checkpointed
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.errors import announce
-from hf_cp_trainer.memory.estimate import SPENDABLE, UNLIMITED, USABLE, Footprint, layer_sizes
+from hf_cp_trainer.memory.estimate import CLAIMABLE, SPENDABLE, UNLIMITED, USABLE, Footprint, layer_sizes
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tensors import free_bytes
 
@@ -53,6 +53,7 @@ class Measurement:
     device: torch.device
     start: int  # allocated as the decoder began, without gradients of earlier micro-batches
     rise: int | None = None  # from there to the step's peak
+    claimed: int = 0  # from there to the most that the allocator reserved
     layers: Counter[nn.Module] = field(default_factory=Counter)  # what each would add if it were not recomputed
 
     def watching(self, layer: nn.Module, function: Callable[..., Any], offloaded: int) -> Callable[..., Any]:
@@ -106,6 +107,7 @@ class MemoryPlanner:
         for measurement in self._measured.values():
             if measurement.rise is None and measurement.layers:
                 measurement.rise = torch.cuda.max_memory_allocated(self.device) - measurement.start
+                measurement.claimed = torch.cuda.max_memory_reserved(self.device) - measurement.start
 
     @property
     def holds_whole_gradients(self) -> bool:
@@ -157,13 +159,17 @@ class MemoryPlanner:
         )
         if (known := self._measured.get(key)) is None or known.rise is None:
             self._measured = {key: x for key, x in self._measured.items() if x.rise is not None}
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(self.device)
             start = torch.cuda.memory_allocated(self.device) - self._learning.gradient_bytes
             return self._measured.setdefault(key, Measurement(tokens, self.device, start)), 0
         scale, size = max(1, tokens / known.tokens), (self.dtype or torch.float32).itemsize
         costs = [scale * known.layers[layer] for layer in layers[::-1]]
         costs += [size * parts.find(layer_sizes)[layer] for layer in layers[::-1] if isinstance(layer, FSDPModule)]
-        return None, affordable(costs, SPENDABLE * free_bytes(self.device) - scale * known.rise)
+        # Beyond what it can claim, the allocator would have to empty its cache in every step, which stalls the device.
+        free = free_bytes(self.device)
+        spare = min(SPENDABLE * free - scale * known.rise, CLAIMABLE * free - scale * known.claimed)
+        return None, affordable(costs, spare)
 
     def _to_offload(self, each: int) -> int:
         """In the lean mode, the layers' inputs make room for the gradients of earlier micro-batches."""

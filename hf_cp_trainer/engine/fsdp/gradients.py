@@ -56,10 +56,14 @@ def average_gradients(model: nn.Module, cp: Group) -> None:
 
 def _complete_gradients(world: Group, parameters: Collection[Tensor]) -> None:
     """Give a zero gradient to each parameter that has one only on other ranks. One with none anywhere keeps none."""
-    unused = world.least([parameter.grad is None for parameter in parameters]) if parameters else []
-    for parameter, nowhere in zip(parameters, unused, strict=True):
-        if parameter.grad is None and not nowhere:
-            parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+    if not parameters:
+        return
+    missing = [parameter.grad is None for parameter in parameters]
+    missing_everywhere = world.start_least(missing)
+    if any(missing):
+        for parameter, is_unused in zip(parameters, missing_everywhere(), strict=True):
+            if parameter.grad is None and not is_unused:
+                parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
 
 def zero_grad_clearing_all(model: nn.Module) -> AbstractContextManager:

@@ -11,11 +11,12 @@ GIB = 2**30
 class Device:
     """Stands in for the allocator's counters."""
 
-    def __init__(self, monkeypatch, free):
+    def __init__(self, monkeypatch, free, reserved=5 * GIB):
         self.free, self.allocated = free, 0
         monkeypatch.setattr(planner, "free_bytes", lambda _: self.free)
         monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: self.allocated)
         monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 5 * GIB)
+        monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: reserved)
         monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
         model = FAMILIES["llama"].build(num_hidden_layers=6).train()
         model.activation_checkpointing_enable()
@@ -39,6 +40,11 @@ def test_it_spends_only_what_a_step_of_that_length_has_shown_to_be_free(monkeypa
     assert [device.step(tokens) for tokens in (800, 800, 1000, 4000, 4000, 730)] == [0, 4, 2, 0, 4, 4]
     device.free = 7 * GIB
     assert device.step(800) == 1
+
+
+def test_it_leaves_room_for_what_the_allocator_holds_beyond_the_tensors(monkeypatch):
+    device = Device(monkeypatch, free=10 * GIB, reserved=7 * GIB)
+    assert [device.step(800) for _ in range(2)] == [0, 2]
 
 
 def test_two_calls_or_two_backward_passes_in_a_step_keep_their_recomputation(monkeypatch):
