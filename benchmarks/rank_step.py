@@ -73,6 +73,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--workload", choices=WORKLOADS, default="dense")
     parser.add_argument("--model", choices=MODELS, help="in place of the workload's own")
     parser.add_argument("--lora", action="store_true", help="rank 16 on the decoder's linear layers")
+    parser.add_argument("--nf4", action="store_true", help="4-bit weights, for `--lora`; needs bitsandbytes")
     parser.add_argument("--loss", choices=[*LOSSES, "smoothed"], help="in place of the model's own")
     parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a step")
     parser.add_argument("--length", type=int, default=131072)
@@ -96,9 +97,20 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
 def with_lora(model: Any) -> Any:
     """Routers stay frozen, and PEFT refuses a Mamba layer's `out_proj`."""
     inside = set(model.get_decoder().modules())
-    names = [name for name, module in model.named_modules() if module in inside and type(module) is torch.nn.Linear]
+    names = [name for name, module in model.named_modules() if module in inside and isinstance(module, torch.nn.Linear)]
     targets = [name for name in names if name.rpartition(".")[2] not in ("out_proj", "router", "gate")]
     return peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets))
+
+
+def in_nf4(model: Any) -> Any:
+    bits = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=model.dtype,
+        bnb_4bit_quant_storage=model.dtype,
+    )  # fmt: skip
+    return type(model).from_pretrained(
+        None, config=model.config, state_dict=model.state_dict(), quantization_config=bits, dtype=model.dtype,
+        device_map={"": model.device},
+    )  # fmt: skip
 
 
 def measure(cli: argparse.Namespace) -> dict[str, Any]:
@@ -135,6 +147,7 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
     flops += 6 * int((labels != -100).sum()) * text.vocab_size * text.hidden_size
     flops += 12 * pairs * text.num_hidden_layers * text.num_attention_heads * text.head_dim
 
+    model = in_nf4(model) if cli.nf4 else model
     watch, keep = Stopwatch(cli.trace), False if cli.no_keep else None
     options = ContextParallelConfig(strategy=cli.strategy, keep_attention=keep, head_groups=cli.head_groups)
     own_loss = {"compute_loss": staticmethod(LOSSES[cli.loss])} if cli.loss in LOSSES else {}

@@ -32,6 +32,8 @@ GROUPS = {
         "--model gemma3 --liger",
         "--model gpt_oss --lora --liger",
     ],
+    "qlora": [f"{PACKED} --lora --no-keep", f"{PACKED} --lora --no-keep --nf4"],
+    "windows": [f"--model gemma3 --liger --layers 5 --strategy {name}" for name in ("auto", "all_to_all")],
     "losses": [
         f"{PACKED} --no-keep {flags}"
         for flags in ("", "--loss weighted", "--loss smoothed", "--lora", "--lora --loss distill")
