@@ -37,6 +37,7 @@ from hf_cp_trainer.integrations.trl import with_trl_support
 from hf_cp_trainer.loss.scale import COUNT, LossScale, count_targets
 from hf_cp_trainer.media.merge import MERGE_HOOK
 from hf_cp_trainer.model.introspection import parameters
+from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.sequence.batch import OWN_KEYS, Conventions, Inputs, has_tokens, parse_batch, targets_of
 from hf_cp_trainer.tensors import on_one_thread
 
@@ -226,7 +227,10 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
         return scale.as_count(device) if targets and is_wanted else None
 
     def floating_point_ops(self, inputs: Any) -> Any:
-        return super().floating_point_ops(inputs) / self.accelerator.mesh.peers.size
+        parts = self.sharded_model.parts
+        count = parts.find(_parameters_beyond_embeddings)  # `Trainer` would count them anew, while the device waits
+        with patched(parts.outer, "num_parameters", lambda **_: count):
+            return super().floating_point_ops(inputs) / self.accelerator.mesh.peers.size
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
@@ -242,6 +246,10 @@ def _modules_in(value: Any, depth: int = 2) -> Iterator[nn.Module]:
     elif depth and type(value) in (list, tuple, dict) and (depth == 2 or len(value) <= 64):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _modules_in(item, depth - 1)
+
+
+def _parameters_beyond_embeddings(parts: ModelParts) -> int:
+    return parts.outer.num_parameters(exclude_embeddings=True)
 
 
 def _labels(inputs: Mapping[str, Any]) -> Tensor | None:

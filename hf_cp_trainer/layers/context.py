@@ -23,9 +23,10 @@ FUSED_TOKENS = 2048  # a shard up to this length would not repay the compiler's 
 
 @dataclass
 class Budget:
-    """The bytes that are left for attention outputs that outlive checkpointing."""
+    """The bytes that are left for outputs that outlive checkpointing."""
 
     left: int = 0
+    covers_mlps: bool = False  # after every attention's output, there is room for those of `normed_mlps`
 
     def spend(self, size: int) -> bool:
         fits = size <= self.left

@@ -10,6 +10,7 @@ from torch import nn
 from hf_cp_trainer.config import CHUNK_VALUES, ContextParallelConfig
 from hf_cp_trainer.layers.attention.tiles import TILE_VALUES
 from hf_cp_trainer.layers.attention.ulysses import MOST_AT_ONCE
+from hf_cp_trainer.layers.fast.gated_mlp import normed_mlps
 from hf_cp_trainer.layers.sparse import indexers, is_sparse
 from hf_cp_trainer.model.parts import ModelParts, config_size
 
@@ -26,6 +27,7 @@ class Footprint:
     checkpoints: int  # each layer's input
     choices: int  # each indexer's, which are always kept
     attention: int  # each attention's output, if all are kept
+    mlps: int  # the outputs of those that are worth keeping too
     layer: int  # one layer at its peak, with its gathered weights and their gradients
     head: int  # the gathered head
     loss: int  # a chunk of logits, and the head's gradient
@@ -46,6 +48,7 @@ class Footprint:
             checkpoints=size * tokens * parts.width * (_residual_streams(parts) * len(stacks) + sum(set(stacks))),
             choices=4 * tokens * parts.find(_chosen_keys),
             attention=size * tokens * parts.find(_attention_width),
+            mlps=size * tokens * parts.width * len(parts.find(normed_mlps)) * learning,
             layer=_layer_bytes(parts, tokens, cp, options, learning, size),
             head=size * head,
             loss=size * (head * (1 + 2 * learning) + options.loss_chunk_tokens * parts.config.vocab_size),
@@ -77,7 +80,8 @@ def peak_bytes(
     kept, recomputed = peak(need.checkpoints + need.attention), peak(need.checkpoints)
     extras = sum(2 * (tokens * _saved_values(parts, x) + size * (ranks > 1)) for x, size in layer_sizes(parts).items())
     extras -= need.layer  # the last layer's is in both
-    default = max(recomputed, min(kept + max(0, extras), state + SPENDABLE * (capacity - state)))
+    most = state + SPENDABLE * (capacity - state) - gradients  # FSDP2's stream keeps their memory to itself
+    default = max(recomputed, min(kept, state + USABLE * (capacity - state)), min(kept + max(0, extras), most))
     return {"default": default, "kept": kept, "recomputed": recomputed, "offloaded": peak(0)}
 
 

@@ -1,9 +1,10 @@
 """Spending free memory on time, anew in each call of the decoder.
 
-In this order: attention's outputs are kept, the last layers skip recomputation, and weights stay gathered until
-backward. The first is decided by `estimate`. The others wait for a step of about that length that was measured.
+In this order: outputs of attention and of some MLPs are kept, the last layers skip recomputation, and weights stay
+gathered until backward. The first is decided by `estimate`. The others wait for a measured step of about that length.
 """
 
+import gc
 import math
 import traceback
 from collections import Counter
@@ -83,6 +84,7 @@ class MemoryPlan:
     """The choices for one call of the decoder. All ranks make the same."""
 
     attention_bytes: int = 0  # for outputs that outlive checkpointing
+    keeps_mlps: bool = False  # those bytes also cover `Footprint.mlps`
     not_recomputed: Sequence[nn.Module] = ()
     gathered: Sequence[nn.Module] = ()  # until backward
     offloaded: Sequence[nn.Module] = ()  # beyond those that the user offloads
@@ -108,6 +110,7 @@ class MemoryPlanner:
             if measurement.rise is None and measurement.layers:
                 measurement.rise = torch.cuda.max_memory_allocated(self.device) - measurement.start
                 measurement.claimed = torch.cuda.max_memory_reserved(self.device) - measurement.start
+                gc.collect()  # what compiling left behind, which would otherwise stall one of the next steps
 
     @property
     def holds_whole_gradients(self) -> bool:
@@ -130,6 +133,7 @@ class MemoryPlanner:
         return self._logged(
             MemoryPlan(
                 attention,
+                keeps_mlps=self.config.keep_attention is None and attention >= need.attention + need.mlps,
                 not_recomputed=last_first[:extras],
                 gathered=last_first[: max(0, extras - len(layers))],
                 offloaded=layers[: self._to_offload(need.checkpoints // len(layers))] if is_recomputing else (),

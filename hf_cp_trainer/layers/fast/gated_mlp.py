@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import has_hooks
-from hf_cp_trainer.layers.context import active_context
+from hf_cp_trainer.layers.context import Budget, active_context, kept_through_checkpoint
 from hf_cp_trainer.layers.fast.fusion import compiled, run_fused
 from hf_cp_trainer.layers.fast.linear import are_plain_operands, is_plain_linear
 from hf_cp_trainer.layers.mlp import SavedEarly, mlps
@@ -35,6 +35,14 @@ def gated_mlps(parts: ModelParts) -> list[nn.Module]:
         and _is_gated(type(module).forward)
         and _is_plain_activation(getattr(module, "act_fn", None))
     ]
+
+
+def normed_mlps(parts: ModelParts) -> list[nn.Module]:
+    """Those whose output a norm saves, as in Gemma. A recomputation takes their last product, unless that was kept."""
+    gated, norms = set(parts.find(gated_mlps)), ("post_feedforward", "post_mlp")
+    layers = [x for x in parts.layers.children() if any(name.startswith(norms) for name, _ in x.named_children())]
+    mlps: list[Any] = [module for layer in layers for module in layer.children() if module in gated]
+    return [module for module in mlps if type(module.down_proj) is nn.Linear]
 
 
 @cache
@@ -67,11 +75,12 @@ def fusing_gated_mlps(parts: ModelParts) -> Iterator[None]:
     with ExitStack() as stack:
         for module in parts.find(gated_mlps):
             if _is_gated(type(module).forward):  # its class may have been patched since
-                stack.enter_context(patched(module, "forward", partial(_forward, module, module.forward)))
+                forward = partial(_forward, module, module.forward, module in parts.find(normed_mlps))
+                stack.enter_context(patched(module, "forward", forward))
         yield
 
 
-def _forward(module: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(module: Any, stock: Callable[..., Tensor], is_normed: bool, /, *args: Any, **kwargs: Any) -> Tensor:
     context = None if torch.compiler.is_compiling() else active_context()
     if context is None or not context.fuses or kwargs or has_hooks(module.act_fn):
         return stock(*args, **kwargs)
@@ -81,7 +90,8 @@ def _forward(module: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs:
     if not (saves_its_input and are_plain_operands(gate, up, down.weight)):
         return down(run_fused(_activate, gate, up, module.act_fn))
     gate = SavedEarly.apply(gate, up, down.weight)
-    return _Down.apply(module.act_fn, gate.grad_fn, gate, up, down.weight)
+    budget = context.budget if is_normed and context.budget.covers_mlps else Budget()
+    return _Down.apply(module.act_fn, budget, gate.grad_fn, gate, up, down.weight)
 
 
 def _activate(gate: Tensor, up: Tensor, act: nn.Module) -> Tensor:
@@ -90,9 +100,10 @@ def _activate(gate: Tensor, up: Tensor, act: nn.Module) -> Tensor:
 
 class _Down(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, act: nn.Module, saver: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, act: nn.Module, budget: Budget, saver: Any, *tensors: Tensor) -> Tensor:
+        gate, up, weight = (x.detach() for x in tensors)
         ctx.activate, ctx.saver = partial(compiled(_activate), act=act), saver
-        return F.linear(ctx.activate(gate.detach(), up.detach()), weight)
+        return kept_through_checkpoint(lambda: (F.linear(ctx.activate(gate, up), weight), None), budget.spend)[0]
 
     @staticmethod
     @once_differentiable
@@ -104,4 +115,4 @@ class _Down(torch.autograd.Function):
         edges: list[Any] = [get_gradient_edge(product)]
         dweight = grads[0].flatten(0, -2).T @ product.flatten(0, -2)
         del product  # before its gradient is made
-        return None, None, *torch.autograd.grad(edges, inputs, [grads[0] @ weight]), dweight
+        return None, None, None, *torch.autograd.grad(edges, inputs, [grads[0] @ weight]), dweight

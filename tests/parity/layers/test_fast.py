@@ -55,6 +55,14 @@ def test_each_compiles_as_one_graph(name):
     assert counters["frames"]["ok"] == counters["frames"]["total"] > 0 and not counters["graph_break"], counters
 
 
+def last_products():
+    """Turn the fused forms on. Return a list that gets the tokens of each product that a gated MLP takes itself."""
+    torch.compiler.set_stance("force_eager")
+    ShardContext.fuses, linear, products = True, gated_mlp.F.linear, []
+    gated_mlp.F = SimpleNamespace(linear=lambda x, weight: products.append(x.shape[1]) or linear(x, weight))
+    return products
+
+
 @pytest.mark.parametrize("kind", ["transformers", repeat("offload"), repeat(None)])
 @on_ranks(2)
 def test_gated_mlps_skip_their_last_product_in_a_recomputation_and_obey_hooks(kind):
@@ -65,11 +73,18 @@ def test_gated_mlps_skip_their_last_product_in_a_recomputation_and_obey_hooks(ki
         model.model.layers[2].mlp.gate_proj.requires_grad_(False)
         return model
 
-    torch.compiler.set_stance("force_eager")
-    ShardContext.fuses, linear, products = True, gated_mlp.F.linear, []
-    gated_mlp.F = SimpleNamespace(linear=lambda x, weight: products.append(x.shape[1]) or linear(x, weight))
+    products = last_products()
     check(build, [text(61)], args=CHECKPOINTING.get(kind, {}))
     assert products == [32, 32]
+
+
+@pytest.mark.parametrize(("keep", "chunk", "runs"), [(None, 99, 1), repeat(False, 99, 2), repeat(None, 16, 2)])
+@on_ranks(2)
+def test_an_mlps_output_that_a_norm_saves_is_kept_if_memory_is_free(keep, chunk, runs):
+    products = last_products()
+    options = {"keep_attention": keep, "mlp_chunk_tokens": chunk}
+    check("gemma2", [text(61)], args=CHECKPOINTING["transformers"], options=options)
+    assert products == [min(chunk, 32)] * runs * FAMILIES["gemma2"].build().config.num_hidden_layers
 
 
 @on_ranks(2)
