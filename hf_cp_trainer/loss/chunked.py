@@ -14,7 +14,7 @@ from hf_cp_trainer.layers.fast.fusion import compiled
 from hf_cp_trainer.loss.logits.chunks import WIDE_ELEMENTS
 from hf_cp_trainer.loss.logits.evaluate import Share
 from hf_cp_trainer.loss.logits.graph import Lazy, Map, Rows
-from hf_cp_trainer.tensors import pad_rows, spans
+from hf_cp_trainer.tensors import pad_rows, spans, upload
 
 Transform = Callable[[Tensor], Tensor]
 FUSED_ELEMENTS = 2**27  # the logits that the compiled softmax sees at once: enough rows to fill a GPU
@@ -22,9 +22,9 @@ FUSED_ELEMENTS = 2**27  # the logits that the compiled softmax sees at once: eno
 
 def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int) -> Tensor | None:
     """Return the sum over the whole rows, or `None` unless the logits are a head's, scaled or capped."""
-    targets = targets.flatten()
+    targets = targets.flatten().cpu()
     is_scored = targets != ignore
-    share = Share(Rows(logits.node, logits.rows.tokens[is_scored.cpu()]))
+    share = Share(Rows(logits.node, logits.rows.tokens[is_scored]))
     maps: list[Any] = [instruction.node for instruction in share.program[1:]]
     if not maps or not all(isinstance(node, Map) and len(node.inputs) == 1 for node in maps):
         return None
@@ -33,7 +33,7 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int) -> Tensor |
         return None
     # A rank with no target still scores one ignored token, so that every rank has the same gradients to reduce.
     count = max(1, len(share.mine))
-    own = pad_rows(share.own(targets.to(share.cp.device)[is_scored]), count, ignore)
+    own = upload(pad_rows(share.own(targets[is_scored]), count, ignore), share.cp.device)
     score = partial(_score_chunk, steps, ignore, share.context.fuses)
     size, learns = share.context.config.loss_chunk_tokens, logits.node.sample.requires_grad
 

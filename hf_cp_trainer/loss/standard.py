@@ -34,7 +34,7 @@ class StandardLoss:
         self.inputs = {key: value for key, value in batch.inputs.items() if key != COUNT or self.is_custom}
         if self.inputs.get("shift_labels") is not None:  # models compute no loss without `labels`
             self.inputs |= {"labels": labels_for(self.targets), "shift_labels": self.targets.contiguous()}
-        on_host = self.targets.cpu()
+        self._on_host = on_host = self.targets.cpu()
         if not self.is_custom and "ignore_index" not in self.inputs:
             check_range("labels", on_host[on_host != IGNORE], vocabulary(self.head))
         self.scores_padding = bool(((on_host != IGNORE) & ~batch.documents.real).any())
@@ -94,10 +94,16 @@ class StandardLoss:
         logits, ignore, targets = given["logits"], given.get("ignore_index", IGNORE), given.get("shift_labels")
         targets = shift(given["labels"], ignore) if targets is None else targets
         if isinstance(logits, ShardedLogits) and _fits(logits.lazy, targets):
-            total = summed_cross_entropy(logits.lazy, targets, ignore)
+            total = summed_cross_entropy(logits.lazy, self._on_host if self._are_own(given) else targets, ignore)
             if total is not None:
                 return scale.from_sum(total, (targets != ignore).sum())
         return ForCausalLMLoss(**given | {COUNT: scale.tokens})
+
+    def _are_own(self, given: Inputs) -> bool:
+        """Whether the loss is to score the batch's own targets. Reading their copy does not wait for the device."""
+        is_plain = not self.is_custom and "ignore_index" not in given
+        is_shifted = any(x.get("shift_labels") is not None for x in (given, self.inputs))
+        return is_plain and not is_shifted and _mark(given["labels"]) == self._own_labels
 
 
 def _fits(logits: Lazy, targets: Tensor) -> bool:

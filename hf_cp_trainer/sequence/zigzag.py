@@ -55,6 +55,8 @@ class Zigzag:
 
     def pad(self, x: Tensor, dim: int = 1, fill: int | None = None) -> Tensor:
         """Return a copy of `x` at the padded length."""
+        if x.shape[dim] == self.padded == self.length:
+            return x.clone(memory_format=torch.contiguous_format)
         return self._take(x, torch.arange(self.padded), dim, fill)
 
     def shard(self, x: Tensor, dim: int = 1, fill: int | None = None) -> Tensor:

@@ -99,6 +99,8 @@ class Schedule:
         return self._launches[problem]
 
     def _against(self, key_sections: list[Tensor], problem: Problem) -> list[Launch]:
+        if len(key_sections[0]) == len(self._queries[0]) == len(self._low):  # every address is its own place
+            return choose_kernels(self._low, self._high, problem)
         launches, key_start = [], 0
         for keys in key_sections:
             query_start = 0

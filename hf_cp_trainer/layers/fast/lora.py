@@ -1,4 +1,4 @@
-"""LoRA with no passes of its own over the output: the base layer's product is added onto the adapter's."""
+"""LoRA with no passes of its own over the activations: the base layer's product is added onto the adapter's."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.layers.fast.linear import are_plain_operands, is_plain_linear
+from hf_cp_trainer.layers.mlp import SavedEarly
+from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
 
 
@@ -33,10 +36,38 @@ def lora_in_one_pass(parts: ModelParts) -> Iterator[None]:
 def _forward(module: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if torch.compiler.is_compiling() or args or kwargs or (name := _only_plain_adapter(module, x)) is None:
         return stock(x, *args, **kwargs)
-    base, up = module.base_layer, module.lora_B[name]
-    low = module.lora_A[name](module.lora_dropout[name](x)) * module.scaling[name]
-    out = F.linear(low.flatten(0, -2), up.weight, base.bias).addmm_(x.flatten(0, -2), base.weight.T)
+    base, down, up, scale = module.base_layer, module.lora_A[name], module.lora_B[name], module.scaling[name]
+    dropped, rows = module.lora_dropout[name](x), x.flatten(0, -2)
+    if dropped is x and is_plain_linear(down) and down.bias is None and not trainable(base):
+        low = F.linear(rows.detach(), down.weight.detach()) * scale
+        rows = SavedEarly.apply(rows, low, down.weight, up.weight, base.weight)
+        out = _Adapted.apply(rows.grad_fn, scale, base.bias, rows, low, down.weight, up.weight, base.weight)
+    else:
+        out = _sum_of_products(rows, (down(dropped) * scale).flatten(0, -2), up.weight, base.weight, base.bias)
     return out.unflatten(0, x.shape[:-1])
+
+
+def _sum_of_products(x: Tensor, low: Tensor, up: Tensor, base: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(low, up, bias).addmm_(x, base.T)
+
+
+class _Adapted(torch.autograd.Function):
+    """Without dropout, both products read the same input, so backward can add one onto the other too."""
+
+    @staticmethod
+    def forward(ctx: Any, saver: Any, scale: float, bias: Tensor | None, *tensors: Tensor) -> Tensor:
+        ctx.saver, ctx.scale = saver, scale
+        x, low, _, up, base = tensors
+        return _sum_of_products(x, low, up, base, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        (x, low, down, up, base), (dout,) = ctx.saver.saved_tensors, grads
+        wants_x, _, wants_down, wants_up, _ = ctx.saver.needs_input_grad
+        dlow = dout @ up * ctx.scale
+        dx = _sum_of_products(dout, dlow, down.T, base.T, None) if wants_x else None
+        return None, None, None, dx, None, dlow.T @ x if wants_down else None, dout.T @ low if wants_up else None, None
 
 
 def _only_plain_adapter(module: Any, x: Tensor) -> str | None:

@@ -106,6 +106,21 @@ def test_a_hook_on_a_layer_that_lora_passes_by_still_runs():
     check(build, [text(61)])
 
 
+@pytest.mark.parametrize("kind", ["transformers", repeat(None)])
+@on_ranks(2)
+def test_lora_with_any_of_its_parts_frozen_or_learning(kind):
+    def build(attention):
+        model = with_lora(FAMILIES["llama"].build(attention, attention_bias=True))
+        first = model.get_decoder().layers[0].self_attn
+        first.q_proj.lora_A.requires_grad_(False)
+        first.k_proj.lora_B.requires_grad_(False)
+        first.v_proj.base_layer.bias.requires_grad_(True)
+        first.o_proj.base_layer.weight.requires_grad_(True)
+        return model
+
+    check(build, [text(61)], args=CHECKPOINTING.get(kind, {}))
+
+
 @on_ranks(2)
 def test_lora_on_stacked_experts_that_run_in_chunks():
     def build(attention):
