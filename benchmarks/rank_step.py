@@ -109,7 +109,7 @@ def in_nf4(model: Any) -> Any:
     )  # fmt: skip
     return type(model).from_pretrained(
         None, config=model.config, state_dict=model.state_dict(), quantization_config=bits, dtype=model.dtype,
-        device_map={"": model.device},
+        device_map={"": model.device}, use_kernels=False,
     )  # fmt: skip
 
 

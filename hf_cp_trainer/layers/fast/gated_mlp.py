@@ -31,7 +31,7 @@ def gated_mlps(parts: ModelParts) -> list[nn.Module]:
     return [
         module
         for module in parts.find(mlps)
-        if ("forward" not in vars(module) or is_liger_code(module.forward))
+        if (_has_own_forward(module) or is_liger_code(module.forward))
         and _is_gated(type(module).forward)
         and _is_plain_activation(getattr(module, "act_fn", None))
     ]
@@ -65,8 +65,13 @@ class _Symbol:
         return _Symbol("product", self, other)
 
 
+def _has_own_forward(module: nn.Module) -> bool:
+    """Where it has no kernel from the hub, `from_pretrained` binds the class's `forward` to the module."""
+    return getattr(module.forward, "__func__", None) is type(module).forward
+
+
 def _is_plain_activation(act: Any) -> bool:
-    is_stock = isinstance(act, nn.Module) and not is_custom(act) and "forward" not in vars(act)
+    is_stock = isinstance(act, nn.Module) and not is_custom(act) and _has_own_forward(act)
     return is_stock and not (act.state_dict() or isinstance(act, nn.RReLU) or getattr(act, "inplace", False))
 
 
@@ -95,7 +100,7 @@ def _forward(module: Any, stock: Callable[..., Tensor], is_normed: bool, /, *arg
 
 
 def _activate(gate: Tensor, up: Tensor, act: nn.Module) -> Tensor:
-    return (act(gate) * up).to(up.dtype)
+    return (type(act).forward(act, gate) * up).to(up.dtype)
 
 
 class _Down(torch.autograd.Function):

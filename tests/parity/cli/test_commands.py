@@ -103,8 +103,15 @@ def test_verify_in_python_leaves_the_model_alone():
 @pytest.mark.parametrize(
     ("name", "layers", "flags", "mode", "measured"),
     [
-        ("dense", 32, "--length 131072", "default", 69.7),
-        ("packed", 32, "--length 131072", "recomputed", 20.7),
+        ("dense", 32, "--length 131072", "default", 67.4),
+        ("gemma3", 48, "--length 131072", "default", 61.7),
+        repeat("qwen3_5", 32, "--length 131072", "default", 65.7),
+        repeat("packed", 32, "--length 131072 --lora", "default", 69.9),
+        repeat("qwen3_moe", 48, "--length 131072 --lora", "default", 69.2),
+        repeat("nemotron_h", 52, "--length 131072 --lora", "default", 67.1),
+        repeat("gpt_oss", 24, "--length 131072 --lora", "default", 68.3),
+        repeat("video", 32, "--length 131072", "default", 66.3),
+        ("packed", 32, "--length 131072", "recomputed", 20.5),
         ("packed", 16, "--length 4194304", "offloaded", 54.0),
         ("video", 4, "--length 1048576", "recomputed", 28.5),
         ("deepseek_v32", 4, "--length 524288 --lora", "recomputed", 66.4),

@@ -197,7 +197,6 @@ def test_a_streams_end_is_asked_for_once():
     assert asked == [0, 1, 2, 2]
 
 
-@pytest.mark.xfail(torch.__version__ < "2.14", reason="torch 2.11's clip_grad_norm_ leaks on any DTensor", strict=False)
 @on_ranks(2)
 def test_steps_leak_no_objects():
     def count(state, control, model):

@@ -31,5 +31,6 @@ def test_another_formula_is_left_alone(forward, monkeypatch):
 @pytest.mark.parametrize("act", [torch.nn.PReLU(), torch.nn.RReLU(), torch.nn.SiLU(inplace=True)])
 def test_an_activation_that_learns_draws_or_overwrites_is_left_alone(act):
     model = FAMILIES["llama"].build()
-    model.model.layers[0].mlp.act_fn = act
+    first, second = (layer.mlp for layer in model.model.layers[:2])
+    first.act_fn, second.act_fn.forward = act, second.act_fn.forward  # the latter as `from_pretrained` leaves it
     assert gated_mlps(ModelParts.of(model)) == [layer.mlp for layer in model.model.layers[1:]]
