@@ -15,10 +15,11 @@ class ContextParallelConfig:
     Args:
         strategy: How attention communicates. `"all_to_all"` (Ulysses) exchanges tokens for heads, `"ring"` passes keys
             and values around, and `"auto"` uses Ulysses up to a node's size or the head count, and a ring beyond.
+            For attention that looks only a short way back, `"auto"` exchanges just those keys.
             `"transformer_engine"` uses that package's ring, for plain causal attention.
         keep_attention: Keep attention's output through activation checkpointing, so that its forward kernel runs
             once. `None` keeps it for as many layers as fit in memory.
-        head_groups: Ulysses a rank's heads in this many groups, so that one group's transfer overlaps another's
+        head_groups: Exchange a rank's heads in this many groups, so that one group's transfer overlaps another's
             compute. `None` uses two for long rows when a rank has at least two key/value heads.
         loss_chunk_tokens: How many tokens' logits exist at once.
         mlp_chunk_tokens: A rank with more tokens than this runs its MLPs in chunks of this size.

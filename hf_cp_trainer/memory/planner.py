@@ -1,7 +1,7 @@
 """Spending free memory on time, anew in each call of the decoder.
 
 In this order: outputs of attention and of some MLPs are kept, the last layers skip recomputation, and weights stay
-gathered until backward. The first is decided by `estimate`. The others wait for a measured step of about that length.
+gathered until backward. `estimate` decides on the outputs. The others wait for a measured step of about that length.
 """
 
 import gc
