@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import _nested_dict
 from torch.distributed.tensor.experimental._context_parallel import _attention
 from torch.nn import functional as F
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils.serialization import config as serialization_config
 
 from hf_cp_trainer.compat.python import patched
@@ -55,6 +55,23 @@ def wait_for_gloo_at_exit() -> None:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def saving_hook() -> Callable[..., Any] | None:
+    """What now gets the tensors that are saved for backward. Each run of a checkpoint has its own."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks[0] if hooks else None
+
+
+def in_selective_checkpoint() -> bool:
+    """Such a checkpoint hands results from its first run to its second by counting operations."""
+    return any(
+        type(x).__module__ == "torch.utils.checkpoint" for x in _python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+def unseen_by_selective_checkpoint() -> AbstractContextManager:
+    return _python_dispatch._disable_current_modes() if in_selective_checkpoint() else nullcontext()
 
 
 def backward_keeps_graph() -> bool:

@@ -192,7 +192,7 @@ STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
     ),
     Adapter(
         "gated_mlps",
-        "Compiles a gated MLP's activation and does not save it, for a long shard on a GPU",
+        "Compiles gated MLPs' activations, and saves none, for a long shard on a GPU",
         lambda model: fusing_gated_mlps(model.parts),
         lambda model: model.parts.find(gated_mlps),
     ),

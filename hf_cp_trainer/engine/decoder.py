@@ -104,7 +104,7 @@ def run_decoder(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> An
     with _probed(model, forward) as positions_skip_padding:
         positions = whole_positions(inputs.get("position_ids"), documents, positions_skip_padding, job.mesh.device)
         inputs = with_defaults(forward, inputs, documents, positions)
-        budget = Budget(plan.attention_bytes, plan.keeps_mlps)
+        budget = Budget(plan.kept_bytes, plan.keeps_mlps)
         context = _context(call, layout, documents, positions, frozenset(inputs), budget)
         local = _joining_backward(parts, shard_inputs(inputs, context, step))
         call.entry.merge.has_ended = True

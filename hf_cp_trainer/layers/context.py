@@ -5,12 +5,12 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from hf_cp_trainer.compat.torch import tensor_version
+from hf_cp_trainer.compat.torch import saving_hook, tensor_version, unseen_by_selective_checkpoint
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.sequence.documents import Documents
@@ -77,7 +77,7 @@ class ShardContext:
     @contextmanager
     def active(self, checkpoint: "Checkpoint | None" = None) -> Iterator[None]:
         """Show this context to the layers that this thread runs."""
-        token = _ACTIVE.set((self, checkpoint))
+        token = _ACTIVE.set(_Active(self, checkpoint, saving_hook()))
         try:
             yield
         finally:
@@ -92,6 +92,8 @@ class ShardContext:
                 with self.active(checkpoint):
                     return function(*args, **kwargs)
             finally:
+                if checkpoint.recomputing:  # it may have stopped early
+                    checkpoint.kept.clear()
                 checkpoint.recomputing = True
 
         return run
@@ -105,22 +107,42 @@ class Checkpoint:
     kept: deque[Any] = field(default_factory=deque)
 
 
-_ACTIVE: ContextVar[tuple[ShardContext | None, Checkpoint | None]] = ContextVar("shard", default=(None, None))
+class _Active(NamedTuple):
+    context: ShardContext | None = None
+    checkpoint: Checkpoint | None = None
+    saving_hook: Callable[..., Any] | None = None
+
+
+_NOTHING = _Active()
+_ACTIVE: ContextVar[_Active] = ContextVar("shard", default=_NOTHING)
 
 
 def active_context() -> ShardContext | None:
-    return _ACTIVE.get()[0]
+    return _ACTIVE.get().context
+
+
+def context_for_fast_forms() -> ShardContext | None:
+    """`None` where a layer must run its own code: for the compiler, and inside a checkpoint that the model makes.
+
+    That checkpoint's recomputation finds no context, and must save what its first run did.
+    """
+    if torch.compiler.is_compiling():
+        return None
+    active = _ACTIVE.get()
+    return active.context if saving_hook() is active.saving_hook else None
 
 
 def is_in_checkpoint() -> bool:
-    return _ACTIVE.get()[1] is not None
+    """Whether this code may run again, in a checkpoint of ours or of the model's."""
+    return _ACTIVE.get().checkpoint is not None or saving_hook() is not None
 
 
 def kept_through_checkpoint(compute: Callable[[], tuple[Tensor, T]], keeps: Callable[[int], bool]) -> tuple[Tensor, T]:
     """Return `compute()`, outside autograd. A recomputation reuses it, if `keeps` allowed the tensor's bytes."""
-    checkpoint = _ACTIVE.get()[1]
+    checkpoint = _ACTIVE.get().checkpoint
     kept = checkpoint.kept.popleft() if checkpoint and checkpoint.recomputing and checkpoint.kept else None
-    x, rest = kept[1] if kept and tensor_version(kept[1][0]) == kept[0] else compute()
+    with unseen_by_selective_checkpoint():
+        x, rest = kept[1] if kept and tensor_version(kept[1][0]) == kept[0] else compute()
     if checkpoint and not checkpoint.recomputing:
         checkpoint.kept.append((tensor_version(x), (x, rest)) if keeps(x.nbytes) else None)
     return x.detach(), rest  # not a view, so that the model may change it in place

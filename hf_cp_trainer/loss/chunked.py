@@ -14,6 +14,7 @@ from hf_cp_trainer.layers.fast.fusion import compiled
 from hf_cp_trainer.loss.logits.chunks import WIDE_ELEMENTS
 from hf_cp_trainer.loss.logits.evaluate import Share
 from hf_cp_trainer.loss.logits.graph import Lazy, Map, Rows
+from hf_cp_trainer.sequence.batch import check_range
 from hf_cp_trainer.tensors import pad_rows, spans, upload
 
 Transform = Callable[[Tensor], Tensor]
@@ -24,6 +25,7 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int) -> Tensor |
     """Return the sum over the whole rows, or `None` unless the logits are a head's, scaled or capped."""
     targets = targets.flatten().cpu()
     is_scored = targets != ignore
+    check_range("labels", targets[is_scored], logits.shape[-1])
     share = Share(Rows(logits.node, logits.rows.tokens[is_scored]))
     maps: list[Any] = [instruction.node for instruction in share.program[1:]]
     if not maps or not all(isinstance(node, Map) and len(node.inputs) == 1 for node in maps):

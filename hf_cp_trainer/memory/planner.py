@@ -83,7 +83,7 @@ class Measurement:
 class MemoryPlan:
     """The choices for one call of the decoder. All ranks make the same."""
 
-    attention_bytes: int = 0  # for outputs that outlive checkpointing
+    kept_bytes: int = 0  # for outputs that outlive checkpointing
     keeps_mlps: bool = False  # those bytes also cover `Footprint.mlps`
     not_recomputed: Sequence[nn.Module] = ()
     gathered: Sequence[nn.Module] = ()  # until backward
@@ -125,15 +125,15 @@ class MemoryPlanner:
         attention = max(0, self._for_attention(need) - self._learning.reserved_bytes)
         is_recomputing = torch.is_grad_enabled() and any(map(is_checkpointed, layers))
         self._calls += torch.is_grad_enabled()
-        measurement, extras = None, 0
+        measurement, extras, with_mlps = None, 0, need.attention + need.mlps
         if is_recomputing and self.device.type == "cuda" and not self.is_lean and attention >= need.attention:
-            measurement, extras = self._from_measurement(parts, tokens, layers)
+            measurement, extras = self._from_measurement(parts, tokens, layers, attention >= with_mlps)
         attention, extras = meet([attention, extras])
         last_first = layers[::-1]
         return self._logged(
             MemoryPlan(
                 attention,
-                keeps_mlps=self.config.keep_attention is None and attention >= need.attention + need.mlps,
+                keeps_mlps=self.config.keep_attention is None and attention >= with_mlps,
                 not_recomputed=last_first[:extras],
                 gathered=last_first[: max(0, extras - len(layers))],
                 offloaded=layers[: self._to_offload(need.checkpoints // len(layers))] if is_recomputing else (),
@@ -150,7 +150,7 @@ class MemoryPlanner:
         return int(USABLE * free_bytes(self.device)) - needed
 
     def _from_measurement(
-        self, parts: ModelParts, tokens: int, layers: list[nn.Module]
+        self, parts: ModelParts, tokens: int, layers: list[nn.Module], keeps_mlps: bool
     ) -> tuple[Measurement | None, int]:
         """Begin a measurement, or count what fits: first layers that are not recomputed, then gathered ones."""
         if max(self._calls, self._most_calls) > 1:  # the first call cannot know how long the second's rows are
@@ -160,6 +160,7 @@ class MemoryPlanner:
             self._learning.elements,
             math.ceil(2 * math.log2(tokens)),
             tokens > self.config.mlp_chunk_tokens,
+            keeps_mlps,
         )
         if (known := self._measured.get(key)) is None or known.rise is None:
             self._measured = {key: x for key, x in self._measured.items() if x.rise is not None}

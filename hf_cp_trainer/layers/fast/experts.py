@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.transformers import apply_gate, grouped_experts_wrapped, grouped_linear, is_expert_parallel
-from hf_cp_trainer.layers.context import ShardContext, active_context
+from hf_cp_trainer.layers.context import ShardContext, context_for_fast_forms
 from hf_cp_trainer.layers.fast.fusion import compiled, fused
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
@@ -37,7 +37,7 @@ def experts_in_few_passes(parts: ModelParts) -> Iterator[None]:
 
 
 def _experts(stock: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    context = None if torch.compiler.is_compiling() else active_context()
+    context = context_for_fast_forms()
     if context is None or context.probing or kwargs or not _is_plain(module):
         return stock(module, *args, **kwargs)
     context.kernels["experts"].add("grouped products")

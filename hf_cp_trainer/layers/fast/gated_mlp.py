@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import has_hooks
-from hf_cp_trainer.layers.context import Budget, active_context, kept_through_checkpoint
+from hf_cp_trainer.layers.context import Budget, context_for_fast_forms, kept_through_checkpoint
 from hf_cp_trainer.layers.fast.fusion import compiled, run_fused
 from hf_cp_trainer.layers.fast.linear import are_plain_operands, is_plain_linear
 from hf_cp_trainer.layers.mlp import SavedEarly, mlps
@@ -41,8 +41,8 @@ def normed_mlps(parts: ModelParts) -> list[nn.Module]:
     """Those whose output a norm saves, as in Gemma. A recomputation takes their last product, unless that was kept."""
     gated, norms = set(parts.find(gated_mlps)), ("post_feedforward", "post_mlp")
     layers = [x for x in parts.layers.children() if any(name.startswith(norms) for name, _ in x.named_children())]
-    mlps: list[Any] = [module for layer in layers for module in layer.children() if module in gated]
-    return [module for module in mlps if type(module.down_proj) is nn.Linear]
+    found: list[Any] = [module for layer in layers for module in layer.children() if module in gated]
+    return [module for module in found if type(module.down_proj) is nn.Linear]
 
 
 @cache
@@ -86,7 +86,7 @@ def fusing_gated_mlps(parts: ModelParts) -> Iterator[None]:
 
 
 def _forward(module: Any, stock: Callable[..., Tensor], is_normed: bool, /, *args: Any, **kwargs: Any) -> Tensor:
-    context = None if torch.compiler.is_compiling() else active_context()
+    context = context_for_fast_forms()
     if context is None or not context.fuses or kwargs or has_hooks(module.act_fn):
         return stock(*args, **kwargs)
     context.kernels["MLPs"].add("fused")

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from hf_cp_trainer.compat.python import defining_module, patched
+from hf_cp_trainer.compat.torch import in_selective_checkpoint
 from hf_cp_trainer.layers.fast.linear import are_plain_operands, is_plain_linear
 from hf_cp_trainer.layers.mlp import SavedEarly
 from hf_cp_trainer.model.introspection import trainable
@@ -38,7 +39,8 @@ def _forward(module: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, *
         return stock(x, *args, **kwargs)
     base, down, up, scale = module.base_layer, module.lora_A[name], module.lora_B[name], module.scaling[name]
     dropped, rows = module.lora_dropout[name](x), x.flatten(0, -2)
-    if dropped is x and is_plain_linear(down) and down.bias is None and not trainable(base):
+    is_usual = is_plain_linear(down) and down.bias is None and down.weight.requires_grad and not trainable(base)
+    if dropped is x and is_usual:
         low = F.linear(rows.detach(), down.weight.detach()) * scale
         rows = SavedEarly.apply(rows, low, down.weight, up.weight, base.weight)
         out = _Adapted.apply(rows.grad_fn, scale, base.bias, rows, low, down.weight, up.weight, base.weight)
@@ -64,14 +66,16 @@ class _Adapted(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Any:
         (x, low, down, up, base), (dout,) = ctx.saver.saved_tensors, grads
-        wants_x, _, wants_down, wants_up, _ = ctx.saver.needs_input_grad
+        wants_x, _, _, wants_up, _ = ctx.saver.needs_input_grad
         dlow = dout @ up * ctx.scale
         dx = _sum_of_products(dout, dlow, down.T, base.T, None) if wants_x else None
-        return None, None, None, dx, None, dlow.T @ x if wants_down else None, dout.T @ low if wants_up else None, None
+        return None, None, None, dx, None, dlow.T @ x, dout.T @ low if wants_up else None, None
 
 
 def _only_plain_adapter(module: Any, x: Tensor) -> str | None:
     """The active adapter, if there is one, and nothing depends on the calls of the two layers that are passed by."""
+    if in_selective_checkpoint():  # which may keep a product, and refuses to see it changed in place
+        return None
     names = [name for name in module.active_adapters if name in module.lora_A]
     if module.disable_adapters or module.merged or len(names) != 1 or names[0] in module.lora_variant:
         return None

@@ -5,12 +5,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
 from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import defining_module, patched
-from hf_cp_trainer.layers.context import active_context
+from hf_cp_trainer.layers.context import context_for_fast_forms
 from hf_cp_trainer.layers.fast.fusion import fused
 from hf_cp_trainer.model.parts import ModelParts, decoder_files
 
@@ -47,7 +46,7 @@ def _is_ours(function: Callable[..., Any]) -> bool:
 
 
 def _run(kind: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    context = None if torch.compiler.is_compiling() else active_context()
+    context = context_for_fast_forms()
     if context is None or not context.fuses or not args:
         return function(*args, **kwargs)
     context.kernels[kind].add("fused")

@@ -46,6 +46,7 @@ def losses(output):
     return float(before), float(after)
 
 
+@pytest.mark.full
 def test_train_with_packing_learns_and_its_adapter_loads(tmp_path):
     FAMILIES["llava"].build().save_pretrained(tmp_path / "model")
     tiny.llava_processor().save_pretrained(tmp_path / "model")
@@ -156,12 +157,14 @@ def changed(folder, name, **changes):
     return folder / name
 
 
+@pytest.mark.full
 def test_a_killed_rank_ends_the_job_and_the_resumed_one_exits_cleanly_after_a_last_collective(tmp_path):
     finish(start(script(tmp_path), "die"), succeeds=False, timeout=150)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
     assert_trained(finish(start(script(tmp_path), "resume", "late")))
 
 
+@pytest.mark.full
 def test_two_nodes_over_loopback(tmp_path):
     config, port = changed(tmp_path, "two_nodes.yaml", num_processes=2, mixed_precision="no"), free_port()
     nodes = [start("--machine_rank", rank, script(tmp_path), config=config, port=port) for rank in range(2)]

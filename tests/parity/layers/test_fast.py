@@ -1,13 +1,16 @@
 """The faster forms of norms, RoPE, convolutions, LoRA and experts, which on a GPU are compiled."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from harness import check, on_ranks, pack, repeat, text, with_lora
 from scenarios import CHECKPOINTING
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from zoo import FAMILIES
 
+from hf_cp_trainer import ContextParallelTrainer
 from hf_cp_trainer.engine import decoder
 from hf_cp_trainer.layers.attention import ulysses
 from hf_cp_trainer.layers.context import ShardContext
@@ -85,6 +88,55 @@ def test_an_mlps_output_that_a_norm_saves_is_kept_if_memory_is_free(keep, chunk,
     options = {"keep_attention": keep, "mlp_chunk_tokens": chunk}
     check("gemma2", [text(61)], args=CHECKPOINTING["transformers"], options=options)
     assert products == [min(chunk, 32)] * runs * FAMILIES["gemma2"].build().config.num_hidden_layers
+
+
+@pytest.mark.parametrize(("name", "lora"), [("gemma4", False), ("llama", True)])
+@on_ranks(2)
+def test_a_selective_checkpoint_that_keeps_the_products(name, lora):
+    def build(attention):
+        model = FAMILIES[name].build(attention)
+        return with_lora(model) if lora else model
+
+    last_products()
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.bmm.default])
+    options = {"context_fn": contexts, "use_reentrant": False}
+    args = {"activation_checkpointing": True, "activation_checkpointing_kwargs": options}
+    check(build, [text(61)], args=args)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("llama", "transformers"), repeat("llama", None), repeat("qwen3_moe", None)]
+)
+@on_ranks(2)
+def test_checkpoints_that_the_model_makes_inside_its_layers(name, kind):
+    def checkpointed(module):
+        return partial(checkpoint, module.__call__, use_reentrant=False)
+
+    def forward(self, hidden, **kwargs):
+        hidden = hidden + checkpointed(self.self_attn)(hidden_states=self.input_layernorm(hidden), **kwargs)[0]
+        return hidden + checkpointed(self.mlp)(checkpointed(self.post_attention_layernorm)(hidden))
+
+    last_products()
+    type(FAMILIES[name].build().model.layers[0]).forward = forward
+    check(name, [text(61)], args=CHECKPOINTING.get(kind, {}))
+
+
+@on_ranks(2)
+def test_a_second_backward_after_a_recomputation_that_stopped_before_a_kept_output():
+    def build(attention):
+        model = FAMILIES["gemma2"].build(attention)
+        for layer in model.model.layers:
+            layer.post_feedforward_layernorm = torch.nn.Identity()
+        return model
+
+    class Twice(ContextParallelTrainer):
+        def compute_loss(self, model, *args, **kwargs):
+            loss = super().compute_loss(model, *args, **kwargs)
+            self.accelerator.backward(0 * loss, retain_graph=True)
+            return loss
+
+    last_products()
+    check(build, [text(61)], args=CHECKPOINTING["transformers"], kind=Twice)
 
 
 @on_ranks(2)

@@ -71,7 +71,7 @@ def largest_tensor():
 
     as_on_a_gpu()
     watch, batch, shares.CHUNK_VALUES = Largest(), video(480), 16 * 96 * 8
-    got = train_step(FAMILIES["qwen3_vl"].build(), [batch], kind=Watched)
+    got = train_step(FAMILIES["qwen3_vl"].build(), [batch], kind=Watched, args={"activation_checkpointing": True})
     assert_same_step(got, plain_step(FAMILIES["qwen3_vl"].build(), [batch]))
     return watch.size, watch.merging
 
