@@ -36,7 +36,7 @@ from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us, unshard_weights
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job
 from hf_cp_trainer.errors import warn_once
-from hf_cp_trainer.integrations.clipping import are_sharded, clip_sharded
+from hf_cp_trainer.integrations.clipping import are_clipped_by_shard, clip_sharded
 from hf_cp_trainer.integrations.collation import collating_for_group
 from hf_cp_trainer.integrations.launch import check_precision, job_fsdp_plugin
 from hf_cp_trainer.integrations.optimizers import adapt_optimizer, optimizers_following
@@ -150,7 +150,7 @@ class ReplicaAccelerator(Accelerator):
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
         parameters = list(parameters)
         grads = [grad for parameter in parameters if (grad := parameter.grad) is not None]
-        if not (are_sharded(grads) and float(norm_type) > 0):
+        if not (are_clipped_by_shard(grads) and float(norm_type) > 0):
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
         self.unscale_gradients()
         return clip_sharded(grads, max_norm, float(norm_type))

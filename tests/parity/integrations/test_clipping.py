@@ -1,11 +1,11 @@
 import math
 
 import torch
-from harness import on_ranks
+from harness import on_ranks, whole
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from hf_cp_trainer.integrations.clipping import are_sharded, clip_sharded
+from hf_cp_trainer.integrations.clipping import are_clipped_by_shard, clip_sharded
 
 
 @on_ranks(4)
@@ -19,6 +19,20 @@ def test_sharded_gradients_are_clipped_as_whole_ones():
         for weight in weights:
             weight.grad = torch.randn(weight.shape)
         grads = [distribute_tensor(x.grad.clone(), mesh, layouts[i % 4]) for i, x in enumerate(weights)]
-        assert are_sharded(grads)
+        assert are_clipped_by_shard(grads)
         got, want = clip_sharded(grads, limit, order), torch.nn.utils.clip_grad_norm_(weights, limit, order)
         torch.testing.assert_close((got, [x.full_tensor() for x in grads]), (want, [x.grad for x in weights]))
+
+
+@on_ranks(2)
+def test_plain_and_partial_gradients_may_stand_among_sharded_ones():
+    """As beside offloaded ones, which torch cannot clip."""
+    mesh = init_device_mesh("cpu", (2,))
+    torch.manual_seed(0)
+    weights = [torch.zeros(5, 3) for _ in range(3)]
+    for weight in weights:
+        weight.grad = torch.randn(5, 3)
+    sharded, plain, summed = (x.grad.clone() for x in weights)
+    grads = [distribute_tensor(sharded, mesh, [Shard(0)]), plain, DTensor.from_local(summed / 2, mesh, [Partial()])]
+    got, want = clip_sharded(grads, 1.0, 2), torch.nn.utils.clip_grad_norm_(weights, 1.0)
+    torch.testing.assert_close((got, list(map(whole, grads))), (want, [x.grad for x in weights]))
