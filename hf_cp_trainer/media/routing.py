@@ -66,10 +66,10 @@ class RowTable:
 
     def fetch(self, wanted: Sequence[Tensor], width: int, dtype: torch.dtype) -> Tensor:
         """Return the rows `wanted[rank]`. Every rank of the group must call it, with the same numbers."""
-        own, every, parts = wanted[self.cp.rank], torch.cat(list(wanted)), []
+        own, parts = wanted[self.cp.rank], []
         for span, source in self.sources:
-            if len(_places_within(every, span)):
-                places = [_places_within(rows, span) for rows in wanted]
+            places = [_places_within(rows, span) for rows in wanted]
+            if any(map(len, places)):
                 rows = source([rows.take(at) - span.start for rows, at in zip(wanted, places, strict=True)])
                 parts.append((places[self.cp.rank], rows.to(dtype)))
         if len(parts) == 1 and len(parts[0][0]) == len(own):

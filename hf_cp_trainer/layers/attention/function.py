@@ -33,11 +33,11 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, exchange: Any, keepable: bool, as_part: bool, *tensors: Any) -> Any:
         budget, (*inputs, sinks) = exchange.schedule.context.budget, tensors
-        out, ctx.states = kept_through_checkpoint(
+        out, (ctx.states, blocks) = kept_through_checkpoint(
             lambda: exchange.forward(*tensors), lambda size: keepable and budget.spend(size)
         )
         ctx.exchange = exchange
-        ctx.save_for_backward(out, sinks, *exchange.to_save(*inputs))
+        ctx.save_for_backward(out, sinks, *(blocks or inputs))
         return (out, exchange.lse(ctx.states)) if as_part else out
 
     @staticmethod

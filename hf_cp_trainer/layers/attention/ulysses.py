@@ -5,7 +5,7 @@ computed while the next arrives and the previous leaves. For very long rows they
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,13 @@ Arriving = Callable[[], list[Tensor]]  # waits for a transfer
 Work = Callable[..., Sequence[Tensor]]  # of a stage's number and its `[queries, heads of the stage, dim]` tensors
 OVERLAP_TOKENS = 16384  # shorter rows do not fill a GPU with half their heads
 MOST_AT_ONCE = 2**28  # elements of the queries that a rank exchanges before stages take turns
+
+
+class Trace(NamedTuple):
+    """What a forward pass leaves for backward, beside its output."""
+
+    states: list[Any]  # each stage's log-sum-exp and kernel state
+    blocks: list[Tensor]  # each stage's q, k and v as they arrived, if they are to be saved in place of the inputs
 
 
 class Ulysses:
@@ -44,26 +51,19 @@ class Ulysses:
         is_no_larger = len(self.turns) == 1 and all(count % self.group.size == 0 for count in self.counts)
         has_own_keys = len({keys.start for _, keys in self.stages}) == len(self.stages)
         self.saves_blocks = self.group.size > 1 and is_no_larger and has_own_keys and not is_in_checkpoint()
-        self._blocks: list[Tensor] = []
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, list[Any]]:
-        """Return the output, and for each stage its log-sum-exp and kernel state."""
-        states = []
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Trace]:
+        trace = Trace([], [])
 
         def attend(stage: int, *tensors: Tensor) -> list[Tensor]:
             out, lse, state = ring_forward(self.schedule, self.launches, *tensors)
             if sinks is not None:
                 merge_into(out, lse, None, self._own(sinks, stage))
-            states.append((lse, state))
-            self._blocks += tensors if self.saves_blocks else ()
+            trace.states.append((lse, state))
+            trace.blocks.extend(tensors if self.saves_blocks else ())
             return [out]
 
-        return self._on_heads(attend, [q, k, v], [q.shape[1]])[0], states
-
-    def to_save(self, *inputs: Tensor) -> Sequence[Tensor]:
-        """After `forward`, what `backward` needs of q, k and v."""
-        blocks, self._blocks = self._blocks, []
-        return blocks if self.saves_blocks else inputs
+        return self._on_heads(attend, [q, k, v], [q.shape[1]])[0], trace
 
     def lse(self, states: list[Any]) -> Tensor:
         """Bring the log-sum-exp home, as `[this rank's tokens, heads]`."""

@@ -39,13 +39,10 @@ class Window:
         self.within = ulysses.Ulysses(schedule.of_lines, scores, q, k, v)
         context.kernels["short-range attention"].add("halos")
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, list[Any]]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, ulysses.Trace]:
         k, v = self._with_halos(k, v)
-        out, states = self.within.forward(self._lines(q), k, v, sinks)
-        return self._tokens(out), states
-
-    def to_save(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return inputs
+        out, trace = self.within.forward(self._lines(q), k, v, sinks)
+        return self._tokens(out), trace
 
     def backward(
         self, dout: Tensor, out: Tensor, saved: Sequence[Tensor], sinks: Tensor | None, states: list[Any]

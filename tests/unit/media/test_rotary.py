@@ -1,8 +1,11 @@
 """Which function a vision tower's rotary embedding is during a step."""
 
+from functools import partial
+
 import pytest
 import torch
 from liger_kernel.transformers.rope import liger_rotary_pos_emb_vision
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from transformers.models.qwen3_vl import modeling_qwen3_vl as file
 from zoo import FAMILIES
 
@@ -37,6 +40,26 @@ def test_it_computes_what_it_replaces(stock, dtype, monkeypatch):
     with torch.compiler.set_stance("default" if DEVICE == "cuda" else "force_eager"):
         got = values_and_gradients(fused, dtype)
     torch.testing.assert_close(got, values_and_gradients(stock, dtype))
+
+
+def test_the_users_compiler_gets_one_graph(monkeypatch):
+    compiled = torch.compile(during_a_step(OWN, monkeypatch), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(values_and_gradients(compiled, torch.float32), values_and_gradients(OWN, torch.float32))
+
+
+@pytest.mark.parametrize("kept", [lambda op: True, lambda op: torch.Tag.pointwise in op.tags], ids=["all", "pointwise"])
+def test_selective_checkpointing_may_keep_any_operator(kept, monkeypatch):
+    def policy(_, op, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if kept(op) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def checkpointed(function, *args):
+        contexts = partial(create_selective_checkpoint_contexts, policy)
+        return checkpoint(lambda: [x.square() for x in function(*args)], use_reentrant=False, context_fn=contexts)
+
+    fused = during_a_step(OWN, monkeypatch)
+    with torch.compiler.set_stance("default" if DEVICE == "cuda" else "force_eager"):
+        got = values_and_gradients(partial(checkpointed, fused), torch.float32)
+    torch.testing.assert_close(got, values_and_gradients(partial(checkpointed, OWN), torch.float32))
 
 
 def test_a_replacement_by_someone_else_is_left_alone(monkeypatch):
