@@ -53,6 +53,23 @@ def wait_for_gloo_at_exit() -> None:
     atexit.register(time.sleep, 0.2)
 
 
+def give_gloo_one_worker() -> None:
+    """For the groups that this process makes from now on, among ranks of one machine.
+
+    In torch 2.14, a group's two workers write the name of their last collective to one string with no lock.
+    The name of `full_tensor`'s is long enough to lie on the heap, which that race then corrupts.
+    """
+    gloo: Any = dist.ProcessGroupGloo
+    stock = gloo.__init__
+
+    def with_one_worker(self: Any, store: Any, rank: int, size: int, timeout: timedelta, **_: Any) -> None:
+        options = gloo._Options()
+        options._devices, options._threads, options._timeout = [gloo.create_device("127.0.0.1")], 1, timeout
+        stock(self, store, rank, size, options)
+
+    gloo.__init__ = with_one_worker
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

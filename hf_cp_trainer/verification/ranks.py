@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from hf_cp_trainer.compat.torch import give_gloo_one_worker
 from hf_cp_trainer.errors import summarize
 
 T = TypeVar("T")
@@ -90,6 +91,7 @@ def _main(function: Callable[[], Any], rank: int, size: int, folder: str, timeou
             os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
             os.environ.update(LOCAL_RANK="0" if shares else str(rank), MASTER_ADDR="127.0.0.1")
             limit = datetime.timedelta(seconds=timeout)
+            give_gloo_one_worker()
             dist.init_process_group("nccl" if gpu else "gloo", f"file://{folder}/store", limit, size, rank)
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function()))
         if size > 1:

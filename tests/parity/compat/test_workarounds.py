@@ -135,3 +135,10 @@ def test_fsdp_still_hides_a_models_names_on_disk_and_accelerate_still_casts_it_w
     model, seen, torch.distributed.fsdp.fully_shard = FAMILIES["llama"].build().bfloat16(), [], fully_shard
     stock_accelerator().prepare(model)
     assert seen[0] == torch.float32 and model.is_custom_code()
+
+
+@on_ranks(2)
+def test_each_gloo_group_of_our_ranks_has_one_worker():
+    """Two would race. Their crash is too rare to wait for."""
+    for group in (torch.distributed.group.WORLD, torch.distributed.new_group()):
+        assert group._get_backend(torch.device("cpu")).options._threads == 1
