@@ -256,7 +256,7 @@ STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
     ),
     Adapter(
         "sharded_logits",
-        "Records the head's call, to run it later on each rank's own tokens",
+        "Records the head's call, to run it later on each rank's share of the tokens",
         head_recorded,
         lambda model: vocabulary(model.parts.head),
     ),
@@ -328,7 +328,7 @@ CALL_ADAPTERS: list[Adapter["Call"]] = [
     ),
     Adapter(
         "chunked_loss",
-        "Scores each rank's own tokens, `loss_chunk_tokens` at a time",
+        "Scores each rank's share of the tokens, `loss_chunk_tokens` at a time",
         lambda call: call.loss.installed() if call.loss else nullcontext(),
         lambda model: model.parts.has_standard_loss,
     ),

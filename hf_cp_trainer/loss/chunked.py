@@ -25,7 +25,8 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int) -> Tensor |
     """Return the sum over the whole rows, or `None` unless the logits are a head's, scaled or capped."""
     targets = targets.flatten().cpu()
     is_scored = targets != ignore
-    check_range("labels", targets[is_scored], logits.shape[-1])
+    targets = targets[is_scored]
+    check_range("labels", targets, logits.shape[-1])
     share = Share(Rows(logits.node, logits.rows.tokens[is_scored]))
     maps: list[Any] = [instruction.node for instruction in share.program[1:]]
     if not maps or not all(isinstance(node, Map) and len(node.inputs) == 1 for node in maps):
@@ -35,7 +36,7 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int) -> Tensor |
         return None
     # A rank with no target still scores one ignored token, so that every rank has the same gradients to reduce.
     count = max(1, len(share.mine))
-    own = upload(pad_rows(share.own(targets[is_scored]), count, ignore), share.cp.device)
+    own = upload(pad_rows(share.own(targets), count, ignore), share.cp.device)
     score = partial(_score_chunk, steps, ignore, share.context.fuses)
     size, learns = share.context.config.loss_chunk_tokens, logits.node.sample.requires_grad
 
@@ -66,14 +67,15 @@ def _score(
             logits = step(logits)
     scored = (targets != ignore)[:, None]
     chosen = targets[:, None] * scored
-    slope = grad if logits is start or grad is None else torch.empty_like(logits)
-    log_probs = softmax(logits.detach(), chosen, None if slope is None else slope.detach())
-    if grad is not None and slope is not None:
-        slope.scatter_(1, chosen, log_probs.expm1().to(slope.dtype))
-        if len(targets) == 1:  # only a lone token can be an ignored one
-            slope *= scored
-        if logits is not start:
-            grad.copy_(torch.autograd.grad(logits, start, slope)[0])
+    if grad is None:
+        return -softmax(logits.detach(), chosen, None).where(scored, 0).sum()
+    slope = grad if logits is start else torch.empty_like(logits)  # the gradient after the steps
+    log_probs = softmax(logits.detach(), chosen, slope.detach())
+    slope.scatter_(1, chosen, log_probs.expm1().to(slope.dtype))
+    if len(targets) == 1:  # only a lone token can be an ignored one
+        slope *= scored
+    if logits is not start:
+        grad.copy_(torch.autograd.grad(logits, start, slope)[0])
     return -log_probs.where(scored, 0).sum()
 
 

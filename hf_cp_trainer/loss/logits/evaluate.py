@@ -1,4 +1,4 @@
-"""Running a graph: on each rank's own tokens in chunks, or, as a last resort, whole on every rank."""
+"""Running a graph: on each rank's share of the tokens in chunks, or, as a last resort, whole on every rank."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,10 +18,11 @@ from hf_cp_trainer.loss.logits.head import Head
 from hf_cp_trainer.tensors import free_bytes, inverse, pad_rows, upload
 
 _ANNOUNCED: set[str] = set()  # the operations that have been warned of
+TOLERATED_SHARE, TOLERATED_TOKENS = 1.125, 256  # how far beyond the mean a rank's tokens go before any are moved
 
 
 class Share:
-    """This rank's part of the tokens of some rows: those whose hidden states it holds."""
+    """This rank's part of the tokens of some rows."""
 
     def __init__(self, *results: Rows) -> None:
         self.program, self.results = linearize(results)
@@ -30,7 +31,7 @@ class Share:
         self.shards = [(x.node, x.tokens) for x in self.program if isinstance(x.node, Shard)]
         shard, tokens = self.shards[0]
         self.context, self.cp = shard.context, shard.context.cp
-        self.ranks = shard.places(tokens)[0]
+        self.ranks = evened(shard.places(tokens)[0], self.cp.size)
         self.mine = (self.ranks == self.cp.rank).nonzero()[:, 0]
 
     def meet(self) -> None:
@@ -56,13 +57,7 @@ class Share:
         for number, instruction in enumerate(self.program):
             node, tokens = instruction.node, instruction.tokens
             if isinstance(node, Shard):
-                ranks, places = node.places(tokens)
-                is_here = ranks.equal(self.ranks)  # not so for a teacher whose rows are laid out otherwise
-                found[number] = (
-                    _take(node.local.flatten(0, 1), places[self.mine])
-                    if is_here
-                    else self.own(_whole_rows(node, tokens))
-                )
+                found[number] = self._received(node.local.flatten(0, 1), *node.places(tokens))
             elif isinstance(node, Values):
                 found[number] = _take(self.cp.repeated(node.matrix()), tokens[self.mine])
             elif isinstance(node, Constant):
@@ -79,6 +74,26 @@ class Share:
     def with_heads(self, run: Callable[[dict[int, Tensor], list[Tensor]], Any], leaves: dict[int, Tensor]) -> Any:
         """Return `run(leaves, the heads' parameters)`, while the heads' weights are gathered."""
         return _with_heads(self.program, run, leaves)
+
+    def _received(self, local: Tensor, holders: Tensor, places: Tensor) -> Tensor:
+        """The rows of this rank's tokens, which lie at `places` in the `local` tensors of their `holders`."""
+        if holders.equal(self.ranks):  # not so once they are evened, or for a teacher whose rows are laid out otherwise
+            return _take(local, places[self.mine])
+        held = holders == self.cp.rank
+        origins, destinations = holders[self.mine], self.ranks[held]
+        leaving = _take(local, places[held][destinations.argsort(stable=True)])
+        receive, send = (x.bincount(minlength=self.cp.size).tolist() for x in (origins, destinations))
+        return _take(self.cp.all_to_all(leaving, receive, send), inverse(origins.argsort(stable=True)))
+
+
+def evened(holders: Tensor, size: int) -> Tensor:
+    """Return the rank that runs the head on each token: its holder, unless the others would wait long for one of them.
+
+    An answer at the end of a long prompt lies on the first rank alone.
+    """
+    if holders.bincount(minlength=size).max() <= TOLERATED_SHARE * len(holders) / size + TOLERATED_TOKENS:
+        return holders
+    return inverse(holders.argsort(stable=True)) * size // len(holders)
 
 
 def evaluate(node: Map, count: int) -> Any:

@@ -3,7 +3,25 @@
 import pytest
 import torch
 import transformers
-from harness import Job, both_ways, check, fit, logs, on_ranks, outcome, pad_rows, repeat, rows_of, text, weights
+from harness import (
+    HeadWork,
+    Job,
+    assert_same_step,
+    both_ways,
+    check,
+    fit,
+    logs,
+    on_ranks,
+    outcome,
+    pad_rows,
+    plain_step,
+    rank,
+    repeat,
+    rows_of,
+    text,
+    train_step,
+    weights,
+)
 from torch.nn import functional as F
 from zoo import FAMILIES
 
@@ -73,6 +91,19 @@ def test_liger_keeps_the_chunked_loss():
     pytest.importorskip("liger_kernel")
     kernels = {"rope": False, "rms_norm": False, "swiglu": False, "fused_linear_cross_entropy": True}
     check("llama", [text(61)], args={"use_liger_kernel": True, "liger_kernel_config": kernels})
+
+
+@pytest.mark.parametrize(("cp", "dp"), [(3, 1), (2, 2)])
+@on_ranks()
+def test_the_ranks_share_the_heads_work_on_an_answer_that_one_of_them_holds(cp, dp):
+    """A second replica's labels are even already, so that it moves none."""
+    evaluate.TOLERATED_TOKENS = 2
+    batches = [text(96, seed) for seed in range(dp)]
+    batches[0]["labels"][:, :-12] = -100
+    with HeadWork() as work:
+        got = train_step(FAMILIES["llama"].build(), batches, dp=dp)
+    assert_same_step(got, plain_step(FAMILIES["llama"].build("eager"), batches))
+    assert work.tokens == 12 // cp or rank() >= cp
 
 
 def written_for_ddp(job, way):

@@ -179,6 +179,13 @@ def test_chains_of_operations_give_the_values_and_gradients_of_whole_logits(cp, 
     compare(chain, seeds=seeds, make=lambda: build(lora=lora))
 
 
+@pytest.mark.parametrize(("cp", "seeds"), [(3, range(900, 920)), repeat(2, range(920, 1100))])
+@on_ranks()
+def test_chains_give_the_same_when_the_tokens_are_evened(cp, seeds):
+    evaluate.TOLERATED_SHARE = evaluate.TOLERATED_TOKENS = 0
+    compare(chain, seeds=seeds, make=lambda: build(lora=cp == 2))
+
+
 class Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
