@@ -15,7 +15,7 @@ from hf_cp_trainer.layers.context import active_context
 from hf_cp_trainer.media.lazy_rows import LazyRows
 from hf_cp_trainer.media.merge import has_merge_hook
 from hf_cp_trainer.media.routing import Replicated, RowTable
-from hf_cp_trainer.model.introspection import has_custom_hooks, is_custom
+from hf_cp_trainer.model.introspection import custom_hooks, is_custom
 from hf_cp_trainer.model.parts import ModelParts
 
 
@@ -26,7 +26,7 @@ class Merge:
         self.parts, self.input_ids, self.has_ended = parts, input_ids, False
         self.table = RowTable(cp, self._on_gather)
         inner = [*modules[1:], *parts.towers().values()]
-        is_seen = any(is_custom(x) or has_merge_hook(x) for x in modules) or has_custom_hooks(inner)
+        is_seen = any(is_custom(x) or has_merge_hook(x) for x in modules) or custom_hooks(inner)
         self.is_lazy = self._embeds_lazily = False
         if cp.size > 1 and parts.towers():  # a hook may be on one rank only
             offers = [not is_seen, not is_seen and _is_plain(parts.embedding)]
@@ -65,4 +65,4 @@ class Merge:
 def _is_plain(embedding: nn.Module | None) -> bool:
     if embedding is None or hasattr(embedding, "neftune_noise_alpha"):  # its noise is scaled by the length that it sees
         return False
-    return not (has_custom_hooks(embedding.modules()) or any(map(is_custom, embedding.modules())))
+    return not (custom_hooks(embedding.modules()) or any(map(is_custom, embedding.modules())))

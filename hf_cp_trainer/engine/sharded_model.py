@@ -21,7 +21,7 @@ from hf_cp_trainer.engine.fsdp.units import check_units, inside_root, safe_units
 from hf_cp_trainer.engine.fsdp.usable import keep_until_unsharded, kept_gathered
 from hf_cp_trainer.engine.step import Findings, Job, Step
 from hf_cp_trainer.errors import is_shareable, warn_once
-from hf_cp_trainer.model.introspection import has_custom_hooks, named
+from hf_cp_trainer.model.introspection import custom_hooks, named
 from hf_cp_trainer.model.parts import ModelParts, vocabulary
 from hf_cp_trainer.model.probe import check_model
 from hf_cp_trainer.sequence.batch import Inputs, has_tokens
@@ -54,7 +54,7 @@ class ShardedModel:
         is_ddp = mesh.cp.size == 1 and mesh.world.size > 1
         can = job.fsdp or not (is_ddp or isinstance(self.parts.model, FSDPModule) or mesh.tp_size > 1)
         head = self.parts.head
-        if head is None or has_custom_hooks(head.modules()):  # they expect the whole rows, during the model's call
+        if head is None or custom_hooks(head.modules()):  # they expect the whole rows, during the model's call
             return False
         return job.config.shard_logits and can and vocabulary(head) > 0
 

@@ -33,7 +33,7 @@ from hf_cp_trainer.media.routing import Encoded, RowTable
 from hf_cp_trainer.media.shares import balance, chunk_count, encode_run, fits_one_chunk, masked_as_a_whole
 from hf_cp_trainer.model.families import Items
 from hf_cp_trainer.model.families.splitters import Arguments, Splitter, stacked
-from hf_cp_trainer.model.introspection import has_custom_hooks, named, parameters
+from hf_cp_trainer.model.introspection import custom_hooks, named, parameters
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import changing_hooks
 
@@ -274,7 +274,7 @@ class SharedTowers:
         if not is_unchanged:
             self.findings.changed_by_hooks.add(id(part))
             return None
-        if has_custom_hooks(hooked):
+        if any(map(runs_users_code, custom_hooks(hooked))):
             warn_once(
                 f"Your forward hooks in the towers of {self._name} see only a share of the media items. Do not build a "
                 "loss from what they collect."

@@ -24,10 +24,10 @@ def is_custom(module: nn.Module) -> bool:
     return not is_library_code(type(module).forward)
 
 
-def has_custom_hooks(modules: Iterable[nn.Module]) -> bool:
-    """Whether the user has put a forward hook on any of them."""
+def custom_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
+    """Their forward hooks that are the user's, or this package's."""
     tables = (hooks for module in modules for hooks in forward_hooks(module).values())
-    return not all(is_library_code(hook) for hooks in tables for hook in hooks.values())
+    return [hook for hooks in tables for hook in hooks.values() if not is_library_code(hook)]
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
