@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import all_gather_flat, reduce_scatter_flat
-from hf_cp_trainer.tensors import as_bytes, dense, linear_map, pad_rows, upload
+from hf_cp_trainer.tensors import as_bytes, dense, inverse, linear_map, pad_rows, upload
 
 Pending = Callable[[], Tensor]  # waits for a transfer and returns what arrived
 
@@ -53,6 +53,16 @@ class Group:
         if self.size == 1:
             return x
         return linear_map(x, lambda y: self._start(y, receive, send)(), lambda y: self._start(y, send, receive)())
+
+    def route(self, x: Tensor, leaving: Sequence[Tensor], origins: Tensor) -> Tensor:
+        """Send `x[leaving[r]]` to each rank r. Row i of the result is the next that rank `origins[i]` sent here.
+
+        The indices are host tensors.
+        """
+        x = x.index_select(0, upload(torch.cat(list(leaving)), x.device))
+        x = self.all_to_all(x, origins.bincount(minlength=self.size).tolist(), list(map(len, leaving)))
+        is_in_order = bool((origins.diff() >= 0).all())
+        return x if is_in_order else x.index_select(0, upload(inverse(origins.argsort(stable=True)), x.device))
 
     def sum(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else linear_map(x, self._sum, self._sum)

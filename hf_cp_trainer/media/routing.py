@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.tensors import inverse, upload
+from hf_cp_trainer.tensors import upload
 
 ZERO = -1  # the number of a row of zeros
 
@@ -43,11 +43,7 @@ class Encoded:
         cp, ends = self.cp, torch.tensor(list(accumulate(self.counts)))
         made = range(sum(self.counts[: cp.rank]), int(ends[cp.rank]))
         leaving = [rows.take(_places_within(rows, made)) - made.start for rows in wanted]
-        owners = torch.bucketize(wanted[cp.rank], ends, right=True)
-        x = self.local.index_select(0, upload(torch.cat(leaving), cp.device))
-        x = cp.all_to_all(x, owners.bincount(minlength=cp.size).tolist(), list(map(len, leaving)))
-        is_in_order = bool((owners.diff() >= 0).all())
-        return x if is_in_order else x.index_select(0, upload(inverse(owners.argsort(stable=True)), cp.device))
+        return cp.route(self.local, leaving, torch.bucketize(wanted[cp.rank], ends, right=True))
 
 
 @dataclass

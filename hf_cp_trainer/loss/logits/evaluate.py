@@ -80,10 +80,8 @@ class Share:
         if holders.equal(self.ranks):  # not so once they are evened, or for a teacher whose rows are laid out otherwise
             return _take(local, places[self.mine])
         held = holders == self.cp.rank
-        origins, destinations = holders[self.mine], self.ranks[held]
-        leaving = _take(local, places[held][destinations.argsort(stable=True)])
-        receive, send = (x.bincount(minlength=self.cp.size).tolist() for x in (origins, destinations))
-        return _take(self.cp.all_to_all(leaving, receive, send), inverse(origins.argsort(stable=True)))
+        places, destinations = places[held], self.ranks[held]
+        return self.cp.route(local, [places[destinations == rank] for rank in range(self.cp.size)], holders[self.mine])
 
 
 def evened(holders: Tensor, size: int) -> Tensor:
