@@ -74,7 +74,12 @@ class _Linear(torch.autograd.Function):
 
 def on_one_thread(device: torch.device) -> AbstractContextManager:
     """A context for the many small host operations for which a GPU waits. Waking other threads can take 10 ms each."""
-    return nullcontext() if device.type == "cpu" else _thread_pools().limit(limits=1, user_api="openmp")
+    return nullcontext() if device.type == "cpu" else on_threads(1)
+
+
+def on_threads(count: int) -> AbstractContextManager:
+    """A context in which this thread's host operations run on `count` threads, whatever `OMP_NUM_THREADS` says."""
+    return _thread_pools().limit(limits=count, user_api="openmp")
 
 
 @cache

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import hollow_tensor, no_torch_function, tree_map_only, written_arguments
-from hf_cp_trainer.tensors import side_stream, upload
+from hf_cp_trainer.tensors import on_threads, side_stream, upload
 
 LEAST_BYTES = 2**24  # smaller media are uploaded with the rest of the batch
+PINNING_THREADS = 8  # one copies only 4 GB a second, and the device waits for the first chunk
 MEDIA_WORDS = ("pixel", "features", "input_values")
 _aten = torch.ops.aten
 
@@ -122,7 +123,7 @@ def uploaded(values: Any) -> Any:
 def _upload_aside(x: OnHost) -> Tensor:
     if x.requires_grad or x.device.type != "cuda":
         return x.clone()
-    with torch.cuda.stream(side := side_stream(x.device)):
+    with torch.cuda.stream(side := side_stream(x.device)), on_threads(PINNING_THREADS):
         result = upload(x.host, x.device)
     torch.cuda.current_stream().wait_stream(side)
     result.record_stream(torch.cuda.current_stream())
