@@ -8,6 +8,7 @@ import transformers.trainer
 from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_cp_trainer.compat.python import patched
 
@@ -32,6 +33,12 @@ def steps_counted_over(rows: int) -> Any:
 def named_as_unsharded(model: nn.Module) -> Any:
     """FSDP2 renames the model's class, and label smoothing then takes it for one whose labels need no shift."""
     return patched(model, "_get_name", lambda: type(model).__name__.removeprefix("FSDP"))
+
+
+def smoothing_shifts_labels(model: Any) -> bool:
+    """`Trainer` goes by a list of class names, which lacks subclasses and most models with media."""
+    plain = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return type(plain).__name__.removeprefix("FSDP") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
 
 
 def accelerator_built_by(build: Callable[..., Accelerator]) -> AbstractContextManager:

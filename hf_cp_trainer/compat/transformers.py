@@ -1,6 +1,7 @@
 """transformers' models and configs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers.integrations import moe
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from hf_cp_trainer.compat.python import defining_module, patched
+from hf_cp_trainer.compat.torch import checkpoints_wrapped, forward_hooks, hooks_filtered
 
 
 def attention_of(config: Any) -> str | None:
@@ -20,6 +22,25 @@ def attention_of(config: Any) -> str | None:
 def attention_replaced(config: Any, name: str) -> Any:
     """A context in which this config, and none of its sub-configs, names another attention function."""
     return patched(config, "_attn_implementation_internal", name)
+
+
+@contextmanager
+def input_gradients_unforced(model: nn.Module) -> Iterator[None]:
+    """Skip the hook by which an embedding's output requires a gradient. Only reentrant checkpoints need that."""
+
+    def is_kept(hook: Callable) -> bool:
+        return not getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+
+    with checkpoints_wrapped(model.modules(), _plainly), ExitStack() as stack:
+        for module in model.modules():
+            hooks = forward_hooks(module)
+            if not all(is_kept(hook) for table in hooks.values() for hook in table.values()):
+                stack.enter_context(hooks_filtered(module, hooks, is_kept))
+        yield
+
+
+def _plainly(_: nn.Module, checkpoint: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(*args, **kwargs)
 
 
 def unsum_replicated_gradients(model: nn.Module, ranks: int) -> None:

@@ -34,6 +34,11 @@ class Rendezvous:
         self.has_met = True
         return agree(self.group, offers=offers)
 
+    def check(self) -> None:
+        """Raise if another rank has failed. Right after it, the block may wait for the group."""
+        self.meet()
+        self.has_met = False
+
     def __enter__(self) -> Self:
         return self
 

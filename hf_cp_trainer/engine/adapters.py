@@ -47,7 +47,7 @@ from hf_cp_trainer.media.kernels import (
 )
 from hf_cp_trainer.media.mrope import mrope_on_host
 from hf_cp_trainer.media.rotary import fusing_rotary, rotary_files
-from hf_cp_trainer.media.shares import frozen_without_autograd
+from hf_cp_trainer.media.shares import frozen_keeping_nothing
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import vocabulary
 
@@ -287,8 +287,8 @@ ENTRY_ADAPTERS: list[Adapter["Entry"]] = [
     ),
     Adapter(
         "frozen_towers",
-        "Runs frozen towers without autograd",
-        lambda entry: frozen_without_autograd(_towers(entry.model)),
+        "Keeps checkpointing from asking for gradients in frozen towers",
+        lambda entry: frozen_keeping_nothing(_towers(entry.model)),
         lambda model: not all(map(trainable, _towers(model))),
     ),
     Adapter(

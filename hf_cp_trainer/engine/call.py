@@ -7,13 +7,14 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced
+from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, tree_leaves, tree_map_only
 from hf_cp_trainer.distributed.agreement import Rendezvous, together
 from hf_cp_trainer.distributed.attendance import begin_stage
-from hf_cp_trainer.distributed.batches import fingerprint
+from hf_cp_trainer.distributed.batches import broadcast_batches, fingerprint
+from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.adapters import CALL_ADAPTERS, ENTRY_ADAPTERS, applied
 from hf_cp_trainer.engine.checks import check_no_cache
 from hf_cp_trainer.engine.decoder import run_decoder
@@ -28,13 +29,15 @@ from hf_cp_trainer.media.merge import merge_media
 from hf_cp_trainer.media.mrope import prepare_mrope
 from hf_cp_trainer.media.towers import SharedTowers
 from hf_cp_trainer.model.introspection import accepts, is_custom, named
-from hf_cp_trainer.model.parts import vocabulary
+from hf_cp_trainer.model.parts import ModelParts, vocabulary
+from hf_cp_trainer.model.users_code import UsersCode
 from hf_cp_trainer.sequence.batch import OWN_KEYS, Batch, Inputs, parse_batch
 
 if TYPE_CHECKING:
     from hf_cp_trainer.engine.sharded_model import ShardedModel
 
 REQUEST = "cp_request"
+LABELS = ("labels", "shift_labels")
 
 
 @dataclass(frozen=True)
@@ -122,9 +125,10 @@ def run_call(model: "ShardedModel", module: nn.Module, inputs: Inputs, request: 
 
     own_keys = frozenset(key for key in OWN_KEYS if key in batch.inputs) & _own_keys_taken(modules)
     ids = batch.inputs.get("input_ids")
-    merge = Merge(parts, modules, step.job.mesh.cp, ids)
+    users = _users_code_around_media(parts, modules, lockstep)
+    merge = Merge(parts, modules, users, step.job.mesh.cp, ids)
     towers = SharedTowers(
-        parts, model.findings.towers, step.randomness, step.exits, merge.table, merge.is_lazy, ids, own_keys
+        parts, users, model.findings.towers, step.randomness, step.exits, merge.table, merge.is_lazy, ids, own_keys
     )
     entry = Entry(model, step, modules, own_keys, merge, towers, Rendezvous(lockstep))
     with entry.rendezvous, applied(ENTRY_ADAPTERS, model, entry):
@@ -138,7 +142,9 @@ def _read(model: "ShardedModel", step: Step, modules: list[nn.Module], inputs: I
     """Parse the batch. If any rank's is bad, all raise."""
     parts, mesh = model.parts, step.job.mesh
     lockstep = mesh.lockstep(parts.model)
-    same_rows = mesh.peers.size == 1 or mesh.peers.all_equal(fingerprint([inputs.get("input_ids")]))
+    same_rows = _are_same(mesh.peers, inputs, "input_ids", *LABELS)
+    if not same_rows and (same_rows := _are_same(mesh.peers, inputs, "input_ids")):  # as with batches, the first rank's
+        inputs = inputs | broadcast_batches(mesh.peers, [{key: inputs[key] for key in LABELS if key in inputs}])[0]
     with together(lockstep):
         if not same_rows:
             raise ValueError(
@@ -148,11 +154,28 @@ def _read(model: "ShardedModel", step: Step, modules: list[nn.Module], inputs: I
         check_no_cache(inputs, step, parts)
         batch = parse_batch(inputs, parts.conventions)
     check_same_media(parts, lockstep, batch.inputs)
-    changes = {key: inputs[key] for key in _own_keys_taken(modules) if key in inputs}
-    embeds = inputs.get("inputs_embeds")
-    if embeds is not None and embeds.requires_grad and modules[0] not in parts.wrappers:
-        changes["inputs_embeds"] = mesh.cp.repeated(embeds)
-    return batch.with_inputs(changes)
+    batch = batch.with_inputs({key: inputs[key] for key in _own_keys_taken(modules) if key in inputs})
+    return batch if modules[0] in parts.wrappers else _with_whole_gradients(batch, mesh.cp)
+
+
+def _with_whole_gradients(batch: Batch, cp: Group) -> Batch:
+    """A rank reads only a part of the embeddings or the pixels, but its caller may ask for the gradient of all."""
+    learning = {
+        key: value
+        for key, value in batch.inputs.items()
+        if any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(value))
+    }
+    return batch.with_inputs(tree_map_only(Tensor, cp.repeated, learning))
+
+
+def _are_same(group: Group, inputs: Inputs, *keys: str) -> bool:
+    return group.size == 1 or group.all_equal(fingerprint([inputs.get(key) for key in keys]))
+
+
+def _users_code_around_media(parts: ModelParts, modules: list[nn.Module], lockstep: Group) -> UsersCode:
+    if not parts.towers():
+        return UsersCode()
+    return UsersCode.find([*modules, *(x for part in parts.encoders() for x in part.modules())], lockstep)
 
 
 def _own_keys_taken(modules: list[nn.Module]) -> set[str]:

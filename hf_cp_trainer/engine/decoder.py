@@ -99,6 +99,7 @@ def run_decoder(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> An
     rows, length = documents.real.shape
     layout = Zigzag(rows, length, job.mesh.cp.size, job.mesh.cp.rank)
     plan = step.memory.plan(parts, layout.rows * layout.local, call.entry.rendezvous.meet)
+    shards_logits = model.agree_on_sharded_logits() or call.loss_only
 
     inputs = with_same_layers(forward, settled(inputs), documents, parts, job)
     with _probed(model, forward) as positions_skip_padding:
@@ -118,7 +119,8 @@ def run_decoder(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> An
             prepare_schedules(local.get("attention_mask"), context)
             output = forward(**local)
     _name_kernels(model, context)
-    return unshard_output(output, context, partial(_whole_hidden, call, context), type(parts.decoder).__name__)
+    whole_hidden = partial(_sharded_hidden, call, context) if shards_logits else context.gather
+    return unshard_output(output, context, whole_hidden, type(parts.decoder).__name__)
 
 
 def _free_whole_rows(call: "Call", inputs: Inputs) -> None:
@@ -221,9 +223,9 @@ def _joining_backward(parts: ModelParts, local: Inputs) -> Inputs:
     return local
 
 
-def _whole_hidden(call: "Call", context: ShardContext, hidden: Tensor) -> Tensor:
+def _sharded_hidden(call: "Call", context: ShardContext, hidden: Tensor) -> Tensor:
     model, layout = call.entry.model, context.layout
-    if not (call.loss_only or model.shards_logits) or hidden.ndim != 3:
+    if hidden.ndim != 3:
         return context.gather(hidden)
     findings = model.findings if call.loss_only else Findings()  # other calls say nothing of the model's own needs
     findings.reads_only_targets = True

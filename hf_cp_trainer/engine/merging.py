@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced
 from hf_cp_trainer.distributed.attendance import expect_every_rank
@@ -15,22 +16,23 @@ from hf_cp_trainer.layers.context import active_context
 from hf_cp_trainer.media.lazy_rows import LazyRows
 from hf_cp_trainer.media.merge import has_merge_hook
 from hf_cp_trainer.media.routing import Replicated, RowTable
-from hf_cp_trainer.model.introspection import custom_hooks, is_custom
+from hf_cp_trainer.model.introspection import is_custom
 from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.users_code import UsersCode
 
 
 class Merge:
     """The rows of one call. `modules` run from the one that was called down to the decoder."""
 
-    def __init__(self, parts: ModelParts, modules: list[nn.Module], cp: Group, input_ids: Tensor | None) -> None:
+    def __init__(
+        self, parts: ModelParts, modules: list[nn.Module], users: UsersCode, cp: Group, input_ids: Tensor | None
+    ) -> None:
         self.parts, self.input_ids, self.has_ended = parts, input_ids, False
         self.table = RowTable(cp, self._on_gather)
         inner = [*modules[1:], *parts.towers().values()]
-        is_seen = any(is_custom(x) or has_merge_hook(x) for x in modules) or custom_hooks(inner)
-        self.is_lazy = self._embeds_lazily = False
-        if cp.size > 1 and parts.towers():  # a hook may be on one rank only
-            offers = [not is_seen, not is_seen and _is_plain(parts.embedding)]
-            self.is_lazy, self._embeds_lazily = map(bool, cp.least(offers))
+        is_seen = any(is_custom(x) or has_merge_hook(x) for x in modules) or users.hooks(inner) or _has_unit(inner)
+        self.is_lazy = cp.size > 1 and bool(parts.towers()) and not is_seen
+        self._embeds_lazily = self.is_lazy and _is_plain(parts.embedding, users)
 
     @contextmanager
     def embedding_lazily(self) -> Iterator[None]:
@@ -62,7 +64,13 @@ class Merge:
             )
 
 
-def _is_plain(embedding: nn.Module | None) -> bool:
+def _is_plain(embedding: nn.Module | None, users: UsersCode) -> bool:
     if embedding is None or hasattr(embedding, "neftune_noise_alpha"):  # its noise is scaled by the length that it sees
         return False
-    return not (custom_hooks(embedding.modules()) or any(map(is_custom, embedding.modules())))
+    modules = list(embedding.modules())
+    return not (users.hooks(modules) or users.replaces(modules) or _has_unit(modules))
+
+
+def _has_unit(modules: list[nn.Module]) -> bool:
+    """An FSDP2 unit's hooks need real tensors, and as many calls on every replica."""
+    return any(isinstance(x, FSDPModule) for x in modules)

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from hf_cp_trainer.compat.fsdp import recover_fsdp
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, in_backward
+from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.engine.adapters import FSDP_ADAPTERS, LIFETIMES, STEP_ADAPTERS, UNDER_FSDP, UNIT_ADAPTERS, applied
 from hf_cp_trainer.engine.call import REQUEST, Request, run_call
 from hf_cp_trainer.engine.checks import MissingCacheError
@@ -21,9 +22,10 @@ from hf_cp_trainer.engine.fsdp.units import check_units, inside_root, safe_units
 from hf_cp_trainer.engine.fsdp.usable import keep_until_unsharded, kept_gathered
 from hf_cp_trainer.engine.step import Findings, Job, Step
 from hf_cp_trainer.errors import is_shareable, warn_once
-from hf_cp_trainer.model.introspection import custom_hooks, named
+from hf_cp_trainer.model.introspection import named
 from hf_cp_trainer.model.parts import ModelParts, vocabulary
 from hf_cp_trainer.model.probe import check_model
+from hf_cp_trainer.model.users_code import UsersCode
 from hf_cp_trainer.sequence.batch import Inputs, has_tokens
 
 
@@ -47,16 +49,15 @@ class ShardedModel:
             check_units(self.parts)
             keep_until_unsharded(model, job.mesh.world, False, applied(FSDP_ADAPTERS, self, self))
 
-    @property
-    def shards_logits(self) -> bool:
+    def agree_on_sharded_logits(self) -> bool:
         """Whether any caller gets sharded logits. DDP and a model's own FSDP2 must see the head inside the call."""
-        job, mesh = self.job, self.job.mesh
+        job, mesh, head = self.job, self.job.mesh, self.parts.head
         is_ddp = mesh.cp.size == 1 and mesh.world.size > 1
         can = job.fsdp or not (is_ddp or isinstance(self.parts.model, FSDPModule) or mesh.tp_size > 1)
-        head = self.parts.head
-        if head is None or custom_hooks(head.modules()):  # they expect the whole rows, during the model's call
+        if head is None or is_sharded(head) or not (job.config.shard_logits and can and vocabulary(head)):
             return False
-        return job.config.shard_logits and can and vocabulary(head) > 0
+        # A hook expects the whole rows, during the model's call.
+        return not UsersCode.find(head.modules(), mesh.lockstep(self.parts.model)).hooked
 
     def __str__(self) -> str:
         parts, names = self.parts, {module: name for name, module in self.parts.model.named_modules()}

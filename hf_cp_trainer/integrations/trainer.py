@@ -12,13 +12,19 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.trainer import accelerator_built_by, named_as_unsharded, use_cpu_ranks
+from hf_cp_trainer.compat.trainer import (
+    accelerator_built_by,
+    named_as_unsharded,
+    smoothing_shifts_labels,
+    use_cpu_ranks,
+)
 from hf_cp_trainer.compat.transformers import unsum_replicated_gradients
 from hf_cp_trainer.config import ContextParallelConfig, config_or_default
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.batches import like, same_for_group
 from hf_cp_trainer.engine.call import REQUEST, Request
 from hf_cp_trainer.engine.sharded_model import ShardedModel
+from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.integrations.checkpoints import PortableCheckpoints
 from hf_cp_trainer.integrations.control import AgreedControl
 from hf_cp_trainer.integrations.ddp_losses import DdpWatch
@@ -172,8 +178,18 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
             inputs[REQUEST] = Request(
                 self._cp_missing_scale(inputs), self._cp_uses_models_loss() and not return_outputs
             )
+        self._cp_warn_of_unshifted_labels()
         with named_as_unsharded(self.model):
             return compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def _cp_warn_of_unshifted_labels(self) -> None:
+        smooths = self.label_smoother is not None and self.compute_loss_func is None
+        if smooths and self.sharded_model.parts.outer.can_generate() and not smoothing_shifts_labels(self.model):
+            warn_once(
+                "With `label_smoothing_factor`, transformers does not shift the labels of this model, so it learns to "
+                "repeat each token and not to predict the next. Unless your labels are shifted already, smooth them in "
+                "a `compute_loss_func`."
+            )
 
     def _cp_has_stock_loss(self) -> bool:
         is_overridden = type(self).compute_loss is not ContextParallelTrainer.compute_loss

@@ -13,6 +13,7 @@ from hf_cp_trainer.compat.torch import random_state, replayed
 from hf_cp_trainer.layers.chunks import ChunkGradients
 from hf_cp_trainer.model.introspection import parameters, trainable
 from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.settings import Settings
 from hf_cp_trainer.tensors import spans
 
 
@@ -81,26 +82,28 @@ def _mlp(module: nn.Module, forward: Callable[..., Any], size: int, *args: Any, 
 def _in_chunks(module: nn.Module, forward: Callable[..., Any], size: int, x: Tensor) -> Tensor:
     parameters = trainable(module)
     saved = SavedEarly.apply(x.flatten(0, 1)[None], *parameters)
-    return _Chunks.apply(forward, size, saved.grad_fn, saved, *parameters)[0].unflatten(0, x.shape[:2])
+    return _Chunks.apply(module, forward, size, saved.grad_fn, saved, *parameters)[0].unflatten(0, x.shape[:2])
 
 
 class _Chunks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Callable, size: int, saver: Any, x: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, module: nn.Module, forward: Callable, size: int, saver: Any, x: Tensor, *parameters: Tensor
+    ) -> Tensor:
         kind = x.device.type
         ctx.run, ctx.spans, ctx.saver, ctx.parameters = forward, spans(x.shape[1], size), saver, parameters
         ctx.autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        ctx.random = random_state(x.device)
+        ctx.random, ctx.settings = random_state(x.device), Settings(module.modules())
         return torch.cat([forward(x[:, span]) for span in ctx.spans], 1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         x, *_ = ctx.saver.saved_tensors
         gradients, kind = ChunkGradients(x, ctx.parameters, len(ctx.spans)), x.device.type
-        with replayed(ctx.random, x.device):
+        with replayed(ctx.random, x.device), ctx.settings.restored():
             for span in ctx.spans:
                 chunk = x[:, span].detach().requires_grad_()
                 with torch.enable_grad(), torch.autocast(kind, *ctx.autocast):
                     output = ctx.run(chunk)
                 gradients.add(span, chunk, output, grads[0][:, span])
-        return None, None, None, *gradients.result()
+        return None, None, None, None, *gradients.result()

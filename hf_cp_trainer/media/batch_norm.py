@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import BatchNorm
+from hf_cp_trainer.distributed.agreement import Rendezvous
 from hf_cp_trainer.distributed.group import Group
 
 
@@ -28,6 +29,15 @@ def statistics_summed(norms: Iterable[nn.Module], cp: Group, working: list[bool]
     with ExitStack() as stack:
         for norm in norms:
             stack.enter_context(patched(norm, "forward", partial(_normalize, norm, norm.forward, cp, working=working)))
+        yield
+
+
+@contextmanager
+def errors_heard_before(norms: Iterable[nn.Module], rendezvous: Rendezvous) -> Iterator[None]:
+    """A rank that has failed will not come to sum its statistics."""
+    with ExitStack() as stack:
+        for norm in norms:
+            stack.enter_context(norm.register_forward_pre_hook(lambda *_: rendezvous.check()))
         yield
 
 

@@ -1,11 +1,8 @@
 """Finding how a tower's inputs divide into items, and proving on the model that the items do not affect each other."""
 
-import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,27 +23,10 @@ from hf_cp_trainer.model.families.splitters import (
     stacked,
     stacked_frames,
 )
-from hf_cp_trainer.model.introspection import LIBRARIES, is_custom, is_library_code
+from hf_cp_trainer.model.introspection import is_library_code
 
 TRIED_ITEMS = 3
 OPTIONAL_FIELDS = ("last_hidden_state", "hidden_states", "attentions")  # beside a `pooler_output`, no model reads them
-_KNOWN_PACKAGES = frozenset({*LIBRARIES, *sys.stdlib_module_names, "hf_cp_trainer"})
-
-
-def has_users_code(modules: Iterable[nn.Module]) -> bool:
-    """Whether one is of the user's class, or was assigned a `forward` of theirs."""
-    return any(is_custom(x) or ("forward" in vars(x) and runs_users_code(x.forward)) for x in modules)
-
-
-def runs_users_code(function: Any) -> bool:
-    """It looks through wrappers, both the user's around a library's function and ours around the user's."""
-    if isinstance(function, partial):
-        inner = [function.func, *(x for x in function.args if inspect.isroutine(x) or isinstance(x, partial))]
-        return any(map(runs_users_code, inner))
-    package = getattr(function, "__globals__", {}).get("__name__", "").split(".")[0]
-    return package not in _KNOWN_PACKAGES or (
-        hasattr(function, "__wrapped__") and runs_users_code(function.__wrapped__)
-    )
 
 
 def media_argument(own: Arguments) -> str | None:

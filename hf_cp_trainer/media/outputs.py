@@ -1,10 +1,13 @@
 """A tower's output as a tree of tensors with rows, whatever class it has."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from hf_cp_trainer.model.families import Items
 
 BY_LAYER = ("deepstack_features", "hidden_states")  # any other sequence in an output has an entry for each item
 
@@ -34,6 +37,22 @@ def joined(*parts: Any) -> Any:
 
 def as_tensor(rows: Any) -> Tensor:
     return rows if isinstance(rows, Tensor) else joined(*rows)
+
+
+def entry_sizes(items: Items, sizes: list[int]) -> list[int]:
+    """The rows in each entry of the whole input's output, given those in the entries of all its runs."""
+    if items.entries is None:
+        return sizes
+    ends, rows = list(accumulate(sizes if len(sizes) == len(items.costs) else items.costs, initial=0)), sum(sizes)
+    edges = [ends[item] * rows // ends[-1] for item in accumulate(items.entries, initial=0)]
+    return [stop - start for start, stop in pairwise(edges)]
+
+
+def regrouped(items: Items, rows: Any) -> Any:
+    """The joined rows of all the runs, with the entries that the whole input would give."""
+    if isinstance(rows, Tensor) or items.entries is None:
+        return rows
+    return as_tensor(rows).split(entry_sizes(items, list(map(len, rows))))
 
 
 def tensors_of(output: Any, fields: Container[str]) -> list[Any]:

@@ -1,8 +1,8 @@
 """Encoding this rank's run of the media items, a chunk at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import wraps
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import tree_leaves
-from hf_cp_trainer.compat.transformers import full_masks_kept
+from hf_cp_trainer.compat.torch import in_backward
+from hf_cp_trainer.compat.transformers import full_masks_kept, input_gradients_unforced
 from hf_cp_trainer.config import CHUNK_VALUES
 from hf_cp_trainer.distributed.on_host import uploaded
 from hf_cp_trainer.media.outputs import joined, map_rows
 from hf_cp_trainer.model.families import Items
 from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.model.settings import Settings
 
 
 def balance(costs: Sequence[int], ranks: int) -> list[int]:
@@ -58,36 +58,35 @@ def encode_run(
 ) -> Any:
     """Return the output for a run of items. Of several chunks, a tower that learns keeps nothing for backward."""
 
-    def encode_chunk(start: int, stop: int, _: Any = None) -> Any:
-        with frozen_without_autograd(towers):
+    def encode_chunk(start: int, stop: int) -> Any:
+        with frozen_keeping_nothing(towers):
             output = encode(**uploaded({**arguments, **items.take(start, stop)}))
         return map_rows(joined, [output], items.outputs)
+
+    def recomputable(settings: Settings, start: int, stop: int, _: Tensor) -> Any:
+        with settings.restored() if in_backward() else nullcontext():
+            return encode_chunk(start, stop)
 
     if chunks == 1:
         return encode_chunk(run.start, run.stop)
     spans = pairwise(run.start + edge for edge in balance(items.costs[run.start : run.stop], chunks))
     if any(trainable(tower) for tower in towers if isinstance(tower, PreTrainedModel)) and torch.is_grad_enabled():
         on_device = next(towers[0].parameters()).new_empty(0)  # tells `checkpoint` whose generator to restore
-        outputs = [checkpoint(encode_chunk, *span, on_device, use_reentrant=False) for span in spans]
+        settings = Settings(module for tower in towers for module in tower.modules())
+        outputs = [checkpoint(recomputable, settings, *span, on_device, use_reentrant=False) for span in spans]
     else:
         outputs = [encode_chunk(*span) for span in spans]
     return map_rows(joined, outputs, items.outputs)
 
 
 @contextmanager
-def frozen_without_autograd(towers: Iterable[nn.Module]) -> Iterator[None]:
-    """Checkpointing would make a frozen tower keep activations that nothing needs."""
+def frozen_keeping_nothing(towers: Iterable[nn.Module]) -> Iterator[None]:
+    """Checkpointing would make a frozen tower keep activations. Autograd stays on, for what a hook may bring in."""
     with ExitStack() as stack:
         for tower in towers:
             if isinstance(tower, PreTrainedModel) and not trainable(tower):
-                stack.enter_context(patched(tower, "forward", partial(_frozen, tower.forward)))
+                stack.enter_context(input_gradients_unforced(tower))
         yield
-
-
-def _frozen(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    needed = any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves((args, kwargs)))
-    with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
-        return forward(*args, **kwargs)
 
 
 def masked_as_a_whole(encode: Callable[..., Any], arguments: Mapping[str, Any], modules: list[nn.Module]) -> Callable:

@@ -1,6 +1,6 @@
 """Sharing the towers' work: each rank encodes a run of the media items, and holds only their features."""
 
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, wraps
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.distributed.agreement import Rendezvous
@@ -17,27 +16,26 @@ from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.distributed.on_host import uploaded
 from hf_cp_trainer.distributed.randomness import RankRandomness
 from hf_cp_trainer.errors import warn_once
-from hf_cp_trainer.media.batch_norm import SameLayerDrop, can_sum_over, statistics_summed, training_batch_norms
-from hf_cp_trainer.media.division import (
-    TRIED_ITEMS,
-    candidates,
-    has_users_code,
-    media_argument,
-    proven,
-    runs_users_code,
-    trials,
+from hf_cp_trainer.media.batch_norm import (
+    SameLayerDrop,
+    can_sum_over,
+    errors_heard_before,
+    statistics_summed,
+    training_batch_norms,
 )
+from hf_cp_trainer.media.division import TRIED_ITEMS, candidates, media_argument, proven, trials
+from hf_cp_trainer.media.encoders import Encoder, encoders, projectors
 from hf_cp_trainer.media.lazy_rows import LazyRows, made_real, version_of
-from hf_cp_trainer.media.outputs import as_tensor, map_rows, tensors_of
+from hf_cp_trainer.media.outputs import as_tensor, entry_sizes, map_rows, regrouped, tensors_of
 from hf_cp_trainer.media.routing import Encoded, RowTable
 from hf_cp_trainer.media.shares import balance, chunk_count, encode_run, fits_one_chunk, masked_as_a_whole
 from hf_cp_trainer.model.families import Items
 from hf_cp_trainer.model.families.splitters import Arguments, Splitter, stacked
-from hf_cp_trainer.model.introspection import custom_hooks, named, parameters
+from hf_cp_trainer.model.introspection import named, parameters
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import changing_hooks
+from hf_cp_trainer.model.users_code import UsersCode, runs_users_code
 
-METHODS = ("get_image_features", "get_video_features", "get_audio_features")
 USERS_CODE = "a part of it is your own code, and no `register_family` of yours says that its items stay apart"
 
 
@@ -47,22 +45,7 @@ class TowerFindings:
 
     divisions: dict[Hashable, Splitter | None] = field(default_factory=dict)  # proven, or found wanting
     shared: set[str] = field(default_factory=set)  # the kinds of media whose work the ranks have shared
-    changed_by_hooks: set[int] = field(
-        default_factory=set
-    )  # ids of the encoders and projectors that the user's hooks alter
-
-
-@dataclass(frozen=True)
-class Encoder:
-    """A place at which media can be divided: a `get_*_features` method, or else a tower's own `forward`."""
-
-    owner: Any
-    name: str
-    kind: str  # image, video or audio
-    towers: list[nn.Module]
-
-    def modules(self) -> list[nn.Module]:
-        return [module for tower in self.towers for module in tower.modules()]
+    changed_by_hooks: set[int] = field(default_factory=set)  # ids of encoders and projectors
 
 
 @dataclass(frozen=True)
@@ -73,37 +56,10 @@ class _Assembled:
     version: int | None
     own: Tensor
     sizes: tuple[list[int], ...]
+    items: Items
 
     def is_still(self, x: Any) -> bool:
         return x is self.whole and self.version is not None and self.version == version_of(x)
-
-
-def encoders(parts: ModelParts) -> list[Encoder]:
-    # The innermost model with a method does the work; outer ones pass the call on.
-    owners = {name: module for module in parts.chain for name in METHODS if hasattr(type(module), name)}
-    found, towers = [], parts.towers()
-    for name, owner in owners.items():
-        kind = name.split("_")[1]
-        found.append(
-            Encoder(owner, name, kind, [x for path, x in towers.items() if ("audio" in path) == (kind == "audio")])
-        )
-    for name, tower in towers.items():
-        for path, model in _outermost_models(tower, name):
-            found.append(Encoder(model, "forward", "audio" if "audio" in path else "image", [model]))
-    return found
-
-
-def _outermost_models(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(module, PreTrainedModel):
-        yield path, module
-    else:
-        for name, child in module.named_children():
-            yield from _outermost_models(child, f"{path}.{name}")
-
-
-def projectors(parts: ModelParts) -> list[nn.Module]:
-    """The parts beside the towers, to which a model without a `get_*_features` method hands their output."""
-    return [x for x in parts.towers().values() if not any(isinstance(y, PreTrainedModel) for y in x.modules())]
 
 
 def _working(items: Items, ranks: int) -> list[bool]:
@@ -115,6 +71,7 @@ class SharedTowers:
     """The towers of one model, for one call."""
 
     parts: ModelParts
+    users: UsersCode
     findings: TowerFindings
     randomness: RankRandomness
     step_exits: ExitStack
@@ -187,7 +144,7 @@ class SharedTowers:
         }
         if not self._is_vouched_for(encoder) and (
             id(encoder) in self.findings.changed_by_hooks
-            or has_users_code(modules)
+            or self.users.replaces(modules)
             or runs_users_code(self._functions[id(encoder)])
         ):
             return None, USERS_CODE
@@ -239,9 +196,11 @@ class SharedTowers:
         hooked = [x for x in modules if x is not encoder.owner and not self._is_vouched_for(encoder)]
         with SameLayerDrop() if drops_layers else nullcontext():
             encode = partial(encode_run, function, arguments, items, run, chunks, encoder.towers)
-            output = self._run_apart(encoder, hooked, encode)
-        if output is None or cp.size == 1:
-            return output
+            output = self._run_apart(encoder, hooked, encode, norms)
+        if output is None:
+            return None
+        if cp.size == 1:
+            return map_rows(partial(regrouped, items), [output], items.outputs)
 
         parts = tensors_of(output, items.outputs)
         if items.proportional:  # each rank's count follows from its cost
@@ -251,7 +210,7 @@ class SharedTowers:
         else:
             sizes = self._gathered_sizes(encoder, parts, is_idle)
         by_part = iter(zip(*sizes, strict=True))
-        return map_rows(lambda x: self._whole(x, next(by_part)), [output], items.outputs)
+        return map_rows(lambda x: self._whole(x, next(by_part), items), [output], items.outputs)
 
     def _gathered_sizes(self, encoder: Encoder, parts: list[Any], is_idle: bool) -> list[list[list[int]]]:
         """For each rank and each part of the output, the numbers of rows in its entries."""
@@ -265,23 +224,29 @@ class SharedTowers:
             )
         return list(sizes)
 
-    def _run_apart(self, part: Encoder | nn.Module, hooked: list[nn.Module], run: Callable[[], Any]) -> Any:
+    def _run_apart(
+        self,
+        part: Encoder | nn.Module,
+        hooked: list[nn.Module],
+        run: Callable[[], Any],
+        norms: Sequence[nn.Module] = (),
+    ) -> Any:
         """Run this rank's items. Return `None` if a hook on `hooked` changed values, since it may have mixed items."""
         with Rendezvous(self.table.cp) as rendezvous, changing_hooks(hooked) as hooks:
-            with self.randomness.own(self.parts.model.training):
+            with self.randomness.own(self.parts.model.training), errors_heard_before(norms, rendezvous):
                 output = run()
             is_unchanged, _ = rendezvous.meet([not hooks, 0])
         if not is_unchanged:
             self.findings.changed_by_hooks.add(id(part))
             return None
-        if any(map(runs_users_code, custom_hooks(hooked))):
+        if self.users.hooks(hooked):
             warn_once(
                 f"Your forward hooks in the towers of {self._name} see only a share of the media items. Do not build a "
                 "loss from what they collect."
             )
         return output
 
-    def _whole(self, own: Any, sizes: tuple[list[int], ...]) -> Any:
+    def _whole(self, own: Any, sizes: tuple[list[int], ...], items: Items) -> Any:
         """From this rank's tensor or entries to all ranks', given each rank's numbers of rows."""
         cp, x, counts = self.table.cp, as_tensor(own), list(map(sum, sizes))
         if self.stays_lazy and x.is_floating_point() and x.ndim > 1:
@@ -290,9 +255,9 @@ class SharedTowers:
         else:
             whole = torch.cat(cp.all_gather_rows(x[: counts[cp.rank]], counts))
         if not isinstance(own, Tensor):
-            return whole.split([size for rank in sizes for size in rank])
+            return whole.split(entry_sizes(items, [size for rank in sizes for size in rank]))
         if whole.ndim == 3:
-            self._assembled.append(_Assembled(whole, version_of(whole), own, sizes))
+            self._assembled.append(_Assembled(whole, version_of(whole), own, sizes, items))
         return whole
 
     def _project(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -302,13 +267,13 @@ class SharedTowers:
                 self._assembled.clear()
                 inner = [x for x in module.modules() if x is not module]
                 if (projected := self._run_apart(module, inner, partial(forward, given.own))) is not None:
-                    return self._whole(projected, given.sizes)
+                    return self._whole(projected, given.sizes, given.items)
                 break
         return forward(*args, **kwargs)
 
     def _keeps_items_apart(self, module: nn.Module, forward: Callable[..., Any], own: Tensor) -> bool:
         modules, divisions = list(module.modules()), self.findings.divisions
-        is_users = id(module) in self.findings.changed_by_hooks or has_users_code(modules)
+        is_users = id(module) in self.findings.changed_by_hooks or self.users.replaces(modules)
         if is_users or is_sharded(module) or training_batch_norms(modules):
             return False
         if id(module) not in divisions:

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_cp_trainer.compat.python import defining_module
-from hf_cp_trainer.compat.torch import forward_hooks
 
 LIBRARIES = ("torch", "transformers", "accelerate", "peft", "timm", "liger_kernel", "bitsandbytes", "torchao")
 
@@ -22,12 +21,6 @@ def is_library_code(function: Callable[..., Any]) -> bool:
 def is_custom(module: nn.Module) -> bool:
     """Whether the module's `forward` is the user's."""
     return not is_library_code(type(module).forward)
-
-
-def custom_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
-    """Their forward hooks that are the user's, or this package's."""
-    tables = (hooks for module in modules for hooks in forward_hooks(module).values())
-    return [hook for hooks in tables for hook in hooks.values() if not is_library_code(hook)]
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

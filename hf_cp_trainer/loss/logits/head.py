@@ -1,6 +1,5 @@
 """Running a model's head after the model's call has ended, as it would have run then."""
 
-import copy
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -12,13 +11,12 @@ from torch.nn import functional as F
 
 from hf_cp_trainer.compat.fsdp import is_fsdp_code, local_part, whole_tensor
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import call_with_hooks, forward_hooks, hooks_filtered, own_attributes
+from hf_cp_trainer.compat.torch import call_with_hooks, forward_hooks, hooks_filtered
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.loss.logits.graph import Lazy, Projection, Rows, Shard
 from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.model.settings import Settings
 from hf_cp_trainer.tensors import pad_rows
-
-_SETTINGS = (bool, int, float, str, list, dict)
 
 
 class Head:
@@ -32,12 +30,7 @@ class Head:
 
     def __init__(self, module: nn.Module, enter: Callable[[Callable[[], Any]], Any], dtype: torch.dtype | None) -> None:
         self.module, self._enter, self._dtype = module, enter, dtype
-        self._settings = [
-            (part, name, copy.copy(value))
-            for part in module.modules()
-            for name, value in own_attributes(part).items()
-            if type(value) in _SETTINGS
-        ]
+        self._settings = Settings(module.modules())
         self._dropouts = [
             part for part in module.modules() if isinstance(part, nn.Dropout) and part.training and part.p
         ]
@@ -101,9 +94,7 @@ class Head:
         """`[tokens, hidden]` to `[tokens, vocabulary]`. All hooks but FSDP2's see the call."""
         module, count = self.module, len(hidden)
         hidden, *masks_ = (pad_rows(x, max(count, 1))[None] for x in (hidden, *masks))  # some heads fail on no tokens
-        with ExitStack() as stack:
-            for part, name, value in self._settings:
-                stack.enter_context(patched(part, name, value))
+        with self._settings.restored(), ExitStack() as stack:
             for (part, name), weight in self._whole.items():
                 stack.enter_context(patched(part, name, weight))
             for dropout, mask in zip(self._dropouts, masks_, strict=True):

@@ -16,12 +16,15 @@ class Items:
         take: Given `start` and `stop`, returns the arguments that must change to encode only those items.
         proportional: Whether an item's count of feature rows is proportional to its cost. This saves one exchange.
         outputs: The fields of the tower's output that the model reads.
+        entries: For an output that is a tuple with an entry for each video, if the items are frames: how many items
+            each entry has. A run's rows must be proportional to its costs, unless it returns an entry for each item.
     """
 
     costs: Sequence[int]
     take: Callable[[int, int], Mapping[str, Any]]
     proportional: bool = False
     outputs: tuple[str, ...] = ("pooler_output", "deepstack_features")
+    entries: Sequence[int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

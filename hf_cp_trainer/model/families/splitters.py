@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_cp_trainer.model.families.registry import Items
+from hf_cp_trainer.tensors import upload
 
 Arguments = Mapping[str, Any]
 Splitter = Callable[[Arguments], Items]
@@ -29,11 +30,11 @@ def packed(pixels: str, grid: str, *names: str) -> Splitter:
 
     def split(arguments: Arguments) -> Items:
         costs = arguments[grid].prod(-1).tolist()
-        edges = _edges(costs, arguments[pixels], grid)
+        patches, edges = _patches(costs, arguments[pixels], grid)
 
         def take(start: int, stop: int) -> Arguments:
             by_item = {name: arguments[name][start:stop] for name in (grid, *names)}
-            return {pixels: arguments[pixels][edges[start] : edges[stop]], **by_item}
+            return {pixels: patches[edges[start] : edges[stop]], **by_item}
 
         return Items(costs, take)
 
@@ -44,23 +45,28 @@ def packed_frames(pixels: str, grid: str) -> Splitter:
     """As `packed`, with rows of (frames, height, width), for a tower that encodes each frame on its own."""
 
     def split(arguments: Arguments) -> Items:
-        frames = [(height, width) for count, height, width in arguments[grid].tolist() for _ in range(count)]
+        videos = arguments[grid].tolist()
+        frames = [(height, width) for count, height, width in videos for _ in range(count)]
         costs = [height * width for height, width in frames]
-        edges = _edges(costs, arguments[pixels], grid)
+        patches, edges = _patches(costs, arguments[pixels], grid)
 
         def take(start: int, stop: int) -> Arguments:
             rows = [(len(list(run)), *size) for size, run in groupby(frames[start:stop])]
-            return {pixels: arguments[pixels][edges[start] : edges[stop]], grid: arguments[grid].new_tensor(rows)}
+            extents = upload(torch.tensor(rows, dtype=arguments[grid].dtype, device="cpu"), arguments[grid].device)
+            return {pixels: patches[edges[start] : edges[stop]], grid: extents}
 
-        return Items(costs, take, proportional=True)
+        return Items(costs, take, proportional=True, entries=[count for count, _, _ in videos])
 
     return split
 
 
-def _edges(costs: list[int], pixels: Tensor, grid: str) -> list[int]:
+def _patches(costs: list[int], pixels: Tensor, grid: str) -> tuple[Tensor, list[int]]:
+    """Return them end to end, and where each item's begin."""
+    if len(pixels) < sum(costs) == pixels.shape[:2].numel() and pixels.ndim > 2:  # a collator stacked the rows' patches
+        pixels = pixels.flatten(0, 1)
     if sum(costs) != len(pixels):
         raise ValueError(f"`{grid}` describes {sum(costs)} patches, but there are {len(pixels)}. Check the collator.")
-    return list(accumulate(costs, initial=0))
+    return pixels, list(accumulate(costs, initial=0))
 
 
 def images_by_row(arguments: Arguments) -> Items:
@@ -89,7 +95,12 @@ def any_resolution(arguments: Arguments) -> Items:
 def frames_as_images(arguments: Arguments) -> Items:
     """All videos' frames are stacked, and `num_frames_per_video` only groups the output."""
     items = stacked("pixel_values_videos", "video_position_ids")(arguments)
-    return Items(items.costs, lambda a, b: {**items.take(a, b), "num_frames_per_video": torch.tensor([b - a])})
+    counts = arguments.get("num_frames_per_video")
+
+    def take(start: int, stop: int) -> Arguments:
+        return {**items.take(start, stop), "num_frames_per_video": torch.ones(stop - start, dtype=torch.long)}
+
+    return Items(items.costs, take, entries=None if counts is None else counts.tolist())
 
 
 def stacked_frames(name: str) -> Splitter:
@@ -97,7 +108,7 @@ def stacked_frames(name: str) -> Splitter:
 
     def split(arguments: Arguments) -> Items:
         videos = arguments[name]
-        count = videos.shape[:2].numel() if videos.ndim == 5 else 1
-        return Items([1] * count, lambda start, stop: {name: videos.flatten(0, 1)[None, start:stop]})
+        frames = [videos.shape[1]] * len(videos) if videos.ndim == 5 else [1]
+        return Items([1] * sum(frames), lambda a, b: {name: videos.flatten(0, 1)[None, a:b]}, entries=frames)
 
     return split

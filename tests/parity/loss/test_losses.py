@@ -21,10 +21,13 @@ from harness import (
     text,
     train_step,
     weights,
+    with_lora,
 )
 from torch.nn import functional as F
 from zoo import FAMILIES
 
+from hf_cp_trainer import ContextParallelTrainer
+from hf_cp_trainer.integrations import trainer as trainer_module
 from hf_cp_trainer.loss.logits import evaluate
 
 
@@ -104,6 +107,44 @@ def test_the_ranks_share_the_heads_work_on_an_answer_that_one_of_them_holds(cp, 
         got = train_step(FAMILIES["llama"].build(), batches, dp=dp)
     assert_same_step(got, plain_step(FAMILIES["llama"].build("eager"), batches))
     assert work.tokens == 12 // cp or rank() >= cp
+
+
+@on_ranks(2)
+def test_labels_that_a_loss_masks_differently_on_each_rank_are_the_first_ones():
+    def masked(batch, place):
+        return batch | {"labels": batch["labels"].index_fill(1, torch.tensor(place), -100)}
+
+    class Masking(ContextParallelTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**masked(inputs, 95 - 11 * rank())).loss
+
+    evaluate.TOLERATED_TOKENS = 2
+    batch = text(96)
+    batch["labels"][:, :-12] = -100
+    got = train_step(FAMILIES["llama"].build(), [batch], kind=Masking)
+    assert_same_step(got, plain_step(FAMILIES["llama"].build("eager"), [masked(batch, 95)]))
+
+
+@on_ranks(2)
+def test_a_hook_on_the_head_on_the_first_rank_alone():
+    def mean_loss(output, labels, **_):
+        return token_losses(output.logits, labels).mean()
+
+    model = FAMILIES["llama"].build()
+    if rank() == 0:
+        model.lm_head.register_forward_hook(lambda *_: None)
+    got = train_step(model, [text(61)], compute_loss_func=mean_loss)
+    assert_same_step(got, plain_step(FAMILIES["llama"].build("eager"), [text(61)]))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_vl"])
+@on_ranks(2)
+def test_label_smoothing_warns_exactly_if_the_trainer_does_not_shift_the_labels(name):
+    warnings, batches = [], [text(61)]
+    trainer_module.warn_once = warnings.append
+    loss, _ = train_step(with_lora(FAMILIES[name].build()), batches, args={"label_smoothing_factor": 1e-9})
+    shifted, _ = plain_step(with_lora(FAMILIES[name].build("eager")), batches)
+    assert bool(warnings) == (loss != pytest.approx(shifted, rel=1e-4)) == (name == "qwen3_vl")
 
 
 def written_for_ddp(job, way):

@@ -22,30 +22,15 @@ from harness import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from zoo import END, FAMILIES, START, VIDEO
+from videos import as_on_a_gpu, video
+from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelConfig, ContextParallelTrainer
 from hf_cp_trainer.compat.torch import in_backward
-from hf_cp_trainer.distributed import batches, on_host
+from hf_cp_trainer.distributed import batches
 from hf_cp_trainer.engine import merging
-from hf_cp_trainer.integrations import collation
 from hf_cp_trainer.layers.context import active_context
 from hf_cp_trainer.media import shares
-
-
-def video(frames, seed=0):
-    ids = torch.tensor([[*[START, *[VIDEO] * 4, END] * frames, *range(10, 20)]])
-    return {
-        "input_ids": ids, "labels": ids.masked_fill(ids > 240, -100), "mm_token_type_ids": 2 * (ids == VIDEO),
-        "pixel_values_videos": torch.randn(16 * frames, 96, generator=torch.Generator().manual_seed(seed)),
-        "video_grid_thw": torch.tensor([[frames, 4, 4]]),
-    }  # fmt: skip
-
-
-def as_on_a_gpu():
-    """Leave all media on the host, as large ones are."""
-    stays, on_host.LEAST_BYTES = on_host.stays_on_host, 0
-    on_host.stays_on_host = collation.stays_on_host = lambda key, x, _: stays(key, x, torch.device("cuda"))
 
 
 class Largest(TorchDispatchMode):
@@ -159,3 +144,9 @@ def test_an_error_in_the_one_collator_reaches_every_rank():
     )
     with pytest.raises(ValueError, match="ZeroDivisionError"):
         trainer.train()
+
+
+@on_ranks(2)
+def test_patches_that_a_collator_stacked_by_row():
+    batch = {key: torch.cat([x, video(3, seed=1)[key]]) for key, x in video(3).items()}
+    check("qwen3_vl", [batch | {"pixel_values_videos": batch["pixel_values_videos"].view(2, -1, 96)}])

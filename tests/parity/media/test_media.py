@@ -223,12 +223,13 @@ def test_placeholders_that_do_not_match_raise_on_every_rank():
         make_trainer(FAMILIES["llava"].build(), [images_at(3), bad], dp=2).train()
 
 
+@pytest.mark.parametrize("kind", ["activation_checkpointing", "gradient_checkpointing"])
 @on_ranks(2)
-def test_a_frozen_tower_keeps_no_activations():
+def test_a_frozen_tower_keeps_no_activations(kind):
     model, learning = FAMILIES["llava"].build(), []
     model.model.vision_tower.requires_grad_(False)
     model.model.vision_tower.register_forward_hook(lambda _, __, out: learning.append(out[0].requires_grad))
-    train_step(model, [images_at(0, 15)], args={"activation_checkpointing": True})
+    train_step(model, [images_at(0, 15)], args={kind: True})
     assert learning == [False]
 
 
