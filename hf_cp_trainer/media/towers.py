@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from itertools import pairwise
 from typing import Any
@@ -209,6 +209,8 @@ class SharedTowers:
             sizes = [[[share * n // sum(costs[run.start : run.stop])] for n in rows] for share in shares]
         else:
             sizes = self._gathered_sizes(encoder, parts, is_idle)
+        if self.stays_lazy and items.proportional and not self._is_vouched_for(encoder):
+            items = replace(items, entries=None)  # these built-in families only join them, which is slow for hundreds
         by_part = iter(zip(*sizes, strict=True))
         return map_rows(lambda x: self._whole(x, next(by_part), items), [output], items.outputs)
 
