@@ -142,8 +142,9 @@ def _read(model: "ShardedModel", step: Step, modules: list[nn.Module], inputs: I
     """Parse the batch. If any rank's is bad, all raise."""
     parts, mesh = model.parts, step.job.mesh
     lockstep = mesh.lockstep(parts.model)
-    same_rows = _are_same(mesh.peers, inputs, "input_ids", *LABELS)
-    if not same_rows and (same_rows := _are_same(mesh.peers, inputs, "input_ids")):  # as with batches, the first rank's
+    all_same = _are_same(mesh.peers, inputs, "input_ids", *LABELS)
+    same_rows = all_same or _are_same(mesh.peers, inputs, "input_ids")
+    if same_rows and not all_same:  # as with batches that differ, all take the first rank's
         inputs = inputs | broadcast_batches(mesh.peers, [{key: inputs[key] for key in LABELS if key in inputs}])[0]
     with together(lockstep):
         if not same_rows:
