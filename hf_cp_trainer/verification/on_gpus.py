@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import ParallelismConfig
+from accelerate.utils import TorchContextParallelConfig
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
@@ -122,6 +123,7 @@ def _reference(config: Any, cp: int, lora: bool) -> tuple[_Gradients, float, str
 def _trials(config: Any, cp: int, lora: bool, strategies: list[str], wanted: _Gradients, noise: float) -> list[Trial]:
     CHOICES.disabled = True
     os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+    passing_blocks = TorchContextParallelConfig(cp_comm_strategy="alltoall")  # as in `train`, and as `_Watch` times it
 
     def trial(strategy: str) -> Trial:
         model, batches = _model_and_batches(config, cp, lora)
@@ -132,8 +134,8 @@ def _trials(config: Any, cp: int, lora: bool, strategies: list[str], wanted: _Gr
                 folder, num_train_epochs=1, per_device_train_batch_size=1, gradient_accumulation_steps=len(batches),
                 train_sampling_strategy="sequential", optim="sgd", learning_rate=0, max_grad_norm=0, bf16=True,
                 activation_checkpointing=model.supports_gradient_checkpointing, remove_unused_columns=False,
-                parallelism_config=ParallelismConfig(cp_size=cp), save_strategy="no", disable_tqdm=True,
-                log_level="error", log_level_replica="error",
+                parallelism_config=ParallelismConfig(cp_size=cp, cp_handler=passing_blocks), save_strategy="no",
+                disable_tqdm=True, log_level="error", log_level_replica="error",
             )  # fmt: skip
             options = ContextParallelConfig(strategy=strategy)
             trainer = ContextParallelTrainer(model, args, lambda x: x[0], rows, callbacks=[watch], cp_config=options)

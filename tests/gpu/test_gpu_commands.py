@@ -26,7 +26,8 @@ def test_verify_checks_and_times_each_strategy(tmp_path):
     transformers.LlamaConfig().save_pretrained(tmp_path)
     trials = json.loads(output_of("verify", tmp_path, "--gpu", "--json"))["trials"]
     assert [trial["strategy"] for trial in trials[:2]] == ["all_to_all", "ring"]
-    assert all(trial["verdict"] == "exact" and trial["wire_ms"] > 0 for trial in trials)
+    for trial in trials:
+        assert trial["verdict"] == "exact" and trial["wire_ms"] > 0, trial
 
 
 def test_train_expects_its_memory_and_runs_in_bf16(tmp_path):
