@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from hf_cp_trainer.cli import inspect, plan, train, verify
+from hf_cp_trainer.model.loading import Pretrained
 
 COMMANDS = {"train": train, "inspect": inspect, "plan": plan, "verify": verify}
 
@@ -23,7 +24,7 @@ def main(words: Sequence[str] | None = None) -> int:
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.register("type", "positive", positive)
-        command.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+        command.add_argument("model", metavar="MODEL", type=Pretrained, help="a hub name or a folder")
         module.add_arguments(command)
         command.set_defaults(run=module.run, words=words, parser=command)
     args = parser.parse_args(words)

@@ -9,8 +9,7 @@ from typing import Any
 from hf_cp_trainer.cli.flags import add_fields, silence_libraries
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.sequence.batch import IGNORE
-from hf_cp_trainer.tuning.dataset import Data
-from hf_cp_trainer.tuning.options import DataOptions
+from hf_cp_trainer.tuning.dataset import Data, DataOptions
 from hf_cp_trainer.tuning.progress import fact
 
 BAR = 40  # characters

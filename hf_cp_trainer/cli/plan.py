@@ -10,7 +10,7 @@ import yaml
 from hf_cp_trainer.cli.flags import silence_libraries
 from hf_cp_trainer.integrations.launcher import accelerate_config
 from hf_cp_trainer.memory.splits import FITS, Cluster
-from hf_cp_trainer.model.loading import read_config, skeleton
+from hf_cp_trainer.model.loading import skeleton
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
 
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     silence_libraries()
-    config = read_config(args.model)
+    config = args.model.config()
     if not (0 <= args.media <= 1 and args.gpu_memory > 0):
         raise ValueError("Give `--media` between 0 and 1, and a positive `--gpu-memory`.")
     if args.gpus > args.gpus_per_node and args.gpus % args.gpus_per_node:
@@ -66,5 +66,5 @@ def run(args: argparse.Namespace) -> int:
         f"Best: cp={best.cp}, dp={best.dp}, {TITLES[mode]}, about {best.gib[mode]:.1f} GiB. Wrote {file}. Launch with:"
     )
     print(f"  accelerate launch --config_file {file} train.py --bf16 --activation_checkpointing{offload}")
-    print(f"This says nothing of whether the model is supported. For that: hf-cp-trainer verify {args.model}")
+    print(f"This says nothing of whether the model is supported. For that: hf-cp-trainer verify {args.model.name}")
     return 0

@@ -18,11 +18,11 @@ from hf_cp_trainer.cli.inspect import add_data_arguments, marked, print_survey
 from hf_cp_trainer.data.conversation import Conversation, RowError
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.integrations.launcher import end_with_parent, is_launched, launch
-from hf_cp_trainer.model.loading import read_config, skeleton
+from hf_cp_trainer.model.loading import skeleton
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
-from hf_cp_trainer.tuning.dataset import Data, held_out
-from hf_cp_trainer.tuning.options import DataOptions, RunOptions
+from hf_cp_trainer.tuning.dataset import Data, DataOptions, held_out
+from hf_cp_trainer.tuning.options import RunOptions
 from hf_cp_trainer.tuning.progress import fact
 from hf_cp_trainer.tuning.ranks import ranks_to_start
 from hf_cp_trainer.tuning.run import DEFAULTS, DEPENDENT, Run, training_arguments
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         transformers.logging.set_verbosity_error()
     survey = _handed_over()
     ranks = 1 if is_launched() else ranks_to_start(options, args.parallelism_config, _gpus(args))
-    parts = ModelParts.of(skeleton(read_config(args.model)))
+    parts = ModelParts.of(skeleton(args.model.config()))
     check_model(parts)
     data = Data.read(args.model, args.data, DataOptions.of(values))
     if not is_launched():
@@ -62,7 +62,9 @@ def run(args: argparse.Namespace) -> int:
     if ranks > 1:
         return _launch(args, ranks, survey)
     arguments = training_arguments(values, options, data, parts)
-    Run(args.model, parts, data, survey or _surveyed_together(data, arguments, options), options, arguments).train()
+    Run(
+        args.model.name, parts, data, survey or _surveyed_together(data, arguments, options), options, arguments
+    ).train()
     return 0
 
 

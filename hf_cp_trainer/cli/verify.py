@@ -7,7 +7,6 @@ import os
 from typing import Any
 
 from hf_cp_trainer.cli.flags import silence_libraries
-from hf_cp_trainer.model.loading import read_config
 from hf_cp_trainer.verification.from_config import verify_config
 from hf_cp_trainer.verification.on_gpus import check_node
 
@@ -26,21 +25,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     silence_libraries()
-    config = read_config(args.model)
+    config = args.model.config()
     if args.gpu:
         return _run_on_gpus(config, args)
     args.cp = args.cp or 2
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    checkpoint = args.model if args.weights else None
+    checkpoint = args.model.name if args.weights else None
     (report,), media = verify_config(
         config, checkpoint=checkpoint, lora=args.lora, packed=(args.packed,), cp=args.cp, dp=args.dp
     )
     if args.json:
-        facts = {"model": args.model, "model_type": config.model_type, "cp": args.cp, "dp": args.dp, "media": media}
+        facts = {
+            "model": args.model.name,
+            "model_type": config.model_type,
+            "cp": args.cp,
+            "dp": args.dp,
+            "media": media,
+        }
         print(json.dumps(facts | dataclasses.asdict(report)))
     else:
         size = "the real weights" if args.weights else "a small random model"
-        print(f"{args.model} ({config.model_type}): {size}, cp={args.cp}, dp={args.dp}, {', '.join(['text', *media])}")
+        inputs = ", ".join(["text", *media])
+        print(f"{args.model.name} ({config.model_type}): {size}, cp={args.cp}, dp={args.dp}, {inputs}")
         if not media and {"vision_config", "audio_config"} & config.sub_configs.keys():
             print("The layout of its media is not known. To check those too, give `verify` a batch in Python.")
         print(report)

@@ -1,6 +1,7 @@
 """Models and processors by name, and LoRA on them."""
 
 import copy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,35 @@ from torch import nn
 from hf_cp_trainer.errors import summarize
 
 
-def read_pretrained(kind: Any, model: str, what: str, **options: Any) -> Any:
-    """`kind.from_pretrained`, with any failure as a `ValueError` of one line."""
-    if not Path(model).exists() and (model.startswith(("/", ".", "~")) or model.count("/") > 1):
-        raise ValueError(f"There is no folder {model}. Give a model's folder, or a hub name.")
-    try:
-        return kind.from_pretrained(model, trust_remote_code=False, **options)
-    except ImportError:
-        raise
-    except Exception as error:  # a field of the wrong type raises one of the hub's own classes
-        raise ValueError(f"Cannot read the {what} of {model}. {summarize(error)}") from error
+@dataclass(frozen=True)
+class Pretrained:
+    """A model's folder or hub name, from which its config, processor and weights are read."""
 
+    name: str
+    trust_remote_code: bool = False
 
-def read_config(model: str) -> Any:
-    return read_pretrained(transformers.AutoConfig, model, "config")
+    def config(self) -> transformers.PreTrainedConfig:
+        return self._read(transformers.AutoConfig, "config")
+
+    def processor(self, **settings: Any) -> Any:
+        """Return the model's processor, or its tokenizer if it takes only text."""
+        return self._read(transformers.AutoProcessor, "tokenizer or processor", **settings)
+
+    def model(self, **options: Any) -> transformers.PreTrainedModel:
+        """Load the weights. `options` are those of `from_pretrained`."""
+        return self._read(auto_class(self.config()), "weights", **options)
+
+    def _read(self, kind: Any, what: str, **options: Any) -> Any:
+        """Call `kind.from_pretrained`, and raise any failure as a `ValueError` of one line."""
+        name = self.name
+        if not Path(name).exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+            raise ValueError(f"There is no folder {name}. Give a model's folder, or a hub name.")
+        try:
+            return kind.from_pretrained(name, trust_remote_code=self.trust_remote_code, **options)
+        except ImportError:
+            raise
+        except Exception as error:  # a field of the wrong type raises one of the hub's own classes
+            raise ValueError(f"Cannot read the {what} of {name}. {summarize(error)}") from error
 
 
 def auto_class(config: Any) -> Any:

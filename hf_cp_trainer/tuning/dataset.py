@@ -4,17 +4,34 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 
 from hf_cp_trainer.data.collator import ChatCollator
 from hf_cp_trainer.data.files import Rows, read_chats
 from hf_cp_trainer.data.survey import Survey, Surveyor
-from hf_cp_trainer.model.loading import read_pretrained
-from hf_cp_trainer.tuning.options import DataOptions
+from hf_cp_trainer.model.loading import Pretrained
+from hf_cp_trainer.tuning.options import Flags, flag
 
 MOST_HELD_OUT = 64  # by default
+
+
+@dataclass(frozen=True)
+class DataOptions(Flags):
+    chat_template: str | None = flag(None, "A Jinja file, in place of the model's own template.")
+    dataset_config: str | None = flag(None, "The configuration of a hub data set.")
+    dataset_split: str = flag("train", "Its split.")
+    streamed_rows: int | None = flag(None, "Take only its first rows, and download no others.")
+    media_dir: str | None = flag(None, "What the paths of media start from, if not from the data's folder.")
+    media_first: bool = flag(False, "Let media that have no tag or part open the first question.")
+    processor_options: str | None = flag(None, "JSON for AutoProcessor.from_pretrained.")
+    video_frames: int | None = flag(None, "Frames for each video, if not the processor's own choice.")
+    check_media: bool = flag(True, "Decode all media before training, to check and measure them.")
+    max_length: int | None = flag(None, "The most tokens in a row.")
+    long_rows: Literal["error", "drop", "truncate"] = flag("error", "What happens to a longer row.")
+    pack_length: int | None = flag(None, "Pack rows into batches of this many tokens, and balance the replicas.")
+    packing: bool = flag(False, "Flatten each batch into one row, without padding.")
 
 
 @dataclass(frozen=True)
@@ -24,7 +41,7 @@ class Data:
     options: DataOptions
 
     @classmethod
-    def read(cls, model: str, data: str, options: DataOptions) -> "Data":
+    def read(cls, model: Pretrained, data: str, options: DataOptions) -> "Data":
         if not options.check_media and (options.pack_length or options.long_rows == "drop"):
             raise ValueError("Packing and dropping need every row's length. Leave `--no_check_media` out.")
         limit = min(filter(None, (options.max_length, options.pack_length)), default=None)
@@ -57,16 +74,16 @@ def held_out(survey: Survey, eval_rows: int | None) -> tuple[list[int], list[int
     return kept[: len(kept) - count], kept[len(kept) - count :]
 
 
-def _processor(model: str, options: DataOptions) -> Any:
+def _processor(model: Pretrained, options: DataOptions) -> Any:
     try:
         settings: Any = options.processor_options or {}
         settings = dict(json.loads(settings) if isinstance(settings, str) else settings)
     except (ValueError, TypeError):
         raise ValueError(f"`--processor_options` is {options.processor_options}. Give a JSON object.") from None
-    processor = read_pretrained(transformers.AutoProcessor, model, "tokenizer or processor", **settings)
+    processor = model.processor(**settings)
     tokenizer = getattr(processor, "tokenizer", processor)
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
-        raise ValueError(f"{model} has no tokenizer. Give a chat model.")
+        raise ValueError(f"{model.name} has no tokenizer. Give a chat model.")
     if options.chat_template:
         template = Path(options.chat_template).read_bytes()
         text = template.decode(json.detect_encoding(template)).replace("\r\n", "\n")

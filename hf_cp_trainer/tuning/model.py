@@ -9,7 +9,7 @@ from accelerate.utils import parse_flag_from_env
 from transformers.trainer_utils import align_special_tokens
 
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.model.loading import auto_class, lora_targets, read_pretrained
+from hf_cp_trainer.model.loading import Pretrained, auto_class, lora_targets
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tuning.options import RunOptions
 
@@ -23,7 +23,7 @@ def load_model(
     is_sent = is_sharded and args.process_index > 0 and not getattr(config, "quantization_config", None)
     empty = {"device_map": "meta", "use_kernels": False} if is_sent else {}  # the first rank sends the weights
     transformers.set_seed(args.seed)
-    model = read_pretrained(auto_class(config), name, "weights", dtype=dtype, **empty)
+    model = Pretrained(name).model(dtype=dtype, **empty)
     _align_quietly(model, processor)
     transformers.set_seed(args.seed)
     return with_lora(model, options) if options.lora else model
