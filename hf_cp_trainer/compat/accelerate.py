@@ -61,10 +61,6 @@ def optimizers_loaded_by(load: Callable[[Path, nn.Module, Any, int], None]) -> A
     return patched(accelerate.accelerator, "load_fsdp_optimizer", load_fsdp_optimizer)
 
 
-def prepared_optimizers(accelerator: Accelerator) -> list[Any]:
-    return accelerator._optimizers
-
-
 def processes_counted_as(count: int) -> AbstractContextManager:
     """A context in which a prepared scheduler takes the job for one of `count` processes."""
     return patched(accelerate.scheduler, "AcceleratorState", partial(SimpleNamespace, num_processes=count))

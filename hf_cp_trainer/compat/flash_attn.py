@@ -1,5 +1,6 @@
 """FlashAttention 4's inner functions. Its public ones cannot take the log-sum-exp of a larger softmax."""
 
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,13 +8,21 @@ from functools import cache, partial
 from inspect import signature
 from typing import Any
 
-from hf_cp_trainer.compat.python import is_installed, patched
+from huggingface_hub.constants import HF_ASSETS_CACHE
+from torch import Tensor
+
+from hf_cp_trainer.compat.python import environment_defaults, is_installed, patched
 from hf_cp_trainer.errors import warn_once
 
 _OPTIONS = {
     "softmax_scale", "causal", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "window_size_left",
     "window_size_right",
 }  # fmt: skip
+# Read on import. By default it compiles anew in each process, and the folder of its cache is one that all users share.
+_DISK_CACHE = {
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": os.path.join(HF_ASSETS_CACHE, "hf_cp_trainer", "flash_attention_4"),
+}
 
 
 @cache
@@ -21,7 +30,8 @@ def has_flash4() -> bool:
     if not is_installed("flash-attn-4", ">=4.0.0b43,<4.1"):
         return False
     try:
-        from flash_attn.cute import interface
+        with environment_defaults(_DISK_CACHE):
+            from flash_attn.cute import interface
 
         _check(interface._flash_attn_fwd, ["q", "k", "v"], _OPTIONS | {"return_lse"})
         _check(interface._flash_attn_bwd, ["q", "k", "v", "out", "dout", "lse"], _OPTIONS)
@@ -36,6 +46,13 @@ def flash4_forward(*args: Any, **kwargs: Any) -> Any:
     from flash_attn.cute.interface import _flash_attn_fwd
 
     return _flash_attn_fwd(*args, **kwargs)
+
+
+def flash4_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    """Full attention within each of `[items, tokens, heads, dim]`, with autograd."""
+    from flash_attn.cute.interface import flash_attn_func
+
+    return flash_attn_func(q, k, v, softmax_scale=scale)[0]
 
 
 def flash4_backward(*args: Any, **kwargs: Any) -> Any:

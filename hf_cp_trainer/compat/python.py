@@ -1,6 +1,7 @@
 """Changing another library's objects for a while, and telling where its code comes from."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
@@ -30,6 +31,18 @@ def _assign(owner: Any, name: str, value: Any) -> None:
         vars(owner).pop(name, None)
     else:
         vars(owner)[name] = value
+
+
+@contextmanager
+def environment_defaults(values: Mapping[str, str]) -> Iterator[None]:
+    """Set the environment variables that the user has not set, until the block ends."""
+    missing = {name: value for name, value in values.items() if name not in os.environ}
+    os.environ.update(missing)
+    try:
+        yield
+    finally:
+        for name in missing:
+            os.environ.pop(name, None)
 
 
 def defining_module(function: Callable) -> str:

@@ -129,6 +129,16 @@ def fusion_compile_settings() -> Any:
     return torch._dynamo.config.patch(specialize_float=True, recompile_limit=256, suppress_errors=True)
 
 
+def set_allocator_settings(settings: str) -> None:
+    """Apply what `PYTORCH_ALLOC_CONF` would say to the memory that is allocated from now on."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def mark_dynamic(x: Tensor, axis: int) -> None:
+    """Ask `torch.compile` for a symbolic size. A size that the function fixes is still a constant."""
+    torch._dynamo.maybe_mark_dynamic(x, axis)
+
+
 def parameters_replaced(module: Any, values: dict[str, Tensor]) -> AbstractContextManager:
     return patched(module, "_parameters", module._parameters | values) if values else nullcontext()
 

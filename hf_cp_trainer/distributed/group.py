@@ -75,6 +75,12 @@ class Group:
 
     # The rest is not differentiable.
 
+    def connect(self, all_to_all: bool = False) -> None:
+        """Run a small collective. NCCL connects a group at its first use, and each pair of ranks at theirs."""
+        self.least([0])
+        if all_to_all:
+            self.start_all_to_all(torch.zeros(self.size, device=self.device))()
+
     def start_all_to_all(self, x: Tensor) -> Pending:
         return self._start(x, None, None)
 

@@ -60,6 +60,12 @@ class Mesh:
         """A node's ranks go to tensor parallelism first."""
         return max(1, int(os.environ.get("LOCAL_WORLD_SIZE", self.world.size)) // self.tp_size)
 
+    def connect(self) -> None:
+        """Make each group allocate its buffers now, so that a memory plan does not count them as free."""
+        for group in (self.world, self.peers, self.replicas):
+            group.connect()
+        self.cp.connect(all_to_all=True)
+
     def lockstep(self, model: nn.Module) -> Group:
         """The ranks that must make each call of this model together."""
         return self.world if is_sharded(model) else self.peers
@@ -77,4 +83,7 @@ class Mesh:
         near, across = (
             dist.new_subgroups_by_enumeration(r.flatten(0, 1).tolist(), self.timeout)[0] for r in (ranks, ranks.mT)
         )
-        return Group.of(near, self.device), Group.of(across, self.device)
+        groups = Group.of(near, self.device), Group.of(across, self.device)
+        for group in groups:
+            group.connect(all_to_all=True)
+        return groups

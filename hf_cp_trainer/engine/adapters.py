@@ -4,6 +4,7 @@ An adapter's `apply` returns a context: entering it makes the change, and leavin
 applied in order by the objects that they are named after, and `print(trainer.sharded_model)` lists them.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from torch import nn
 
 from hf_cp_trainer.compat.fsdp import freezing_followed, gathered_bit_for_bit, gathered_until_backward
+from hf_cp_trainer.compat.liger import liger_in_triton
 from hf_cp_trainer.engine.fsdp.gradients import gradient_hooks_run, gradients_completed, zero_grad_clearing_all
 from hf_cp_trainer.engine.fsdp.quantized import packed_as_floats
 from hf_cp_trainer.engine.fsdp.units import inputs_unrounded
@@ -36,12 +38,11 @@ from hf_cp_trainer.layers.rope import long_ropes, whole_sequence_rope
 from hf_cp_trainer.layers.sparse import is_sparse, sparse_attention
 from hf_cp_trainer.loss.logits.functions import gathering_for_functions
 from hf_cp_trainer.loss.scale import COUNT
+from hf_cp_trainer.media.attention import attending_by_length, loops_over_items
 from hf_cp_trainer.media.kernels import (
-    attending_by_length,
     batch_norms,
     eager_before_batch_norm,
     in_mixed_precision,
-    loops_over_items,
     merging_by_token,
     patches_by_product,
 )
@@ -206,6 +207,12 @@ STEP_ADAPTERS: list[Adapter["ShardedModel"]] = [
         "fused_pointwise",
         "Compiles the norms and RoPE, for a long shard on a GPU",
         lambda model: fusing_norms_and_rope(model.parts),
+    ),
+    Adapter(
+        "liger_in_triton",
+        "Chooses those of Liger's kernels that do not compile for each length",
+        lambda _: liger_in_triton(),
+        lambda model: model.job.mesh.device.type == "cuda" and "liger_kernel" in sys.modules,
     ),
     Adapter(
         "lora",

@@ -24,13 +24,14 @@ from hf_cp_trainer.layers.attention.interface import prepare_schedules
 from hf_cp_trainer.layers.context import Budget, ShardContext
 from hf_cp_trainer.loss.logits.graph import Lazy, Shard
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits
+from hf_cp_trainer.memory.measurement import Workload
 from hf_cp_trainer.memory.offload import Offload, checkpoint_on_host
 from hf_cp_trainer.memory.planner import MemoryPlan
 from hf_cp_trainer.memory.release import release
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts, decoder_modules, vocabulary
 from hf_cp_trainer.model.probe import PROBE_ROWS, PROBE_TOKENS, changing_hooks, probe
-from hf_cp_trainer.sequence.batch import MEDIA_STATES, OWN_KEYS, Inputs, documents_of, tokens_of
+from hf_cp_trainer.sequence.batch import MEDIA_STATES, OWN_KEYS, Inputs, documents_of, has_media, tokens_of
 from hf_cp_trainer.sequence.documents import Documents, real_tokens
 from hf_cp_trainer.sequence.zigzag import Zigzag
 
@@ -56,12 +57,14 @@ class DecoderCall:
     def _checkpoint(
         self, offload: Offload, module: nn.Module, given: Any, function: Callable, /, *args: Any, **kwargs: Any
     ) -> Any:
+        measurement = self.plan.measurement
         if module in self.plan.not_recomputed:
-            return function(*args, **kwargs)
+            return (measurement.not_recomputed(function) if measurement else function)(*args, **kwargs)
         plain, function = _on_device(given), self.context.bind(function)
         offloads = plain is not given or module in self.plan.offloaded
-        if measurement := self.plan.measurement:
-            function = measurement.watching(module, function, sum(x.nbytes for x in args[:1]) if offloads else 0)
+        if measurement:
+            offloaded = sum(x.nbytes for x in args[:1]) if offloads else 0
+            function = measurement.recomputed(module, function, self.context.budget, offloaded)
         with offload.layer() if offloads else nullcontext():
             return plain(partial(self._inside_step, function), *args, **kwargs)
 
@@ -98,7 +101,8 @@ def run_decoder(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> An
     inputs, documents = _read(call, forward, inputs)
     rows, length = documents.real.shape
     layout = Zigzag(rows, length, job.mesh.cp.size, job.mesh.cp.rank)
-    plan = step.memory.plan(parts, layout.rows * layout.local, call.entry.rendezvous.meet)
+    workload = Workload.of(parts, job.config, layout, documents, inputs, has_media(call.batch.inputs))
+    plan = step.memory.plan(parts, workload, call.entry.rendezvous.meet)
     shards_logits = model.agree_on_sharded_logits() or call.loss_only
 
     inputs = with_same_layers(forward, settled(inputs), documents, parts, job)

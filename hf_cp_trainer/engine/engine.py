@@ -17,7 +17,7 @@ from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job, Step
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.transformer_engine import check_transformer_engine
-from hf_cp_trainer.memory.planner import Learning, MemoryPlanner
+from hf_cp_trainer.memory.planner import MemoryPlanner, TrainableStats
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
@@ -39,7 +39,9 @@ class Engine:
             check_transformer_engine(job.mesh.device)
         if job.mesh.world.size > 1 and "gloo" in dist.get_backend_config():
             wait_for_gloo_at_exit()
-        self.job, self.memory = job, MemoryPlanner(job.config, job.mesh.cp.size, job.mesh.device, job.dtype)
+        job.mesh.connect()
+        self.job = job
+        self.memory = MemoryPlanner(job.config, job.mesh, job.dtype)
         self.open_step: Step | None = None
         self._models: dict[nn.Module, ShardedModel] = {}
         self._examined: WeakSet[nn.Module] = WeakSet()
@@ -88,16 +90,13 @@ class Engine:
             yield
 
     @contextmanager
-    def step(
-        self, *models: nn.Module, training: bool = True, name: tuple[int, ...] = (), has_moments: bool = False
-    ) -> Iterator[Step]:
+    def step(self, *models: nn.Module, training: bool = True, name: tuple[int, ...] = ()) -> Iterator[Step]:
         """Shard the rows in every call of the models, forward and backward. Inside an open step, it joins that one.
 
         Args:
             models: The trained model, then any others.
             training: Whether gradients are taken.
             name: Seeds each rank's own dropout. Steps of one name go on drawing new masks.
-            has_moments: Whether the optimizer holds its state already.
         """
         if self.open_step is not None:
             yield self.open_step
@@ -108,7 +107,7 @@ class Engine:
             exits.enter_context(on_one_thread(self.job.mesh.device))
             step = Step(self.job, models[0], training, self._randomness, self.memory, exits)
             weights = trainable(models[0]) if training else []
-            exits.enter_context(self.memory.step(Learning.of(weights, has_moments)))
+            exits.enter_context(self.memory.step(TrainableStats.of(weights)))
             exits.enter_context(patched(self, "open_step", step))
             exits.enter_context(patched(self, "_open", [self.prepare(model) for model in dict.fromkeys(models)]))
             for sharded in self._open:

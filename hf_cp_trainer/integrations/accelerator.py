@@ -17,7 +17,6 @@ from transformers import PreTrainedModel
 from hf_cp_trainer.compat.accelerate import (
     loaders_built_as,
     optimizers_loaded_by,
-    prepared_optimizers,
     processes_counted_as,
 )
 from hf_cp_trainer.compat.fsdp import discard_unreduced_gradients
@@ -78,7 +77,7 @@ class ContextParallelAccelerator(ReplicaAccelerator):
         if self.engine.open_step is None:
             share_random_state(self.mesh.peers)
         name = digest(torch.get_rng_state().numpy().tobytes()), self.step  # `load_state` restores both
-        with self.step_of_engine(models, next(iter(prepared_optimizers(self)), None), torch.is_grad_enabled(), name):
+        with self.step_of_engine(models, torch.is_grad_enabled(), name):
             yield
 
     def prepare(self, *objects: Any, **kwargs: Any) -> Any:

@@ -175,9 +175,7 @@ class ReplicaAccelerator(Accelerator):
         return collating_for_group(loader, self.mesh.peers, self.engine.job.config.collate_once, self.engine.has_towers)
 
     @contextmanager
-    def step_of_engine(
-        self, models: list[nn.Module], optimizer: Any, training: bool, name: tuple[int, ...]
-    ) -> Iterator[None]:
+    def step_of_engine(self, models: list[nn.Module], training: bool, name: tuple[int, ...]) -> Iterator[None]:
         """Open a step, or join the open one. `models` are the trained one, then any others."""
         if self.engine.open_step is not None:
             yield
@@ -185,13 +183,12 @@ class ReplicaAccelerator(Accelerator):
         trained = self.sharded(models[0]).parts.model
         others = [x if self.engine.knows(x) else self.unwrap_model(x) for x in models[1:]]
         others = [x for x in others if _is_apart(x, trained) and self.engine.can_split(x)]
-        has_moments = bool(getattr(optimizer, "state", None))
         self.engine.job.tokenwise.update(tokenwise_functions())
         with (
             self.counting_replicas(),
             gathering_by(self.gather, self._gather_objects) if self.mesh.peers.size > 1 else nullcontext(),
             logit_kernels_declining(ShardedLogits),
-            self.engine.step(trained, *others, training=training, name=name, has_moments=has_moments),
+            self.engine.step(trained, *others, training=training, name=name),
         ):
             yield
 

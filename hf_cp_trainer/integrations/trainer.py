@@ -152,7 +152,7 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
         args, accelerator = self.args, self.accelerator
         models = [self.model, *_modules_in(vars(self))]
         with (
-            accelerator.step_of_engine(models, self.optimizer, training, (args.seed, self.state.global_step)),
+            accelerator.step_of_engine(models, training, (args.seed, self.state.global_step)),
             patched(args, "average_tokens_across_devices", False),  # see `LossScale`
             patched(type(args), "world_size", property(lambda _: accelerator.num_processes)),
         ):

@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from hf_cp_trainer.layers.chunks import ChunkGradients
-from hf_cp_trainer.layers.fast.fusion import compiled
+from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths
 from hf_cp_trainer.loss.logits.chunks import WIDE_ELEMENTS
 from hf_cp_trainer.loss.logits.evaluate import Share
 from hf_cp_trainer.loss.logits.graph import Lazy, Map, Rows
@@ -50,7 +50,8 @@ def _score_chunk(
     steps: Sequence[Transform], ignore: int, fuses: bool, logits: Tensor, targets: Tensor, grad: Tensor | None
 ) -> Tensor:
     """Return the summed cross-entropy, and write its gradient into `grad`."""
-    softmax, most = (compiled(_softmax), FUSED_ELEMENTS) if fuses else (_softmax, WIDE_ELEMENTS)
+    softmax = compiled_for_all_lengths(_softmax, (0, 0, 0)) if fuses else _softmax
+    most = FUSED_ELEMENTS if fuses else WIDE_ELEMENTS
     losses = [
         _score(steps, ignore, softmax, logits[at], targets[at], None if grad is None else grad[at])
         for at in spans(len(logits), max(1, most // logits.shape[-1]))

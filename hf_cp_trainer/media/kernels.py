@@ -3,26 +3,20 @@
 Nothing here depends on sharding. It keeps one rank's part of a long video from being slow, large or wrong.
 """
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from transformers import AttentionInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers import PreTrainedModel
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import BatchNorm
 from hf_cp_trainer.compat.transformers import attention_of, attention_replaced
-from hf_cp_trainer.model.introspection import is_custom, named, parameters
 from hf_cp_trainer.model.parts import ModelParts
-
-BY_LENGTH = "flash_by_length"  # with "flash" in the name, a tower passes its items' boundaries instead of looping
 
 
 @contextmanager
@@ -63,25 +57,6 @@ def is_plain_conv3d(module: nn.Module) -> bool:
     return type(module) is nn.Conv3d and "forward" not in vars(module)
 
 
-@contextmanager
-def attending_by_length(modules: Iterable[nn.Module]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module in filter(loops_over_items, modules):
-            stack.enter_context(patched(module, "config", copy.copy(module.config)))
-            stack.enter_context(attention_replaced(module.config, BY_LENGTH))
-            if "max_seqlen" in parameters(module.forward):
-                stack.enter_context(patched(module, "forward", partial(_without_longest, module.forward)))
-        yield
-
-
-def loops_over_items(module: nn.Module) -> bool:
-    """Whether this is attention that takes its items' boundaries and no mask, and so calls SDPA once for each."""
-    if attention_of(vars(module).get("config")) != "sdpa" or "scaling" not in vars(module) or is_custom(module):
-        return False
-    taken = parameters(type(module).forward)
-    return "cu_seqlens" in taken and "attention_mask" not in taken
-
-
 def _embed_patches(conv: Any, input: Tensor) -> Tensor:
     """A kernel that covers its whole input is a matrix product, for which cuDNN has no fast convolution."""
     plain = (conv.groups, conv.padding, conv.dilation) == (1, (0, 0, 0), (1, 1, 1))
@@ -90,36 +65,12 @@ def _embed_patches(conv: Any, input: Tensor) -> Tensor:
     return nn.functional.linear(input.flatten(1), conv.weight.flatten(1), conv.bias).unflatten(1, (-1, 1, 1, 1))
 
 
-def _without_longest(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Each layer would wait for the device to learn the longest item's length, which `_attend_by_length` ignores."""
-    return forward(**(named(forward, args, kwargs) or {}) | {"max_seqlen": 1})
-
-
 def _like_buffers(norm: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     statistics = next(norm.buffers(), None)
     with ExitStack() as stack:
         for name, parameter in norm.named_parameters(recurse=False) if statistics is not None else ():
             stack.enter_context(patched(norm, name, parameter.to(statistics)))
         return forward(*args, **kwargs)
-
-
-def _attend_by_length(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-) -> tuple[Tensor, None]:
-    """One SDPA call for each run of items of one length. `[1, heads, tokens, dim]` to `[1, tokens, heads, dim]`."""
-    if (edges := kwargs.pop("cu_seq_lens_q", None)) is None:
-        return sdpa_attention_forward(module, query, key, value, *args, **kwargs)
-    if "runs" not in vars(edges):  # wait for the device in the first layer only
-        edges.runs = [(len(list(run)), length) for length, run in groupby(edges.diff().tolist())]
-    runs = edges.runs
-    tokens = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]  # the backward of an index or a split copies
-    parts = [x.split([count * length for count, length in runs]) if len(runs) > 1 else [x] for x in tokens]
-    outputs = [
-        sdpa_attention_forward(module, *(x.unflatten(0, run).transpose(1, 2) for x in qkv), *args, **kwargs)[0]
-        for run, *qkv in zip(runs, *parts, strict=True)
-    ]
-    outputs = [out.flatten(0, 1) for out in outputs]
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
 
 
 def merging_by_token() -> AbstractContextManager:
@@ -139,6 +90,3 @@ def merging_by_token() -> AbstractContextManager:
         return by_element(self, mask, source)
 
     return patched(Tensor, "masked_scatter", masked_scatter)
-
-
-AttentionInterface.register(BY_LENGTH, _attend_by_length)

@@ -39,7 +39,7 @@ def fusing_rotary(parts: ModelParts) -> Iterator[None]:
 def _rotate(stock: Callable[..., Any], formula: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or kwargs or not is_worth_fusing(args[0]):
         return stock(*args, **kwargs)
-    return run_fused(formula, *args)
+    return run_fused(formula, (0, 0, 0, 0), *args)
 
 
 def is_worth_fusing(x: Tensor) -> bool:

@@ -15,9 +15,8 @@ from hf_cp_trainer.layers.sparse import indexers, is_sparse
 from hf_cp_trainer.model.parts import ModelParts, config_size
 
 UNLIMITED = 2**62
-USABLE = 0.85  # of free memory; the rest is left for fragmentation and communication buffers
-SPENDABLE = 0.9  # the same, once a step has been measured
-CLAIMABLE = 0.99  # the same, for what the allocator claimed in that step, with its fragments and each stream's cache
+SPENDABLE = 0.94  # of free memory; the rest is left for fragmentation
+NCCL_BYTES = 2**30  # left outside torch's cache: NCCL allocates buffers when it first uses an algorithm or a peer
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,6 @@ class Footprint:
     checkpoints: int  # each layer's input
     choices: int  # each indexer's, which are always kept
     attention: int  # each attention's output, if all are kept
-    mlps: int  # the outputs of those that are worth keeping too
     layer: int  # one layer at its peak, with its gathered weights and their gradients
     head: int  # the gathered head
     loss: int  # a chunk of logits, and the head's gradient
@@ -43,12 +41,11 @@ class Footprint:
         size: int = 2,
     ) -> "Footprint":
         """For `tokens` on this rank, in values of `size` bytes. With adapters, the weights are not `learning`."""
-        head, stacks = count_parameters(parts.head), _stacked_blocks(parts)
+        head = count_parameters(parts.head)
         return cls(
-            checkpoints=size * tokens * parts.width * (_residual_streams(parts) * len(stacks) + sum(set(stacks))),
+            checkpoints=size * tokens * parts.find(checkpoint_width),
             choices=4 * tokens * parts.find(_chosen_keys),
-            attention=size * tokens * parts.find(_attention_width),
-            mlps=size * tokens * parts.width * len(parts.find(normed_mlps)) * learning,
+            attention=size * tokens * sum(parts.find(attention_widths).values()),
             layer=_layer_bytes(parts, tokens, cp, options, learning, size),
             head=size * head,
             loss=size * (head * (1 + 2 * learning) + options.loss_chunk_tokens * parts.config.vocab_size),
@@ -80,8 +77,9 @@ def peak_bytes(
     kept, recomputed = peak(need.checkpoints + need.attention), peak(need.checkpoints)
     extras = sum(2 * (tokens * _saved_values(parts, x) + size * (ranks > 1)) for x, size in layer_sizes(parts).items())
     extras -= need.layer  # the last layer's is in both
-    most = state + SPENDABLE * (capacity - state) - gradients  # FSDP2's stream keeps their memory to itself
-    default = max(recomputed, min(kept, state + USABLE * (capacity - state)), min(kept + max(0, extras), most))
+    margin = max(need.layer / 2, gradients)  # FSDP2's stream keeps the gradients' memory to itself
+    most = state + SPENDABLE * (capacity - state) - margin - NCCL_BYTES * (ranks > 1)
+    default = max(recomputed, min(kept + max(0, extras), most))
     return {"default": default, "kept": kept, "recomputed": recomputed, "offloaded": peak(0)}
 
 
@@ -94,6 +92,31 @@ def offloaded_bytes(parts: ModelParts, length: int, cp: int) -> int:
 
 def layer_sizes(parts: ModelParts) -> dict[nn.Module, int]:
     return {layer: count_parameters(layer) for layer in parts.layers.children()}
+
+
+def checkpoint_width(parts: ModelParts) -> int:
+    """The values that all the layers' inputs hold for a token."""
+    stacks = _stacked_blocks(parts)
+    return parts.width * (_residual_streams(parts) * len(stacks) + sum(set(stacks)))
+
+
+def attention_widths(parts: ModelParts) -> dict[nn.Module, int]:
+    """For each layer, the values that its attention puts out for a token: what its last projection takes."""
+
+    def width(attention: nn.Module) -> int:
+        linears: list[Any] = [x for x in attention.children() if getattr(x, "out_features", None) == parts.width]
+        return max((x.in_features for x in linears), default=parts.width)
+
+    return {
+        layer: sum(width(module) for module in layer.modules() if "is_causal" in vars(module))
+        for layer in parts.layers.children()
+    }
+
+
+def mlp_widths(parts: ModelParts) -> dict[nn.Module, int]:
+    """For each layer, the values of its MLPs' outputs that are worth keeping too."""
+    normed = set(parts.find(normed_mlps))
+    return {layer: parts.width * len(normed.intersection(layer.children())) for layer in parts.layers.children()}
 
 
 def count_parameters(module: nn.Module | None) -> int:
@@ -140,15 +163,6 @@ def _key_width(config: Any) -> int:
     size = partial(config_size, config)
     latent = size("kv_lora_rank") and size("kv_lora_rank") + size("qk_rope_head_dim")
     return latent or 2 * size("num_key_value_heads") * size("head_dim")
-
-
-def _attention_width(parts: ModelParts) -> int:
-    """The values that all attention layers put out for a token: what their last projections take."""
-    attentions = [module for module in parts.layers.modules() if "is_causal" in vars(module)]
-    linears: list[list[Any]] = [
-        [x for x in module.children() if getattr(x, "out_features", None) == parts.width] for module in attentions
-    ]
-    return sum(max((x.in_features for x in own), default=parts.width) for own in linears)
 
 
 def _widest_product(parts: ModelParts) -> int:

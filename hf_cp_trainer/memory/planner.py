@@ -1,18 +1,16 @@
-"""Spending free memory on time, anew in each call of the decoder.
+"""Using free GPU memory to recompute less, planned anew for each call of the decoder.
 
 In this order: outputs of attention and of some MLPs are kept, the last layers skip recomputation, and weights stay
-gathered until backward. `estimate` decides on the outputs. The others wait for a measured step of about that length.
+gathered until backward. Nothing is spent on an estimate. The first batch of each kind keeps nothing and is measured,
+and what was measured then bounds the needs of later batches.
 """
 
 import gc
-import math
-import traceback
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,62 +19,45 @@ from torch.distributed.fsdp import FSDPModule
 from hf_cp_trainer.compat.fsdp import local_part
 from hf_cp_trainer.compat.torch import is_checkpointed
 from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.errors import announce
-from hf_cp_trainer.memory.estimate import CLAIMABLE, SPENDABLE, UNLIMITED, USABLE, Footprint, layer_sizes
-from hf_cp_trainer.model.parts import ModelParts
-from hf_cp_trainer.tensors import free_bytes
+from hf_cp_trainer.memory.allocator import Allocator
+from hf_cp_trainer.memory.estimate import (
+    NCCL_BYTES,
+    SPENDABLE,
+    UNLIMITED,
+    attention_widths,
+    checkpoint_width,
+    layer_sizes,
+    mlp_widths,
+)
+from hf_cp_trainer.memory.measurement import Measurement, Profile, Workload
+from hf_cp_trainer.model.parts import ModelParts, decoder_modules
 
 MOST_WHOLE_GRADIENTS = 2**29  # elements that may wait, unsharded, for the end of an accumulation
+SPENDABLE_IN_FIXED_SEGMENTS = 0.7  # in place of `SPENDABLE`: batches of changing lengths fragment them
+MEASURED_AGAIN_FROM = 1.1  # times the size of the batch that was measured
 Meet = Callable[[Sequence[int]], Sequence[int]]  # gives the least of the ranks' offers
 
 
 @dataclass(frozen=True)
-class Learning:
+class TrainableStats:
     """The weights that a step trains."""
 
     elements: int = 0
     gradient_bytes: int = 0  # that this rank's device holds from earlier micro-batches
-    reserved_bytes: int = 0  # that gradients and Adam's two moments will add
 
     @classmethod
-    def of(cls, weights: Sequence[Tensor], has_moments: bool) -> "Learning":
+    def of(cls, weights: Sequence[Tensor]) -> "TrainableStats":
         grads = [local_part(grad) for x in weights if (grad := x.grad) is not None]
-        held = sum(grad.nbytes for grad in grads if not grad.is_cpu)
-        own = sum(local_part(x).nbytes for x in weights)
-        return cls(sum(x.numel() for x in weights), held, own * (1 if has_moments else 3) - held)
+        return cls(sum(x.numel() for x in weights), sum(grad.nbytes for grad in grads if not grad.is_cpu))
 
 
-@dataclass
-class Measurement:
-    """What one step took, in bytes, with every layer recomputed."""
+class Offer(NamedTuple):
+    """What one rank has room for."""
 
-    tokens: int
-    device: torch.device
-    start: int  # allocated as the decoder began, without gradients of earlier micro-batches
-    rise: int | None = None  # from there to the step's peak
-    claimed: int = 0  # from there to the most that the allocator reserved
-    layers: Counter[nn.Module] = field(default_factory=Counter)  # what each would add if it were not recomputed
-
-    def watching(self, layer: nn.Module, function: Callable[..., Any], offloaded: int) -> Callable[..., Any]:
-        """Return `function` for a checkpoint. What its second run allocates is what the first did not keep."""
-        runs = 0
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            nonlocal runs
-            runs, before = runs + 1, torch.cuda.memory_allocated(self.device)
-            try:
-                return function(*args, **kwargs)
-            except Exception as stop:  # a recomputation ends early by raising, and those frames still name temporaries
-                if runs == 2:
-                    traceback.clear_frames(stop.__traceback__)
-                raise
-            finally:
-                if runs == 2:
-                    self.layers[layer] += torch.cuda.memory_allocated(self.device) - before + offloaded
-                elif runs > 2:  # a second backward needs the recomputation: Liger's kernels overwrite what they saved
-                    self.layers[layer] = UNLIMITED
-
-        return run
+    kept_bytes: int = 0  # for outputs that outlive checkpointing
+    upgrades: int = 0  # first the layers that skip recomputation, then those that also stay gathered
 
 
 @dataclass(frozen=True)
@@ -84,7 +65,7 @@ class MemoryPlan:
     """The choices for one call of the decoder. All ranks make the same."""
 
     kept_bytes: int = 0  # for outputs that outlive checkpointing
-    keeps_mlps: bool = False  # those bytes also cover `Footprint.mlps`
+    keeps_mlps: bool = False  # those bytes also cover the outputs of `normed_mlps`
     not_recomputed: Sequence[nn.Module] = ()
     gathered: Sequence[nn.Module] = ()  # until backward
     offloaded: Sequence[nn.Module] = ()  # beyond those that the user offloads
@@ -94,103 +75,161 @@ class MemoryPlan:
 class MemoryPlanner:
     """Makes a job's plans, and remembers its measurements."""
 
-    def __init__(self, config: ContextParallelConfig, cp: int, device: torch.device, dtype: torch.dtype | None) -> None:
-        self.config, self.cp, self.device, self.dtype = config, cp, device, dtype
+    def __init__(self, config: ContextParallelConfig, mesh: Mesh, dtype: torch.dtype | None) -> None:
+        self.config = config
+        self.dtype = dtype
         self.is_lean = config.keep_attention is False
-        self._measured: dict[Hashable, Measurement] = {}
-        self._calls, self._most_calls = 0, 0  # with gradients, in this step and in any
-        self._learning, self._has_logged = Learning(), False
+        self.allocator = Allocator(mesh.device) if mesh.device.type == "cuda" else None
+        self._nccl_bytes = NCCL_BYTES if mesh.world.size > 1 else 0
+        self._profiles: dict[Hashable, Profile] = {}
+        self._measurement: Measurement | None = None  # that waits for its backward
+        self._spendable = SPENDABLE
+        self._cache_bytes: int | None = None  # that the allocator holds beyond the tensors, as in other streams' caches
+        self._trainable = TrainableStats()
+        self._calls = 0  # with gradients, in this step
+        self._most_calls = 0  # in any step
+        self._first_offer = Offer()  # of this step
+        self._has_logged = False
 
     @contextmanager
-    def step(self, learning: Learning) -> Iterator[None]:
-        self._learning, self._calls = learning, 0
+    def step(self, trainable: TrainableStats) -> Iterator[None]:
+        self._trainable = trainable
+        self._calls = 0
+        self._first_offer = Offer()
         yield
         self._most_calls = max(self._calls, self._most_calls)
-        for measurement in self._measured.values():
-            if measurement.rise is None and measurement.layers:
-                measurement.rise = torch.cuda.max_memory_allocated(self.device) - measurement.start
-                measurement.claimed = torch.cuda.max_memory_reserved(self.device) - measurement.start
-                gc.collect()  # what compiling left behind, which would otherwise stall one of the next steps
+        if self.allocator is not None:
+            self._finish_measurement(self.allocator)
+            self._keep_room_for_nccl(self.allocator)
 
     @property
     def holds_whole_gradients(self) -> bool:
         """Whether an accumulation may save itself the reduction after each micro-batch."""
-        return not self.is_lean and self._learning.elements <= MOST_WHOLE_GRADIENTS
+        return not self.is_lean and self._trainable.elements <= MOST_WHOLE_GRADIENTS
 
-    def plan(self, parts: ModelParts, tokens: int, meet: Meet) -> MemoryPlan:
-        """For `tokens` on this rank."""
-        layers = list(parts.layers.children())
-        dtype = self.dtype or next(parts.layers.parameters()).dtype
-        need = Footprint.of(parts, tokens, self.cp, self.config, size=dtype.itemsize)
-        attention = max(0, self._for_attention(need) - self._learning.reserved_bytes)
-        is_recomputing = torch.is_grad_enabled() and any(map(is_checkpointed, layers))
+    def plan(self, parts: ModelParts, workload: Workload, meet: Meet) -> MemoryPlan:
+        """Plan one call of the decoder. Every rank must call it, and all follow the one that has the least room."""
+        is_recomputing = torch.is_grad_enabled() and any(map(is_checkpointed, parts.find(decoder_modules)))
         self._calls += torch.is_grad_enabled()
-        measurement, extras, with_mlps = None, 0, need.attention + need.mlps
-        if is_recomputing and self.device.type == "cuda" and not self.is_lean and attention >= need.attention:
-            measurement, extras = self._from_measurement(parts, tokens, layers, attention >= with_mlps)
-        attention, extras = meet([attention, extras])
+        measurement = None
+        if self.is_lean or not is_recomputing:
+            offer = Offer()
+        elif self.allocator is None:
+            offer = Offer(UNLIMITED)
+        elif self._calls == 1:
+            profile = self._profile(parts, workload)
+            measurement = self._begin_measurement(self.allocator, profile, workload)
+            offer = self._first_offer = self._offer(self.allocator, parts, profile, workload)
+        else:
+            offer = Offer(self._first_offer.kept_bytes if self._calls <= self._most_calls else 0)
+        agreed = Offer(*meet(offer))
+
+        layers = list(parts.layers.children())
         last_first = layers[::-1]
-        return self._logged(
-            MemoryPlan(
-                attention,
-                keeps_mlps=self.config.keep_attention is None and attention >= with_mlps,
-                not_recomputed=last_first[:extras],
-                gathered=last_first[: max(0, extras - len(layers))],
-                offloaded=layers[: self._to_offload(need.checkpoints // len(layers))] if is_recomputing else (),
-                measurement=measurement,
-            ),
-            len(layers),
-            attention >= need.attention,
+        token_bytes = self._itemsize(parts) * workload.tokens
+        outputs = self._output_bytes(parts, workload)
+        kept_bytes = agreed.kept_bytes
+        if self.config.keep_attention:
+            kept_bytes = UNLIMITED
+        elif agreed.upgrades:  # every rank has counted the outputs of the other layers
+            kept_bytes = sum(outputs[layer] for layer in last_first[agreed.upgrades :])
+        keeps_all = agreed.upgrades > 0 or kept_bytes >= sum(outputs.values())
+        offloaded = self._layers_to_offload(token_bytes * parts.find(checkpoint_width) // len(layers))
+        plan = MemoryPlan(
+            kept_bytes,
+            keeps_mlps=keeps_all and self.config.keep_attention is None,
+            not_recomputed=last_first[: agreed.upgrades],
+            gathered=last_first[: max(0, agreed.upgrades - len(layers))],
+            offloaded=layers[:offloaded] if is_recomputing else (),
+            measurement=measurement,
         )
+        if self.allocator is not None and agreed.kept_bytes:
+            self._log(plan, len(layers), keeps_all)
+        return plan
 
-    def _for_attention(self, need: Footprint) -> int:
-        if self.config.keep_attention is not None or self.device.type != "cuda":
-            return 0 if self.is_lean else UNLIMITED
-        needed = need.checkpoints + need.choices + need.layer + need.head + need.loss
-        return int(USABLE * free_bytes(self.device)) - needed
+    def _profile(self, parts: ModelParts, workload: Workload) -> Profile:
+        key = id(parts.model), self._trainable.elements, workload.kind
+        if key not in self._profiles:
+            self._profiles[key] = Profile(parts)
+        return self._profiles[key]
 
-    def _from_measurement(
-        self, parts: ModelParts, tokens: int, layers: list[nn.Module], keeps_mlps: bool
-    ) -> tuple[Measurement | None, int]:
-        """Begin a measurement, or count what fits: first layers that are not recomputed, then gathered ones."""
-        if max(self._calls, self._most_calls) > 1:  # the first call cannot know how long the second's rows are
-            return None, 0
-        key = (
-            id(parts.model),
-            self._learning.elements,
-            math.ceil(2 * math.log2(tokens)),
-            tokens > self.config.mlp_chunk_tokens,
-            keeps_mlps,
-        )
-        if (known := self._measured.get(key)) is None or known.rise is None:
-            self._measured = {key: x for key, x in self._measured.items() if x.rise is not None}
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(self.device)
-            start = torch.cuda.memory_allocated(self.device) - self._learning.gradient_bytes
-            return self._measured.setdefault(key, Measurement(tokens, self.device, start)), 0
-        scale, size = max(1, tokens / known.tokens), (self.dtype or torch.float32).itemsize
-        costs = [scale * known.layers[layer] for layer in layers[::-1]]
-        costs += [size * parts.find(layer_sizes)[layer] for layer in layers[::-1] if isinstance(layer, FSDPModule)]
-        # Beyond what it can claim, the allocator would have to empty its cache in every step, which stalls the device.
-        free = free_bytes(self.device)
-        spare = min(SPENDABLE * free - scale * known.rise, CLAIMABLE * free - scale * known.claimed)
-        return None, affordable(costs, spare)
+    def _offer(self, allocator: Allocator, parts: ModelParts, profile: Profile, workload: Workload) -> Offer:
+        if profile.lean_rise is None:
+            return Offer()
+        itemsize = self._itemsize(parts)
+        last_first = list(parts.layers.children())[::-1]
+        weights = {layer: itemsize * count for layer, count in parts.find(layer_sizes).items()}
+        saved = dict.fromkeys(last_first, 0.0)
+        for layer in filter(is_checkpointed, last_first):
+            if sample := profile.saved_by(layer):
+                # Autocast, some adapters and quantized layers save a copy of the weights, whatever the batch.
+                saved[layer] = sample.bound(workload, constant=weights[layer])
 
-    def _to_offload(self, each: int) -> int:
+        free = allocator.free()
+        # Attention's buffers depend on its path, on padding and on the documents. One layer's worth is left for that.
+        for_tensors = self._spendable * free - min(max(saved.values()), free / 8)
+        # Beyond this, the allocator would have to empty its cache in every step, which stalls the device.
+        for_cache = free - (self._cache_bytes or 0)
+        spare = int(min(for_tensors, for_cache) - self._nccl_bytes - profile.lean_rise.bound(workload))
+        if self._most_calls > 1:  # the first call cannot know how long the others' sequences are
+            return Offer(max(0, spare) // self._most_calls)
+
+        outputs = self._output_bytes(parts, workload)
+        costs = [max(0, saved[layer] - outputs[layer]) for layer in last_first]
+        costs += [weights[layer] for layer in last_first if isinstance(layer, FSDPModule)]
+        return Offer(max(0, spare), affordable(costs, spare - sum(outputs.values())))
+
+    def _output_bytes(self, parts: ModelParts, workload: Workload) -> dict[nn.Module, int]:
+        """Return, for each layer, the outputs that may outlive its checkpoint."""
+        token_bytes = self._itemsize(parts) * workload.tokens
+        mlps = parts.find(mlp_widths)
+        return {layer: token_bytes * (width + mlps[layer]) for layer, width in parts.find(attention_widths).items()}
+
+    def _itemsize(self, parts: ModelParts) -> int:
+        return (self.dtype or next(parts.layers.parameters()).dtype).itemsize
+
+    def _layers_to_offload(self, input_bytes: int) -> int:
         """In the lean mode, the layers' inputs make room for the gradients of earlier micro-batches."""
-        return self._learning.gradient_bytes // max(1, each) if self.is_lean and self.device.type == "cuda" else 0
+        if not self.is_lean or self.allocator is None:
+            return 0
+        return self._trainable.gradient_bytes // max(1, input_bytes)
 
-    def _logged(self, plan: MemoryPlan, layers: int, keeps_all: bool) -> MemoryPlan:
-        if not self._has_logged and (plan.not_recomputed or not (keeps_all or self.is_lean)):
+    def _begin_measurement(self, allocator: Allocator, profile: Profile, workload: Workload) -> Measurement | None:
+        """Measure the first batch of a kind, and any that is well beyond the one measured, where the bound is loose."""
+        self._measurement = None
+        if profile.lean_rise and workload.relative_to(profile.lean_rise.workload) < MEASURED_AGAIN_FROM:
+            return None
+        if self._cache_bytes is None:
+            self._spendable = SPENDABLE if allocator.use_expandable_segments() else SPENDABLE_IN_FIXED_SEGMENTS
+            allocator.empty_cache()
+        self._measurement = Measurement(allocator, profile, workload, self._trainable.gradient_bytes)
+        return self._measurement
+
+    def _finish_measurement(self, allocator: Allocator) -> None:
+        if self._measurement is None or not self._measurement.has_seen_backward:
+            return
+        self._measurement.record()
+        self._measurement = None
+        if self._cache_bytes is None:
+            self._cache_bytes = allocator.peak_reserved() - allocator.peak_allocated()
+            gc.collect()  # what compiling left behind, which would otherwise stall one of the next steps
+
+    def _keep_room_for_nccl(self, allocator: Allocator) -> None:
+        """NCCL cannot take memory from torch's cache. If a plan made that grow too far, empty it and spend less."""
+        if self._first_offer.kept_bytes and allocator.free_outside_cache() < self._nccl_bytes // 2:
+            allocator.empty_cache()
+            self._cache_bytes = (self._cache_bytes or 0) + self._nccl_bytes
+
+    def _log(self, plan: MemoryPlan, layers: int, keeps_all: bool) -> None:
+        if not self._has_logged:
             self._has_logged = True
             announce(
                 f"Memory: attention's output is kept for {'all' if keeps_all else 'some'} of the {layers} layers, "
                 f"{len(plan.not_recomputed)} skip recomputation, and {len(plan.gathered)} keep their weights gathered. "
-                "This follows each step's length and the free memory. `keep_attention=False` uses the least."
+                "This follows each batch and the free memory. `keep_attention=False` uses the least."
             )
-        return plan
 
 
 def affordable(costs: Iterable[float], spare: float) -> int:
     """How many of the first costs fit."""
-    return sum(total <= spare for total in accumulate(max(0, cost) for cost in costs))
+    return sum(total <= spare for total in accumulate(costs))

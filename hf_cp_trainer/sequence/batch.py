@@ -81,6 +81,11 @@ def _is_flat(labels: Any, documents: Documents) -> bool:
     return isinstance(labels, Tensor) and labels.ndim != 2 and labels.numel() == documents.real.numel()
 
 
+def has_media(inputs: Mapping[str, Any]) -> bool:
+    """Whether the batch holds pixels, sound or features beside its tokens."""
+    return any(isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1 for x in inputs.values())
+
+
 def has_tokens(inputs: Mapping[str, Any]) -> bool:
     return inputs.get("input_ids") is not None or inputs.get("inputs_embeds") is not None
 

@@ -1,7 +1,7 @@
 """Kinds of batch, of checkpointing and of engine that several test files share."""
 
 import torch
-from harness import check, pack, with_lora, world_size
+from harness import check, pack, text, with_lora, world_size
 from long_context import LONG_CONTEXT
 from torch.distributed.device_mesh import init_device_mesh
 from zoo import FAMILIES
@@ -61,3 +61,21 @@ def shard_weights(engine, model, head_is_called=True):
     with sharded.sharding_weights(head_is_called):
         for module in (*sharded.parts.layers, model):
             torch.distributed.fsdp.fully_shard(module)
+
+
+def random_batch(draw, longest):
+    """One document, a few, many short ones, or padded sequences. Lengths differ up to tenfold."""
+    length, seed = int(longest * 0.1 ** draw.random() ** 2), draw.randrange(1000)
+    shape = draw.choice(["dense", "packed", "short", "padded"])
+    if shape == "dense":
+        return text(length, seed)
+    if shape == "padded":
+        rows = draw.randint(2, 4)
+        batch = text(length // rows, seed, rows)
+        lengths = torch.tensor([length // rows, *(draw.randint(2, length // rows) for _ in range(rows - 1))])
+        mask = torch.arange(length // rows) < lengths[:, None]
+        return batch | {"attention_mask": mask.long(), "labels": batch["labels"].masked_fill(~mask, -100)}
+    sizes = []
+    while sum(sizes) < length:
+        sizes.append(min(length - sum(sizes), draw.randint(2, length // (2 if shape == "packed" else 6) + 2)))
+    return pack(sizes)[0]

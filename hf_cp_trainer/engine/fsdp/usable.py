@@ -22,11 +22,11 @@ from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import is_sharded
-from hf_cp_trainer.memory.estimate import USABLE
 from hf_cp_trainer.model.introspection import is_peft_tuner, named
 from hf_cp_trainer.tensors import free_bytes
 
 _CHANGES = "_cp_fsdp_changes"
+MOST_WHOLE = 0.85  # the share of free memory that a model may take once it is unsharded
 _KEPT_GATHERED: ContextVar[frozenset[nn.Module]] = ContextVar("kept gathered", default=frozenset())
 
 
@@ -55,7 +55,7 @@ def unshard_weights(model: nn.Module, reason: str) -> None:
     expect_all_for_weights(world, reason)
     vars(model).pop(_CHANGES).undo.close()
     size = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
-    fits = world.all_true(size <= USABLE * free_bytes(world.device))
+    fits = world.all_true(size <= MOST_WHOLE * free_bytes(world.device))
     remove_fsdp(model, world.device, world.device if fits else torch.device("cpu"))
 
 

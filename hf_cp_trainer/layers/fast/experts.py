@@ -16,7 +16,7 @@ from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.transformers import apply_gate, grouped_experts_wrapped, grouped_linear, is_expert_parallel
 from hf_cp_trainer.layers.context import ShardContext, context_for_fast_forms
-from hf_cp_trainer.layers.fast.fusion import compiled, fused
+from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths, fused
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
 
@@ -69,11 +69,12 @@ def _run(context: ShardContext, module: Any, x: Tensor, chosen: Tensor, weights:
     experts, order = chosen.flatten().sort(stable=True)  # a row for each choice, by expert
     ends = torch.searchsorted(experts, torch.arange(module.num_experts, device=x.device), right=True, out_int32=True)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device)).view_as(chosen)
-    tokens, add = order // chosen.shape[1], compiled(_sum_rows) if context.fuses else _sum_rows
+    tokens = order // chosen.shape[1]
+    add = compiled_for_all_lengths(_sum_rows, (0, 0)) if context.fuses else _sum_rows
 
     rows = _Gather.apply(x, _take_rows, tokens, add, places)
     rows = grouped_linear(rows, up, ends, is_transposed=module.is_transposed)
-    rows = fused(context, _activate, rows, weights.flatten().gather(0, order), up_bias, experts, module)
+    rows = fused(context, _activate, (0, 0, 0), rows, weights.flatten().gather(0, order), experts, up_bias, module)
     rows = grouped_linear(rows, down, ends, is_transposed=module.is_transposed)
     out = _Gather.apply(rows, add, places, _take_rows, tokens)
     if down_bias is not None:
@@ -82,7 +83,7 @@ def _run(context: ShardContext, module: Any, x: Tensor, chosen: Tensor, weights:
     return out.to(x.dtype)
 
 
-def _activate(rows: Tensor, weights: Tensor, bias: Tensor | None, experts: Tensor, module: Any) -> Tensor:
+def _activate(rows: Tensor, weights: Tensor, experts: Tensor, bias: Tensor | None, module: Any) -> Tensor:
     biased = rows if bias is None else rows + bias[experts]
     activated = apply_gate(module, biased) if module.has_gate else module.act_fn(biased)
     return (activated * weights[:, None]).to(rows.dtype)

@@ -1,23 +1,37 @@
-"""Fusing a few small operations into one kernel, with `torch.compile`."""
+"""Fusing a few small operations into one kernel, with `torch.compile`.
 
-from collections.abc import Callable
-from functools import cache
+A function is compiled once for all lengths. Its caller names the token axis of each argument that holds tokens, as
+`vmap`'s `in_dims` would. That axis and the first, which counts the sequences, are symbolic. All else is a constant.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from hf_cp_trainer.compat.torch import fusion_compile_settings, parameters_replaced, tree_flatten, tree_leaves
+from hf_cp_trainer.compat.torch import (
+    fusion_compile_settings,
+    mark_dynamic,
+    parameters_replaced,
+    tree_flatten,
+    tree_leaves,
+)
 from hf_cp_trainer.layers.context import ShardContext
 
-
-def fused(context: ShardContext, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`run_fused` if the context fuses, and else a plain call."""
-    return run_fused(function, *args, **kwargs) if context.fuses else function(*args, **kwargs)
+# An entry for each of a call's first tensors. `None` stands for one that has an axis of sequences, but none of tokens.
+TokenAxes = Sequence[int | None]
 
 
-def run_fused(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def fused(context: ShardContext, function: Callable[..., Any], token_axes: TokenAxes, *args: Any) -> Any:
+    """Call `run_fused` if the context fuses, and otherwise the function itself."""
+    return run_fused(function, token_axes, *args) if context.fuses else function(*args)
+
+
+def run_fused(function: Callable[..., Any], token_axes: TokenAxes, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that draws no random numbers. It is compiled, and saves only its inputs.
 
     A module that is its first argument gets the gradients of its own parameters.
@@ -33,15 +47,51 @@ def run_fused(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         given = dict(zip(places, values, strict=True))
         args, kwargs, own = structure.unflatten([given.get(i, x) for i, x in enumerate(constants)])
         with parameters_replaced(args[0], own):
-            return compiled(function)(*args, **kwargs)
+            return _call_compiled(function, token_axes, *args, **kwargs)
 
     return _Recomputed.apply(run, *tensors.values())
 
 
+def compiled_for_all_lengths(function: Callable[..., Any], token_axes: TokenAxes) -> Callable[..., Any]:
+    """Return the compiled function, which saves for backward whatever the compiler chooses."""
+    return partial(_call_compiled, function, token_axes)
+
+
 @cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """It runs uncompiled, with torch's warning, where that fails."""
-    return fusion_compile_settings()(torch.compile(function))
+def compiled(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
+    """`torch.compile`. Where that fails, the function runs uncompiled, with torch's warning."""
+    return fusion_compile_settings()(torch.compile(function, dynamic=dynamic))
+
+
+def _call_compiled(function: Callable[..., Any], token_axes: TokenAxes, /, *args: Any, **kwargs: Any) -> Any:
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    inner_axes: list[tuple[int, int]] = []
+    for number, (x, token_axis) in enumerate(zip(tensors, token_axes, strict=False)):
+        mark_dynamic(x, 0)
+        if token_axis is None:
+            continue
+        if x.shape[token_axis] <= 1:  # the compiler would make a kernel for this size alone
+            return function(*args, **kwargs)
+        mark_dynamic(x, token_axis)
+        inner_axes += [(number, axis) for axis in _inner_axes(x, token_axis)]
+    return compiled(_with_constant_strides, dynamic=False)(function, tuple(inner_axes), *args, **kwargs)
+
+
+def _inner_axes(x: Tensor, token_axis: int) -> list[int]:
+    """Return the axes whose strides do not depend on the length: the token axis, and those within it in memory."""
+    sizes = x.shape
+    strides = x.stride()
+    return [axis for axis in range(x.ndim) if sizes[axis] > 1 and strides[axis] <= strides[token_axis]]
+
+
+def _with_constant_strides(
+    function: Callable[..., Any], inner_axes: Sequence[tuple[int, int]], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call `function` under the compiler, which would take a slice's strides for unknown, and so read it unaligned."""
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    for number, axis in inner_axes:
+        guard_scalar(tensors[number].stride(axis))
+    return function(*args, **kwargs)
 
 
 class _Recomputed(torch.autograd.Function):

@@ -19,7 +19,7 @@ from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import has_hooks
 from hf_cp_trainer.layers.context import Budget, context_for_fast_forms, kept_through_checkpoint
-from hf_cp_trainer.layers.fast.fusion import compiled, run_fused
+from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths, run_fused
 from hf_cp_trainer.layers.fast.linear import are_plain_operands, is_plain_linear
 from hf_cp_trainer.layers.mlp import SavedEarly, mlps
 from hf_cp_trainer.model.introspection import is_custom
@@ -90,13 +90,16 @@ def _forward(module: Any, stock: Callable[..., Tensor], is_normed: bool, /, *arg
     if context is None or not context.fuses or kwargs or has_hooks(module.act_fn):
         return stock(*args, **kwargs)
     context.kernels["MLPs"].add("fused")
-    gate, up, down = module.gate_proj(*args), module.up_proj(*args), module.down_proj
+    (x,) = args
+    gate = module.gate_proj(x).flatten(0, -2)
+    up = module.up_proj(x).flatten(0, -2)
+    down = module.down_proj
     saves_its_input = is_plain_linear(down) and down.weight.requires_grad and down.bias is None
     if not (saves_its_input and are_plain_operands(gate, up, down.weight)):
-        return down(run_fused(_activate, gate, up, module.act_fn))
+        return down(run_fused(_activate, (0, 0), gate, up, module.act_fn).unflatten(0, x.shape[:-1]))
     gate = SavedEarly.apply(gate, up, down.weight)
     budget = context.budget if is_normed and context.budget.covers_mlps else Budget()
-    return _Down.apply(module.act_fn, budget, gate.grad_fn, gate, up, down.weight)
+    return _Down.apply(module.act_fn, budget, gate.grad_fn, gate, up, down.weight).unflatten(0, x.shape[:-1])
 
 
 def _activate(gate: Tensor, up: Tensor, act: nn.Module) -> Tensor:
@@ -107,7 +110,8 @@ class _Down(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, act: nn.Module, budget: Budget, saver: Any, *tensors: Tensor) -> Tensor:
         gate, up, weight = (x.detach() for x in tensors)
-        ctx.activate, ctx.saver = partial(compiled(_activate), act=act), saver
+        ctx.activate = partial(compiled_for_all_lengths(_activate, (0, 0)), act=act)
+        ctx.saver = saver
         return kept_through_checkpoint(lambda: (F.linear(ctx.activate(gate, up), weight), None), budget.spend)[0]
 
     @staticmethod
@@ -118,6 +122,6 @@ class _Down(torch.autograd.Function):
         with torch.enable_grad():
             product = ctx.activate(*inputs)
         edges: list[Any] = [get_gradient_edge(product)]
-        dweight = grads[0].flatten(0, -2).T @ product.flatten(0, -2)
+        dweight = grads[0].T @ product
         del product  # before its gradient is made
         return None, None, None, *torch.autograd.grad(edges, inputs, [grads[0] @ weight]), dweight

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import in_selective_checkpoint
-from hf_cp_trainer.layers.fast.linear import are_plain_operands, is_plain_linear
+from hf_cp_trainer.layers.fast.linear import are_plain_operands, are_plain_tensors, is_plain_linear
 from hf_cp_trainer.layers.mlp import SavedEarly
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
@@ -40,12 +40,14 @@ def _forward(module: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, *
     base, down, up, scale = module.base_layer, module.lora_A[name], module.lora_B[name], module.scaling[name]
     dropped, rows = module.lora_dropout[name](x), x.flatten(0, -2)
     is_usual = is_plain_linear(down) and down.bias is None and down.weight.requires_grad and not trainable(base)
+    up_weight = up.weight.to(x.dtype)  # as autocast would: PEFT keeps adapters in fp32
     if dropped is x and is_usual:
-        low = F.linear(rows.detach(), down.weight.detach()) * scale
-        rows = SavedEarly.apply(rows, low, down.weight, up.weight, base.weight)
-        out = _Adapted.apply(rows.grad_fn, scale, base.bias, rows, low, down.weight, up.weight, base.weight)
+        down_weight = down.weight.to(x.dtype)
+        low = F.linear(rows.detach(), down_weight.detach()) * scale
+        rows = SavedEarly.apply(rows, low, down_weight, up_weight, base.weight)
+        out = _Adapted.apply(rows.grad_fn, scale, base.bias, rows, low, down_weight, up_weight, base.weight)
     else:
-        out = _sum_of_products(rows, (down(dropped) * scale).flatten(0, -2), up.weight, base.weight, base.bias)
+        out = _sum_of_products(rows, (down(dropped) * scale).flatten(0, -2), up_weight, base.weight, base.bias)
     return out.unflatten(0, x.shape[:-1])
 
 
@@ -83,4 +85,9 @@ def _only_plain_adapter(module: Any, x: Tensor) -> str | None:
     passed_by = module.base_layer, module.lora_B[name]
     if not all(map(is_plain_linear, passed_by)) or passed_by[1].bias is not None:
         return None
-    return name if are_plain_operands(x, *(part.weight for part in (*passed_by, module.lora_A[name]))) else None
+    adapter = module.lora_A[name].weight, module.lora_B[name].weight
+    if torch.is_autocast_enabled(x.device.type):
+        is_plain = are_plain_operands(x, module.base_layer.weight) and are_plain_tensors(*adapter)
+    else:
+        is_plain = are_plain_operands(x, module.base_layer.weight, *adapter)
+    return name if is_plain else None

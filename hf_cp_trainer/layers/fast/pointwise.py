@@ -5,12 +5,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import defining_module, patched
+from hf_cp_trainer.compat.torch import tree_map_only
 from hf_cp_trainer.layers.context import context_for_fast_forms
-from hf_cp_trainer.layers.fast.fusion import fused
+from hf_cp_trainer.layers.fast.fusion import run_fused
 from hf_cp_trainer.model.parts import ModelParts, decoder_files
 
 ROTARY_FUNCTION = "apply_rotary_pos_emb"
@@ -50,4 +51,32 @@ def _run(kind: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     if context is None or not context.fuses or not args:
         return function(*args, **kwargs)
     context.kernels[kind].add("fused")
-    return fused(context, function, *args, **kwargs)
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    token_axes = [_token_axis(x) for x in tensors]
+    rows = context.layout.rows
+    if rows == 1 or not all(_can_join_rows(x, rows, context.layout.local) for x in tensors):
+        return run_fused(function, token_axes, *args, **kwargs)
+    # The compiler has other kernels for one sequence than for several. So the sequences are shown to it as one.
+    args, kwargs = tree_map_only(Tensor, _joined_rows, (args, kwargs))
+    return tree_map_only(Tensor, partial(_split_rows, rows), run_fused(function, token_axes, *args, **kwargs))
+
+
+def _token_axis(x: Tensor) -> int:
+    """Return the longest axis before the features. A shard that is fused has more tokens than heads or sequences."""
+    return max(range(x.ndim - 1), key=x.size, default=0)
+
+
+def _can_join_rows(x: Tensor, rows: int, length: int) -> bool:
+    """Whether `x` has `rows` sequences of `length` tokens, which follow each other in memory."""
+    axis = _token_axis(x)
+    return axis > 0 and (len(x), x.shape[axis]) == (rows, length) and x.stride(0) == length * x.stride(axis)
+
+
+def _joined_rows(x: Tensor) -> Tensor:
+    axis = _token_axis(x)
+    return x.movedim(axis, 1).flatten(0, 1)[None].movedim(1, axis)
+
+
+def _split_rows(rows: int, x: Tensor) -> Tensor:
+    axis = _token_axis(x)
+    return x.movedim(axis, 1).squeeze(0).unflatten(0, (rows, -1)).movedim(1, axis)

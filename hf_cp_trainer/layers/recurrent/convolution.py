@@ -39,8 +39,8 @@ def convolve(
         return stock(x)
     context.kernels["convolutions"].add("fused" if context.fuses else "PyTorch")
     chunks, offsets = chunks_of(context, x.transpose(1, 2)), context.once("offsets", lambda: _offsets(context))
-    halo = halo_of(context, chunks, reach)
-    out = fused(context, _convolve, chunks, halo, offsets, weight, bias, function, dilation)
+    halo = halo_of(context, chunks, reach).contiguous()
+    out = fused(context, _convolve, (1, None, 1), chunks, halo, offsets, weight, bias, function, dilation)
     return out.view(layout.rows, layout.local, -1).transpose(1, 2)
 
 

@@ -79,7 +79,8 @@ def run_scan(scan: Scan, context: ShardContext, original: Callable[..., Any], *a
         )
         return out[0] if scan.returns_state else out
 
-    if context.layout.size == 1 and not context.documents.packed:
+    takes_boundaries = _RESTARTS.get((function, context.cp.device.type))
+    if context.layout.size == 1 and not context.documents.packed and not takes_boundaries:
         out = call({})
     else:
         tensors = {name: given[name] for name in known if given.get(name) is not None}
@@ -141,10 +142,10 @@ def _split(
     key = (function, cp.device.type)
     if context.documents.packed and scan.boundaries and key not in _RESTARTS:
         _RESTARTS[key] = _restarts(scan, lines, sizes[0], fused)
-    if not context.documents.packed:
-        out = run({name: x[0].unflatten(0, (layout.rows, -1)) for name, x in lines.items()})
-    elif _RESTARTS.get(key):
+    if _RESTARTS.get(key):  # also for a lone document, or the kernels would tune themselves again without boundaries
         out = fused(lines)
+    elif not context.documents.packed:
+        out = run({name: x[0].unflatten(0, (layout.rows, -1)) for name, x in lines.items()})
     else:
         documents = zip(*(x.split(sizes, 1) for x in lines.values()), strict=True)
         out = torch.cat([run(dict(zip(lines, parts, strict=True))) for parts in documents], 1)

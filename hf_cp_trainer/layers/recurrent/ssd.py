@@ -15,6 +15,7 @@ from hf_cp_trainer.layers.fast.fusion import fused
 CHUNK = 128
 SPAN_HEADS = 2**20  # the tokens times heads of one call; the states between its chunks cost their number squared
 MOST_CHUNKS = 1024
+_CHUNK_AXES = (1, 1, 1, 1, 1, None, None)  # of the arguments of `_scan_span`
 
 
 def ssd_scan(
@@ -39,12 +40,13 @@ def ssd_scan(
     chunked = [_in_chunks(x) for x in (hidden_states, dt, B, C, ids)]
     skip = torch.zeros_like(A) if D is None else D
 
-    state, last = hidden_states.new_zeros(rows, 1, heads, B.shape[3], hidden_states.shape[3]), ids[:, :1].clone()
+    state = hidden_states.new_zeros(rows, 1, heads, B.shape[3], hidden_states.shape[3])
+    last = ids[:, :1].clone(memory_format=torch.contiguous_format)
     size, outputs = min(MOST_CHUNKS, max(1, SPAN_HEADS // (CHUNK * rows * heads))), []
     spans = [chunked] if length <= size * CHUNK else zip(*(x.split(size, 1) for x in chunked), strict=True)
     for *span, documents in spans:
-        out, state = fused(context, _scan_span, *span, documents, A.float(), skip, state, last)
-        last = documents[:, -1, -1:].clone()
+        out, state = fused(context, _scan_span, _CHUNK_AXES, *span, documents, state, last, A.float(), skip)
+        last = documents[:, -1, -1:].clone(memory_format=torch.contiguous_format)
         outputs.append(out.flatten(1, 2))
     out = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
     return out if out.shape[1] == length else out[:, :length]
@@ -56,7 +58,7 @@ def _in_chunks(x: Tensor) -> Tensor:
 
 
 def _scan_span(
-    x: Tensor, dt: Tensor, B: Tensor, C: Tensor, ids: Tensor, A: Tensor, D: Tensor, state: Tensor, last: Tensor
+    x: Tensor, dt: Tensor, B: Tensor, C: Tensor, ids: Tensor, state: Tensor, last: Tensor, A: Tensor, D: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the state after it. `state` is the one before it, of the document `last`.
 

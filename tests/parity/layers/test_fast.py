@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import check, on_ranks, pack, repeat, text, with_lora
+import transformers
+from harness import assert_same_tensors, check, make_trainer, on, on_ranks, pack, repeat, text, train_step, with_lora
 from scenarios import CHECKPOINTING
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from zoo import FAMILIES
@@ -15,6 +16,7 @@ from hf_cp_trainer.engine import decoder
 from hf_cp_trainer.layers.attention import ulysses
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.fast import gated_mlp
+from hf_cp_trainer.layers.fast import lora as fast_lora
 from hf_cp_trainer.media import rotary
 
 KINDS = {
@@ -52,17 +54,53 @@ def test_fused_forms_that_save_only_their_inputs(name, lora):
 @on_ranks(2)
 def test_each_compiles_as_one_graph(name):
     compile = torch.compile
-    torch.compile = lambda function: compile(function, backend="aot_eager")
+    torch.compile = partial(compile, backend="aot_eager")
     check_fused(name, lora=False)
     counters = torch._dynamo.utils.counters
     assert counters["frames"]["ok"] == counters["frames"]["total"] > 0 and not counters["graph_break"], counters
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", *map(repeat, ["qwen3_5", "nemotron_h", "gpt_oss", "gemma3"])])
+@on_ranks(2)
+def test_nothing_compiles_after_the_first_step(name):
+    torch.compile = partial(torch.compile, backend="eager")
+    ShardContext.fuses = True
+    batches = [pack([40, 90, 31])[0], text(300), pack([150, 2, 9, 77])[0], text(133)]
+    if "convolutions" not in KINDS[name]:  # which compile once more for several sequences
+        batches.append(text(101, rows=3))
+    frames, counters = [], torch._dynamo.utils.counters
+    count = on(step_end=lambda *_: frames.append(counters["frames"]["total"]))
+    args = CHECKPOINTING["transformers"] | {"gradient_accumulation_steps": 1, "max_steps": len(batches)}
+    make_trainer(FAMILIES[name].build(), batches, args=args, callbacks=[count]).train()
+    assert frames[0] > 0 and frames == frames[:1] * len(batches), frames
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", repeat("gemma3"), repeat("qwen3_5")])
+@on_ranks(2)
+def test_fused_forms_on_several_sequences(name):
+    torch.compiler.set_stance("force_eager")
+    ShardContext.fuses = True
+    check(name, [text(61, rows=3)])
+
+
+@on_ranks(1)
+def test_lora_in_fp32_under_autocast_takes_one_pass():
+    def build():
+        return with_lora(FAMILIES["llama"].build().bfloat16())
+
+    products, stock = [], fast_lora._sum_of_products
+    fast_lora._sum_of_products = lambda *args: products.append(1) or stock(*args)
+    got = train_step(build(), [text(61)], args={"bf16": True})
+    want = train_step(build(), [text(61)], args={"bf16": True}, kind=transformers.Trainer)
+    assert products and {x.dtype for x in got[1].values()} == {torch.float32}
+    assert_same_tensors(got[1], want[1], 3e-2)  # both round to bf16, in another order
 
 
 def last_products():
     """Turn the fused forms on. Return a list that gets the tokens of each product that a gated MLP takes itself."""
     torch.compiler.set_stance("force_eager")
     ShardContext.fuses, linear, products = True, gated_mlp.F.linear, []
-    gated_mlp.F = SimpleNamespace(linear=lambda x, weight: products.append(x.shape[1]) or linear(x, weight))
+    gated_mlp.F = SimpleNamespace(linear=lambda x, weight: products.append(len(x)) or linear(x, weight))
     return products
 
 

@@ -59,7 +59,9 @@ def draw(length, dims, rng):
 
 
 @pytest.mark.parametrize("long_kernels", [False, True] if ON_GPU else [False])
-@pytest.mark.parametrize("dims", [(64, 64), (24, 12), *([(128, 128), (256, 256)] if ON_GPU else [])])
+@pytest.mark.parametrize(
+    "dims", [(64, 64), (24, 12), *([(72, 72), (80, 80), (128, 128), (256, 256)] if ON_GPU else [])]
+)
 @pytest.mark.parametrize(
     ("kind", "softcap"),
     [("causal", None), ("packed", None), ("window", None), ("blocks", None), ("rectangles", None), ("window", 2.0)],

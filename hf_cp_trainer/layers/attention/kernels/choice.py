@@ -18,7 +18,7 @@ from hf_cp_trainer.layers.attention.kernels.cpu import Cpu
 from hf_cp_trainer.layers.attention.kernels.cudnn import Cudnn
 from hf_cp_trainer.layers.attention.kernels.cudnn_varlen import CudnnVarlen
 from hf_cp_trainer.layers.attention.kernels.flash import Flash
-from hf_cp_trainer.layers.attention.kernels.flash4 import FLASH4_DIMS, Flash4
+from hf_cp_trainer.layers.attention.kernels.flash4 import FLASH4_DIMS, FLASH4_MOST_DOCUMENTS, Flash4
 from hf_cp_trainer.layers.attention.kernels.flex import Flex
 from hf_cp_trainer.layers.attention.kernels.plain import Ranges
 from hf_cp_trainer.tensors import upload
@@ -120,7 +120,7 @@ def _choose(low: Tensor, high: Tensor, problem: Problem) -> Iterator[Launch]:
             if low.equal(first):
                 return _squares(edges, problem)
             if low.equal(first.maximum(high - window)) and not on_cpu:
-                return iter([_flash(edges, problem, window)])
+                return _flash(edges, problem, window)
         changes = (low.diff() != 0) | (high.diff() != 0)
         if (low[1:] >= high[:-1])[changes].all():  # runs of queries, each with keys of its own
             return _rectangles([0, *(index[1:][changes]).tolist(), count], low, high, problem)
@@ -138,7 +138,7 @@ def _squares(edges: list[int], problem: Problem) -> Iterator[Launch]:
         return Cudnn if problem.heads * (span[1] - span[0]) ** 2 >= CUDNN_SQUARE and problem.has_cudnn else None
 
     if problem.has_flash4:
-        yield _flash(edges, problem)
+        yield from _flash(edges, problem)
         return
     if len(edges) > 2 and problem.has_cudnn and problem.dims[0] == problem.dims[1] and fused_attention():
         span, longest = slice(0, edges[-1]), max(stop - start for start, stop in pairwise(edges))
@@ -148,15 +148,20 @@ def _squares(edges: list[int], problem: Problem) -> Iterator[Launch]:
     for kernel, run in groupby(pairwise(edges), own_kernel):
         spans = list(run)
         if kernel is None:
-            yield _flash([spans[0][0], *(stop for _, stop in spans)], problem)
+            yield from _flash([spans[0][0], *(stop for _, stop in spans)], problem)
         else:
             yield from (Launch(slice(*span), slice(*span), kernel(problem.scores, True)) for span in spans)
 
 
-def _flash(edges: list[int], problem: Problem, window: int | None = None) -> Launch:
-    span, local = slice(edges[0], edges[-1]), torch.tensor(edges, dtype=torch.int32) - edges[0]
+def _flash(edges: list[int], problem: Problem, window: int | None = None) -> Iterator[Launch]:
     kernel = Flash4 if problem.has_flash4 else Flash
-    return Launch(span, span, kernel(problem.scores, upload(local, problem.device), int(local.diff().max()), window))
+    most_documents = FLASH4_MOST_DOCUMENTS if problem.has_flash4 else len(edges)
+    for first in range(0, len(edges) - 1, most_documents):
+        own = edges[first : first + most_documents + 1]
+        span = slice(own[0], own[-1])
+        cu_seqlens = torch.tensor(own, dtype=torch.int32) - own[0]
+        longest = int(cu_seqlens.diff().max())
+        yield Launch(span, span, kernel(problem.scores, upload(cu_seqlens, problem.device), longest, window))
 
 
 def _rectangles(edges: list[int], low: Tensor, high: Tensor, problem: Problem) -> Iterator[Launch]:

@@ -8,7 +8,10 @@ from hf_cp_trainer.compat.flash_attn import flash4_backward, flash4_forward
 from hf_cp_trainer.layers.attention.kernels.base import Forward, Gradients
 from hf_cp_trainer.layers.attention.kernels.flash import Flash
 
-FLASH4_DIMS = ((64, 64), (128, 128), (256, 256))  # of keys and of values
+FLASH4_DIMS = ((64, 64), (72, 72), (80, 80), (128, 128), (256, 256))  # of keys and of values
+# It compiles other kernels for more documents than this in a launch, and for documents that all fit one tile.
+FLASH4_MOST_DOCUMENTS = 256
+TWO_TILES = 256
 
 
 class Flash4(Flash):
@@ -32,7 +35,7 @@ class Flash4(Flash):
         options: dict[str, Any] = {"softmax_scale": self.scores.scale, "causal": self.edges is not None}
         if self.edges is not None:
             options |= {f"cu_seqlens_{side}": self.edges for side in "qk"}
-            options |= {f"max_seqlen_{side}": self.longest for side in "qk"}
+            options |= {f"max_seqlen_{side}": max(self.longest, TWO_TILES) for side in "qk"}
         if self.window is not None:
             options |= {"window_size_left": self.window - 1, "window_size_right": 0}
         return options
