@@ -3,19 +3,23 @@
     accelerate launch --config_file accelerate_configs/nemotron_omni_gpu_8.yaml examples/nemotron_omni.py \
         --dataset rows.jsonl --bf16
 
-`--tiny` runs the same script on a small random model, and is the only form that has been run:
+`Pretrained` reads the published files with transformers' own classes, so no remote code runs. `--tiny` runs the same
+script on a small random model:
 
     accelerate launch --config_file accelerate_configs/cpu_2.yaml examples/nemotron_omni.py --tiny
 
 It takes the options of train.py.
 """
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 import tokenizers
 import train
 import transformers
+
+from hf_cp_trainer import Pretrained
 
 MODEL = "nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16"
 # Attention, Mamba2's input and the shared experts. The towers and the routed experts stay frozen.
@@ -31,6 +35,12 @@ TINY_TEMPLATE = (
 class Options(train.Options):
     model: str = field(default=MODEL, metadata={"help": "A hub name or a folder."})
     tiny: bool = field(default=False, metadata={"help": "Use a small random model, which needs no download."})
+
+
+def load(options: Options, args: transformers.TrainingArguments) -> tuple[Any, Any]:
+    source = Pretrained(options.model)
+    model = source.model(dtype="bfloat16" if args.bf16 else "float32", device_map=train.device_map(args))
+    return model, source.processor(**json.loads(options.processor_options or "{}"))
 
 
 def make_tiny() -> tuple[Any, Any]:
@@ -72,4 +82,4 @@ if __name__ == "__main__":
     options, args = train.parse(Options, output_dir="outputs/nemotron_omni", activation_checkpointing=True)
     options.lora_target_modules = options.lora_target_modules or TARGETS
     rows = train.read_rows(options)
-    train.fine_tune(*(make_tiny() if options.tiny else train.load(options, args)), rows, options, args)
+    train.fine_tune(*(make_tiny() if options.tiny else load(options, args)), rows, options, args)

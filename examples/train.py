@@ -22,6 +22,7 @@ DEMO_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TRAINING_DEFAULTS = {
     "output_dir": "outputs/train", "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1,
     "learning_rate": 5e-4, "num_train_epochs": 1, "logging_steps": 4, "save_strategy": "no",
+    "dataloader_num_workers": 1,
 }  # fmt: skip
 
 
@@ -50,6 +51,11 @@ def parse(options: type[Options] = Options, **defaults: Any) -> tuple[Any, trans
     return options, args
 
 
+def device_map(args: transformers.TrainingArguments) -> str | None:
+    """Only the first rank reads the weights. The trainer sends them to the others as it shards them."""
+    return "meta" if args.process_index > 0 and os.environ.get("ACCELERATE_USE_FSDP") == "true" else None
+
+
 def load(options: Options, args: transformers.TrainingArguments) -> tuple[Any, Any]:
     settings = json.loads(options.processor_options or "{}")
     if options.processor_options is None and options.dataset is None and options.model == DEMO_MODEL:
@@ -59,10 +65,8 @@ def load(options: Options, args: transformers.TrainingArguments) -> tuple[Any, A
     mappings = (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING)
     found = (kind for kind, mapping in zip(kinds, mappings, strict=True) if type(config) in mapping)
     kind = next(found, transformers.AutoModelForCausalLM)
-    # Only the first rank reads the weights. The trainer sends them to the others as it shards them.
-    is_sent = args.process_index > 0 and os.environ.get("ACCELERATE_USE_FSDP") == "true"
-    empty = {"device_map": "meta", "use_kernels": False} if is_sent else {}
-    model = kind.from_pretrained(options.model, dtype="bfloat16" if args.bf16 else "float32", **empty)
+    dtype = "bfloat16" if args.bf16 else "float32"
+    model = kind.from_pretrained(options.model, dtype=dtype, device_map=device_map(args), use_kernels=False)
     return model, transformers.AutoProcessor.from_pretrained(options.model, **settings)
 
 

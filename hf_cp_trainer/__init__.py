@@ -8,6 +8,7 @@ from hf_cp_trainer.data.sampler import PackingSampler
 from hf_cp_trainer.integrations.accelerator import ContextParallelAccelerator
 from hf_cp_trainer.integrations.trainer import ContextParallelTrainer
 from hf_cp_trainer.model.families import Family, Items, register_family
+from hf_cp_trainer.model.loading import Pretrained
 from hf_cp_trainer.verification.compare import verify
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Items",
     "PackingCollator",
     "PackingSampler",
+    "Pretrained",
     "read_chats",
     "register_family",
     "verify",

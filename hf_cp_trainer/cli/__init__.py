@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from hf_cp_trainer.cli import inspect, plan, train, verify
+from hf_cp_trainer.cli.flags import with_config_file
 from hf_cp_trainer.model.loading import Pretrained
 
 COMMANDS = {"train": train, "inspect": inspect, "plan": plan, "verify": verify}
@@ -24,18 +25,24 @@ def main(words: Sequence[str] | None = None) -> int:
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.register("type", "positive", positive)
-        command.add_argument("model", metavar="MODEL", type=Pretrained, help="a hub name or a folder")
+        command.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+        command.add_argument(
+            "--trust_remote_code", "--trust-remote-code", action="store_true", help="run the checkpoint's own code"
+        )
         module.add_arguments(command)
         command.set_defaults(run=module.run, words=words, parser=command)
     args = parser.parse_args(words)
     try:
+        args = with_config_file(args)
+        args.model = Pretrained(args.model, args.trust_remote_code)
         return args.run(args)
     except (OSError, ValueError) as error:
         print(f"hf-cp-trainer: {error}", file=sys.stderr)
     except ImportError as error:
         cause = error.name or " ".join(str(error).split()).split(". ")[0]
         print(
-            f"hf-cp-trainer: a package is missing ({cause}). Run: pip install 'hf-cp-trainer[train]'", file=sys.stderr
+            f"hf-cp-trainer: a package is missing ({cause}). In the checkout, run: pip install '.[train]'",
+            file=sys.stderr,
         )
     except KeyboardInterrupt:
         return 130

@@ -18,7 +18,15 @@ def add_fields(parser: argparse.ArgumentParser, title: str, kind: type) -> None:
         group._add_action(action)
 
 
-def read_defaults(parser: argparse.ArgumentParser, file: Path) -> dict[str, Any]:
+def with_config_file(args: argparse.Namespace) -> argparse.Namespace:
+    """If `--config` names a file, parse the command line again with its values as the defaults."""
+    if not getattr(args, "config", None):
+        return args
+    args.parser.set_defaults(**_read_defaults(args.parser, args.config))
+    return args.parser.parse_args(args.words[1:])
+
+
+def _read_defaults(parser: argparse.ArgumentParser, file: Path) -> dict[str, Any]:
     """Single values come back as text, which the parser converts and checks like a flag's."""
     try:
         values = yaml.safe_load(file.read_bytes()) or {}

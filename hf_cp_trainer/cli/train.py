@@ -13,7 +13,7 @@ import torch
 import transformers
 from accelerate.utils import gather_object, patch_environment
 
-from hf_cp_trainer.cli.flags import add_fields, read_defaults
+from hf_cp_trainer.cli.flags import add_fields
 from hf_cp_trainer.cli.inspect import add_data_arguments, marked, print_survey
 from hf_cp_trainer.data.conversation import Conversation, RowError
 from hf_cp_trainer.data.survey import Survey
@@ -42,9 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.config:
-        args.parser.set_defaults(**read_defaults(args.parser, args.config))
-        args = args.parser.parse_args(args.words[1:])
     values, options = vars(args), RunOptions.of(vars(args))
     if options.lora:
         import_module("peft")
@@ -62,9 +59,8 @@ def run(args: argparse.Namespace) -> int:
     if ranks > 1:
         return _launch(args, ranks, survey)
     arguments = training_arguments(values, options, data, parts)
-    Run(
-        args.model.name, parts, data, survey or _surveyed_together(data, arguments, options), options, arguments
-    ).train()
+    survey = survey or _surveyed_together(data, arguments, options)
+    Run(args.model, parts, data, survey, options, arguments, args.dataloader_num_workers is None).train()
     return 0
 
 

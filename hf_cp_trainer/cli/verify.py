@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         return _run_on_gpus(config, args)
     args.cp = args.cp or 2
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    checkpoint = args.model.name if args.weights else None
+    checkpoint = args.model if args.weights else None
     (report,), media = verify_config(
         config, checkpoint=checkpoint, lora=args.lora, packed=(args.packed,), cp=args.cp, dp=args.dp
     )

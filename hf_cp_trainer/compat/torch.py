@@ -119,6 +119,12 @@ def opaque_subclass(x: Tensor, kind: Any) -> Any:
     return Tensor._make_subclass(kind, x)
 
 
+def shared_memory_bytes(device: torch.device) -> int:
+    """The most that a block of threads can have. Only NVIDIA's cards give more on request."""
+    card: Any = torch.cuda.get_device_properties(device)
+    return card.shared_memory_per_block if torch.version.hip else card.shared_memory_per_block_optin
+
+
 def flex_compile_settings() -> Any:
     """A context in which floats compile as constants, and many head shapes never cause a fall back to eager."""
     return torch._dynamo.config.patch(specialize_float=True, recompile_limit=256)

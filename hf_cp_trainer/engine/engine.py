@@ -39,7 +39,6 @@ class Engine:
             check_transformer_engine(job.mesh.device)
         if job.mesh.world.size > 1 and "gloo" in dist.get_backend_config():
             wait_for_gloo_at_exit()
-        job.mesh.connect()
         self.job = job
         self.memory = MemoryPlanner(job.config, job.mesh, job.dtype)
         self.open_step: Step | None = None
@@ -47,6 +46,7 @@ class Engine:
         self._examined: WeakSet[nn.Module] = WeakSet()
         self._open: list[ShardedModel] = []
         self._randomness = RankRandomness(job.mesh)
+        self._is_connected = False
 
     def prepare(self, model: nn.Module) -> ShardedModel:
         """Find the model's parts, and refuse it if it cannot be exact. It changes only during a step."""
@@ -101,6 +101,9 @@ class Engine:
         if self.open_step is not None:
             yield self.open_step
             return
+        if training and not self._is_connected:
+            self.job.mesh.connect()
+            self._is_connected = True
         if name != self._randomness.name:
             self._randomness = RankRandomness(self.job.mesh, name)
         with ExitStack() as exits:

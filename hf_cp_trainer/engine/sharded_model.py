@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from hf_cp_trainer.compat.fsdp import recover_fsdp
+from hf_cp_trainer.compat.hub_kernels import turn_hub_kernels_off
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, in_backward
 from hf_cp_trainer.distributed.mesh import is_sharded
@@ -42,6 +43,7 @@ class ShardedModel:
         self.findings = Findings()
         self.checkpointing: Checkpointing = Checkpointing()
         check_model(self.parts)
+        turn_hub_kernels_off(model)  # the fused layers and the exchanges stand on transformers' own code
         self.step: Step | None = None  # while the step's adapters are applied
         self._adapted = ExitStack()
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}  # behind the entrances

@@ -1,26 +1,27 @@
 """What happens between a collator and the device: large media stay on the host, and a node may collate once."""
 
 import os
-import tempfile
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from accelerate.data_loader import DataLoaderShard
 from accelerate.utils import send_to_device
+from torch.utils.data import get_worker_info
 
-from hf_cp_trainer.compat.torch import saving_without_checksums
 from hf_cp_trainer.data.collator import ChatCollator
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.batches import like
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.on_host import media_left_on_host, stays_on_host
+from hf_cp_trainer.integrations import batch_files
+from hf_cp_trainer.integrations.batch_files import BatchFile, mapped_batch
 
-_SHARINGS: "WeakValueDictionary[str, _Sharing]" = WeakValueDictionary()  # by folder, for batches from worker processes
+# A batch that comes from a worker process names its group by this key.
+_GROUPS: "WeakValueDictionary[int, Group]" = WeakValueDictionary()
 
 
 def collating_for_group(loader: Any, peers: Group, once: bool | None, has_towers: bool) -> Any:
@@ -31,57 +32,53 @@ def collating_for_group(loader: Any, peers: Group, once: bool | None, has_towers
     if once is None:
         own = getattr(collate, "data_collator", collate)  # `Trainer` may have wrapped it
         once = isinstance(own, ChatCollator) and own.processor is not own.tokenizer
-    if once or has_towers:
-        sharing = _Sharing(peers) if once and peers.size > 1 else None
-        loader.base_dataloader.collate_fn = _Collation(collate, peers.device, sharing)
+    if once and batch_files.IS_SUPPORTED:
+        _GROUPS[id(peers)] = peers
+        loader.base_dataloader.collate_fn = _CollationOnce(collate, id(peers), peers.size, _leader(peers) == peers.rank)
+    elif has_towers:
+        loader.base_dataloader.collate_fn = _CollationOnEachRank(collate, peers.device)
     return loader
 
 
-class _Sharing:
-    """On each node the first rank of a CP group writes a batch to a file, and all of them map that."""
-
-    def __init__(self, peers: Group) -> None:
-        self.peers, self.folder = peers, tempfile.TemporaryDirectory(prefix="hf_cp_batches_")
-        self.leader = max(0, peers.rank - int(os.environ.get("LOCAL_RANK", peers.rank)))
-        _SHARINGS[self.folder.name] = self
-
-    def read(self, own: "_Written") -> Any:
-        written = self.peers.gather_objects(own)
-        if error := next(filter(None, (x.error for x in written)), None):
-            raise ValueError(f"The collator failed on a rank that collates for this group:\n{error}")
-        with together(self.peers):
-            batch = torch.load(written[self.leader].file, mmap=True, weights_only=False)
-        if own.file:
-            Path(own.file).unlink()
-        return batch
+def _leader(peers: Group) -> int:
+    """The first of the group's ranks on this node."""
+    return max(0, peers.rank - int(os.environ.get("LOCAL_RANK", peers.rank)))
 
 
+@dataclass
 class _Collation:
     """It may run in a worker process. Accelerate calls `to` on what it returns, in the rank's own."""
 
-    def __init__(self, collate: Callable[[Any], Any], device: torch.device, sharing: _Sharing | None) -> None:
-        self.collate, self.device, self.sharing = collate, device, sharing
-        self.folder = sharing.folder.name if sharing else None
-        self.leads = sharing is None or sharing.leader == sharing.peers.rank
+    collate: Callable[[Any], Any]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"sharing": None}
+
+@dataclass
+class _CollationOnEachRank(_Collation):
+    device: torch.device
 
     def __call__(self, rows: Any) -> Any:
-        if self.folder is None:
-            batch = self.collate(rows)
-            is_large = isinstance(batch, Mapping) and any(stays_on_host(*pair, self.device) for pair in batch.items())
-            return _Unpinned(batch) if is_large else batch
+        batch = self.collate(rows)
+        is_large = isinstance(batch, Mapping) and any(stays_on_host(*pair, self.device) for pair in batch.items())
+        return _Unpinned(batch) if is_large else batch
+
+
+@dataclass
+class _CollationOnce(_Collation):
+    """On each node, the first rank of a CP group collates into a file in memory, and all of them map that."""
+
+    group_key: int
+    group_size: int
+    leads: bool
+
+    def __call__(self, rows: Any) -> Any:
         if not self.leads:
-            return _Written(self.folder)
+            return _Shared(self.group_key)
+        if self.group_size == 1 and get_worker_info() is None:  # no other process needs it
+            return _Unpinned(self.collate(rows))
         try:
-            handle, file = tempfile.mkstemp(dir=self.folder)
-            os.close(handle)
-            with saving_without_checksums():
-                torch.save(self.collate(rows), file)
+            return _Shared(self.group_key, BatchFile.of(self.collate(rows)))
         except Exception:
-            return _Written(self.folder, error=traceback.format_exc())
-        return _Written(self.folder, file)
+            return _Shared(self.group_key, error=traceback.format_exc())
 
 
 @dataclass
@@ -99,10 +96,18 @@ class _Unpinned:
 
 
 @dataclass
-class _Written:
-    folder: str
-    file: str = ""
+class _Shared:
+    """What a rank's loader gives for a batch that is collated once. Only a leader's has a file."""
+
+    group_key: int
+    file: BatchFile | None = None
     error: str = ""
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Any:
-        return _Unpinned(_SHARINGS[self.folder].read(self)).to(device, non_blocking)
+        peers = _GROUPS[self.group_key]
+        paths, errors = zip(*peers.gather_objects((self.file and self.file.path, self.error)), strict=True)
+        if any(errors):
+            raise ValueError(f"The collator failed on a rank that collates for this group:\n{max(errors)}")
+        with together(peers):  # which also keeps the leader from closing the file too soon
+            batch = mapped_batch(paths[_leader(peers)])
+        return _Unpinned(batch).to(device, non_blocking)

@@ -71,9 +71,10 @@ def optimizers_following(optimizers: Iterable[Any], model: nn.Module) -> Iterato
     before = [[list(group["params"]) for group in optimizer.param_groups] for optimizer in plain]
     yield
     by_name = {plain_name(name): parameter for name, parameter in model.named_parameters()}
-    new = {old: by_name[name] for old, name in names.items()}
+    new = {old: by_name[name] for old, name in names.items() if name in by_name}
+    tied_since = names.keys() - new.keys()
     for optimizer, groups in zip(plain, before, strict=True):
         for group, parameters in zip(optimizer.param_groups, groups, strict=True):
-            group["params"] = [new.get(parameter, parameter) for parameter in parameters]
+            group["params"] = [new.get(parameter, parameter) for parameter in parameters if parameter not in tied_since]
         for old in [parameter for parameter in optimizer.state if new.get(parameter, parameter) is not parameter]:
             optimizer.state[new[old]] = {key: sharded_like(new[old], x) for key, x in optimizer.state.pop(old).items()}

@@ -29,9 +29,10 @@ from hf_cp_trainer.compat.torch import groups_timing_out_after, set_default_grou
 from hf_cp_trainer.compat.trl import logit_kernels_declining, tokenwise_functions
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.attendance import begin_stage
-from hf_cp_trainer.distributed.mesh import Mesh
+from hf_cp_trainer.distributed.mesh import Mesh, is_sharded
 from hf_cp_trainer.engine.engine import Engine
 from hf_cp_trainer.engine.fsdp.checkpointing import Checkpointing
+from hf_cp_trainer.engine.fsdp.structure import match_first_rank
 from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us, unshard_weights
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job
@@ -119,6 +120,9 @@ class ReplicaAccelerator(Accelerator):
             if self.is_fsdp2:
                 stack.enter_context(wrap_policy_forgotten(self.state.fsdp_plugin))
             for model in models:
+                if not is_sharded(model):
+                    with optimizers_following(optimizers, model):
+                        match_first_rank(model, self.mesh.world)
                 stack.enter_context(optimizers_following(optimizers, model))
                 self._unshard_if_changed(model, optimizers)
                 if not isinstance(model, FSDPModule):

@@ -12,18 +12,20 @@ from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.errors import CHOICES
 from hf_cp_trainer.integrations.checkpoints import last_whole_checkpoint
 from hf_cp_trainer.integrations.trainer import ContextParallelTrainer
+from hf_cp_trainer.model.loading import Pretrained
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tuning.dataset import Data, held_out
 from hf_cp_trainer.tuning.model import load_model, save_merged
 from hf_cp_trainer.tuning.options import RunOptions
 from hf_cp_trainer.tuning.progress import Progress
 from hf_cp_trainer.tuning.ranks import split_ranks
+from hf_cp_trainer.tuning.workers import default_workers, prefetch_one_step
 
 DEFAULTS = {
     "output_dir": "outputs", "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "num_train_epochs": 1,
     "logging_steps": 1, "disable_tqdm": True,
 }  # fmt: skip
-DEPENDENT = ("learning_rate", "bf16", "activation_checkpointing")  # None until `training_arguments` fills them in
+DEPENDENT = ("learning_rate", "bf16", "activation_checkpointing", "dataloader_num_workers")  # None until filled in
 
 
 def training_arguments(values: dict[str, Any], options: RunOptions, data: Data, parts: ModelParts) -> Any:
@@ -32,6 +34,7 @@ def training_arguments(values: dict[str, Any], options: RunOptions, data: Data, 
         "learning_rate": 2e-4 if options.lora else 2e-5,
         "bf16": on_gpu and not values["fp16"],
         "activation_checkpointing": on_gpu and parts.outer.supports_gradient_checkpointing,
+        "dataloader_num_workers": 1,
     }
     chosen = {x.name: values[x.name] for x in fields(transformers.TrainingArguments) if x.init}
     chosen |= {name: value for name, value in defaults.items() if chosen[name] is None}
@@ -49,15 +52,17 @@ class _Trainer(ContextParallelTrainer):
 
 @dataclass(frozen=True)
 class Run:
-    name: str
+    source: Pretrained
     parts: ModelParts  # of the model without weights
     data: Data
     survey: Survey
     options: RunOptions
     args: transformers.TrainingArguments
+    chooses_workers: bool  # the user gave no `--dataloader_num_workers`
 
     def train(self) -> None:
-        trainer, args, config = self._trainer(), self.args, self.parts.outer.config
+        trainer = self._trainer()
+        args = self.args
         checkpoint = self._checkpoint(trainer)
         if trainer.eval_dataset and not checkpoint:
             trainer.evaluate()
@@ -67,7 +72,7 @@ class Run:
             trainer.evaluate()
         trainer.accelerator.end_training()
         if args.should_save:
-            merged = self.options.merge and save_merged(self.name, config, self.data.collator.processor, args)
+            merged = self.options.merge and save_merged(self.source, self.data.collator.processor, args)
             print(f"Saved to {args.output_dir}" + (f", and merged to {merged}." if merged else "."))
 
     def _trainer(self) -> ContextParallelTrainer:
@@ -81,7 +86,7 @@ class Run:
         seed = args.seed if args.data_seed is None else args.data_seed
         CHOICES.disabled = True
         trainer = _Trainer(
-            model=load_model(self.name, self.parts.outer.config, data.collator.processor, self.options, args),
+            model=load_model(self.source, data.collator.processor, self.options, args),
             args=args,
             data_collator=data.collator,
             train_dataset=data.rows.select(train),
@@ -89,6 +94,10 @@ class Run:
             processing_class=data.collator.processor,
             packs=PackingSampler(lengths, budget, seed=seed) if budget else None,
         )
+        if self.chooses_workers:
+            media_share = 1 if None in self.survey.lengths.values() else self.survey.share("media")
+            args.dataloader_num_workers = default_workers(media_share * length, trainer.accelerator.mesh.peers.size)
+        prefetch_one_step(args)
         trainer.remove_callback(transformers.PrinterCallback)
         if trainer.is_world_process_zero():
             trainer.add_callback(Progress(trainer, expected))

@@ -5,23 +5,26 @@ from typing import Any
 import torch
 
 from hf_cp_trainer.errors import summarize
-from hf_cp_trainer.model.loading import auto_class, lora_targets
+from hf_cp_trainer.model.loading import Pretrained, lora_targets
 from hf_cp_trainer.verification.compare import Report, verify
 from hf_cp_trainer.verification.samples import make_sample
 from hf_cp_trainer.verification.shrink import small_model
 
 
 def verify_config(
-    config: Any, *, checkpoint: str | None = None, lora: bool = False, packed: tuple[bool, ...] = (False,), **sizes: Any
+    config: Any,
+    *,
+    checkpoint: Pretrained | None = None,
+    lora: bool = False,
+    packed: tuple[bool, ...] = (False,),
+    **sizes: Any,
 ) -> tuple[list[Report], list[str]]:
     """Return a report for each value of `packed`, and the kinds of media in the batch."""
     torch.set_num_threads(1)  # the ranks fork from this process
     if config.is_encoder_decoder:
         return [Report("refused", "It is an encoder-decoder model.")] * len(packed), []
     try:
-        model = (
-            auto_class(config).from_pretrained(checkpoint, dtype=torch.float32) if checkpoint else small_model(config)
-        )
+        model = checkpoint.model(dtype=torch.float32) if checkpoint else small_model(config)
         sample = make_sample(model)
     except Exception as error:
         return [Report("not checkable", f"The model could not be built. {summarize(error)}")] * len(packed), []

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from hf_cp_trainer.errors import UnsupportedError
-from hf_cp_trainer.model.loading import auto_class, skeleton
+from hf_cp_trainer.model.loading import from_config, skeleton
 from hf_cp_trainer.model.parts import ModelParts
 
 HEADS, VOCABULARY, FIRST_SPECIAL, MLP, EXPERTS, WINDOW, CODEBOOK = 4, 512, 256, 64, 4, 8, 32
@@ -67,7 +67,7 @@ def small_model(config: Any, heads: int = HEADS) -> Any:
     if (count := skeleton(chosen).num_parameters()) > MOST_PARAMETERS:
         raise ValueError(f"The config does not shrink below {count / 1e6:.0f}M parameters. Use `--weights`.")
     torch.manual_seed(0)
-    return _randomize(auto_class(chosen).from_config(chosen, dtype=torch.float32))
+    return _randomize(from_config(chosen))
 
 
 def _sections(fields: Fields) -> list[Fields]:

@@ -95,7 +95,7 @@ class Schedule:
             self._launches[problem] = [self._against(keys, problem) for keys in self._keys]
             self.context.kernels["attention"] |= {x.kernel.name for block in self._launches[problem] for x in block}
             if self.context.fuses and problem.suits_flash4 and not problem.has_flash4:
-                warn_once("FlashAttention 4 is faster on this GPU: pip install 'hf-cp-trainer[fast]'")
+                warn_once("FlashAttention 4 is faster on this GPU. In the checkout, run: pip install '.[fast]'")
         return self._launches[problem]
 
     def _against(self, key_sections: list[Tensor], problem: Problem) -> list[Launch]:

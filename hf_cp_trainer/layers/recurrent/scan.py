@@ -52,7 +52,7 @@ SCANS = {
         shared=("reset",), returns_state=True, package=None,
     ),
 }  # fmt: skip
-_INSTALL = {"fla": "pip install 'hf-cp-trainer[fast]'", "mamba_ssm": "pip install --no-build-isolation mamba-ssm"}
+_INSTALL = {"fla": "pip install '.[fast]', in the checkout", "mamba_ssm": "pip install --no-build-isolation mamba-ssm"}
 _RESTARTS: dict[tuple[Any, str], bool] = {}  # whether a function, on a kind of device, can scan all documents at once
 
 

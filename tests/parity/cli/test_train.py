@@ -162,4 +162,4 @@ def test_bad_input_gets_one_line(folder, capsys, line, cause):
 def test_a_missing_extra_gets_the_pip_command(folder, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     assert cli.main("train model rows.jsonl --lora".split()) == 2
-    assert capsys.readouterr().err.endswith("(peft). Run: pip install 'hf-cp-trainer[train]'\n")
+    assert capsys.readouterr().err.endswith("(peft). In the checkout, run: pip install '.[train]'\n")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import peft
+import published
 import pytest
 import tiny
 import transformers
@@ -59,9 +60,12 @@ def test_train_with_packing_learns_and_its_adapter_loads(tmp_path):
 
 
 @pytest.mark.full
-def test_tiny_nemotron_omni_on_images_video_audio_and_text(tmp_path):
+@pytest.mark.parametrize("is_published", [True, False])
+def test_nemotron_omni_on_images_video_audio_and_text(tmp_path, is_published):
+    published.nemotron_3_nano_omni(tmp_path / "model")
+    model = ["--model", tmp_path / "model"] if is_published else ["--tiny"]
     rows = write_rows(tmp_path, *[*write_media(tmp_path).values(), "w20"] * 2)
-    options = ["--tiny", "--dataset", rows, "--output_dir", tmp_path, "--video_frames", 4]
+    options = [*model, "--dataset", rows, "--output_dir", tmp_path, "--video_frames", 4]
     before, after = losses(finish(start(ROOT / "examples/nemotron_omni.py", *options)))
     assert after < before
 

@@ -4,10 +4,11 @@ import ctypes
 import os
 
 import psutil
+import published
 import pytest
 import torch
 import transformers
-from harness import both_ways, fit, make_trainer, outcome, rank, run, text, with_lora
+from harness import both_ways, fit, make_trainer, on_ranks, outcome, rank, repeat, run, text, with_lora
 from zoo import FAMILIES
 
 LLAMA = FAMILIES["llama"]
@@ -50,3 +51,35 @@ def private_bytes_while_sharding(folder):
 def test_no_rank_holds_the_whole_model_in_fp32(tmp_path):
     LLAMA.build(hidden_size=512, intermediate_size=2048, num_hidden_layers=16).bfloat16().save_pretrained(tmp_path)
     assert max(run(4, private_bytes_while_sharding, tmp_path)) < 0.6  # a quarter is its shard
+
+
+def stored_twice(job, folder, own_optimizer):
+    empty = {"device_map": "meta", "use_kernels": False} if rank() else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **empty)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01) if own_optimizer else None
+    return outcome(fit(job, model, optimizers=(optimizer, None)))
+
+
+@pytest.mark.parametrize("own_optimizer", [True, repeat(False)])
+def test_a_tied_head_that_the_file_stores_twice(tmp_path, own_optimizer):
+    published.head_stored_twice(tmp_path)
+    both_ways(stored_twice, folder=tmp_path, own_optimizer=own_optimizer)
+
+
+DIFFERENCES = {
+    "layers.1": lambda model: model.model.layers.pop(1),
+    "frozen": lambda model: model.model.norm.requires_grad_(False),
+    "bfloat16": lambda model: model.lm_head.bfloat16(),
+    "264": lambda model: model.resize_token_embeddings(264),
+    "tied to": lambda model: setattr(model.lm_head, "weight", model.model.embed_tokens.weight),
+}
+
+
+@on_ranks(2)
+def test_models_that_differ_between_ranks_are_refused_on_all():
+    for cause, change in DIFFERENCES.items():
+        model = LLAMA.build(tie_word_embeddings=False)
+        if rank():
+            change(model)
+        with pytest.raises(ValueError, match=f"ranks 0 and 1 differ.*{cause}"):
+            make_trainer(model, [text(9)]).train()

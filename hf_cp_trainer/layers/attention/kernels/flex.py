@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from hf_cp_trainer.compat.torch import flex_compile_settings
+from hf_cp_trainer.compat.torch import flex_compile_settings, shared_memory_bytes
 from hf_cp_trainer.layers.attention.kernels.base import Scores, heads_first, tokens_first
 from hf_cp_trainer.layers.attention.kernels.plain import Ranges
 
 FLEX_BLOCK = 128
+# The compiler's own tiles need an A100's shared memory. Most other cards have 99 KiB.
+SHARED_BYTES_FOR_OWN_TILES = 160 * 1024
 
 
 class Flex(Ranges):
@@ -47,19 +49,34 @@ class Flex(Ranges):
                 for x, n in zip((q, k, v), lengths, strict=True)
             ]
             padded = [x if x.requires_grad else x.requires_grad_() for x in padded]
-            out, lse = _compiled_flex()(*padded, self.blocks, self.scores.scale, self.scores.softcap)
+            shared_bytes = shared_memory_bytes(q.device)
+            tiles = tiles_that_fit(max(k.shape[2], v.shape[2]), shared_bytes)
+            out, lse = _compiled_flex(tiles)(*padded, self.blocks, self.scores.scale, self.scores.softcap)
             return out[: len(q), :, : v.shape[2]], lse[:, : len(q)]
 
 
+def tiles_that_fit(head_dim: int, shared_bytes: int) -> tuple[tuple[str, int], ...]:
+    """Return FlexAttention's `kernel_options` for a card with that much shared memory for a block of threads."""
+    if shared_bytes >= SHARED_BYTES_FOR_OWN_TILES or head_dim <= 64:
+        return ()
+    side = 64 if head_dim <= 128 else 32
+    forward = {"fwd_BLOCK_M": side, "fwd_BLOCK_N": side, "fwd_num_stages": 2, "fwd_num_warps": 4}
+    backward = {f"bwd_BLOCK_{name}": side for name in ("M1", "N1", "M2", "N2")}
+    backward |= {"bwd_num_stages": 1, "bwd_num_warps": 4}
+    return tuple((forward | backward).items())
+
+
 @cache
-def _compiled_flex() -> Any:
+def _compiled_flex(tiles: tuple[tuple[str, int], ...]) -> Any:
+    options: Any = {"FORCE_USE_FLEX_ATTENTION": True, **dict(tiles)}
+
     def run(
         q: Tensor, k: Tensor, v: Tensor, blocks: BlockMask, scale: float, cap: float | None
     ) -> tuple[Tensor, Tensor]:
         q, k, v = heads_first(q, k, v)
         out, aux = flex_attention(
             q, k, v, (lambda score, *_: (score / cap).tanh() * cap) if cap else None, blocks, scale, enable_gqa=True,
-            kernel_options={"FORCE_USE_FLEX_ATTENTION": True}, return_aux=AuxRequest(lse=True),
+            kernel_options=options, return_aux=AuxRequest(lse=True),
         )  # fmt: skip
         return tokens_first(out), aux.lse[0]  # type: ignore[index]
 
