@@ -67,7 +67,8 @@ def print_survey(data: Data, survey: Survey) -> None:
 
 def marked(data: Data, index: int) -> str:
     """A row's text, with each long run of one token written once."""
-    example, decode = data.collator.encode(data.rows[index]), data.collator.tokenizer.decode
+    example = data.collator.tokens(data.rows[index], checks_videos=False)
+    decode = data.collator.tokenizer.decode
 
     def text(pairs: Any) -> str:
         runs = [list(run) for _, run in groupby(token for token, _ in pairs)]

@@ -3,20 +3,22 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 import torch
 
-from hf_cp_trainer.data.conversation import MEDIA, Conversation, PlainText, Row
+from hf_cp_trainer.data.clips import Clip
+from hf_cp_trainer.data.conversation import MEDIA, Conversation, Part, PlainText, Row
+from hf_cp_trainer.data.decoding import read_image, read_sound
+from hf_cp_trainer.data.labels import chat_labels, plain_example
 from hf_cp_trainer.data.layouts import read_row
-from hf_cp_trainer.data.media import decoded
 from hf_cp_trainer.data.packing import TOKEN_KEYS, PackingCollator, padded_rows
-from hf_cp_trainer.data.template import ChatTemplate, Rendered
+from hf_cp_trainer.data.processing import ProcessorCall, media_token_ids
+from hf_cp_trainer.data.rendering import render
+from hf_cp_trainer.data.template import ChatTemplate
+from hf_cp_trainer.data.video_sampling import VideoSampler
 from hf_cp_trainer.sequence.batch import IGNORE, Inputs
 
-Span = tuple[int, int, bool]  # an answer's first token, its end, and if it is labelled
-HEADER_TOKENS = 3  # of a turn's opening, matched along with an answer to tell it from the same words elsewhere
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _READERS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 
@@ -48,15 +50,16 @@ class ChatCollator:
     media_first: bool = False
 
     def __post_init__(self) -> None:
-        self.template, self.tokenizer = (
-            ChatTemplate(self.processor),
-            getattr(self.processor, "tokenizer", self.processor),
-        )
+        if getattr(self.processor, "video_processor", None) is not None:
+            self.videos = VideoSampler(self.processor, self.video_frames, None, None)
+            self.processor = self.videos.processor
+        self.template = ChatTemplate(self.processor)
+        self.tokenizer = self.template.tokenizer
         if (self.tokenizer.pad_token or self.tokenizer.eos_token) is None:
             raise ValueError("The tokenizer has no `eos_token`. Set one.")
         self.pad_id = self.tokenizer.convert_tokens_to_ids(self.tokenizer.pad_token or self.tokenizer.eos_token)
         media = {str(token) for kind in MEDIA if (token := getattr(self.processor, f"{kind}_token", None))}
-        self.media_ids = torch.tensor(self.tokenizer.convert_tokens_to_ids(list(media)), dtype=torch.long)
+        self.media_ids = media_token_ids(self.processor)
         special = media | {str(token) for token in self.tokenizer.added_tokens_decoder.values() if token.special}
         special |= self.template.turn_tokens
         self._special = re.compile("|".join(re.escape(token) for token in special if token.strip()) or "(?!)")
@@ -68,7 +71,7 @@ class ChatCollator:
 
     def lengths(self, rows: Iterable[Any]) -> list[int]:
         """Each row's count of tokens, for `PackingSampler`. Media are decoded for it."""
-        return [len(self.encode(row)["input_ids"]) for row in rows]
+        return [len(self.tokens(row)["input_ids"]) for row in rows]
 
     def read(self, row: Any) -> Conversation | PlainText:
         """Check all of a row that needs no media decoded."""
@@ -83,12 +86,27 @@ class ChatCollator:
 
     def encode(self, row: Any) -> Inputs:
         """Return one row's `input_ids`, `labels` and media, with no batch axis on the tokens."""
+        return self._encode(row, with_pixels=True, checks_videos=True)
+
+    def tokens(self, row: Any, checks_videos: bool = True) -> Inputs:
+        """Return one row's `input_ids` and `labels`. A video's frames are decoded to check them, and not kept."""
+        return self._encode(row, with_pixels=False, checks_videos=checks_videos)
+
+    def _encode(self, row: Any, with_pixels: bool, checks_videos: bool) -> Inputs:
         read = self.read(row)
         with _as_row(row).named_in_errors():
-            example = self._plain(read) if isinstance(read, PlainText) else self._chat(read)
+            media = [self._load(part) for part in read.media] if isinstance(read, Conversation) else []
+            if isinstance(read, PlainText):
+                example = plain_example(self.tokenizer, read)
+            else:
+                example = self._chat(read, media, with_pixels)
             if (example["labels"][1:] == IGNORE).all():
                 raise ValueError("none of its tokens is labelled. Give it an answer, or remove it.")
-            return self._within_limit(example)
+            example = self._within_limit(example)
+            for item in media:
+                if checks_videos and isinstance(item, Clip):
+                    item.check()
+            return example
 
     def _check_no_special_tokens(self, read: Conversation | PlainText) -> None:
         if isinstance(read, PlainText):
@@ -102,66 +120,24 @@ class ChatCollator:
             if _HALF_A_CHARACTER.search(text):
                 raise ValueError("its text holds half a character, as a lone `\\ud83d` is. Remove that.")
 
-    def _plain(self, text: PlainText) -> Inputs:
-        if self.tokenizer.eos_token is None:
-            raise ValueError("plain text must end in the tokenizer's `eos_token`, and it has none. Set one.")
-        found = self.tokenizer(text.prompt + text.completion, return_offsets_mapping=True, verbose=False)
-        ids, ends = found["input_ids"], [end for _, end in found["offset_mapping"]]
-        first = next(i for i, end in enumerate([*ends, float("inf")]) if end > len(text.prompt)) if text.prompt else 0
-        ids = torch.tensor(ids + [self.tokenizer.eos_token_id] * (ids[-1:] != [self.tokenizer.eos_token_id]))
-        return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(len(ids)) < first, IGNORE)}
+    def _load(self, part: Part) -> object:
+        """Decode an image or a sound, or choose a video's frames. An array of pixels stays as it is."""
+        kind = part["type"]
+        if kind == "video":
+            return self.videos.clip(part)
+        if kind == "audio":
+            return read_sound(part[kind], self.processor.feature_extractor.sampling_rate)
+        return part[kind] if hasattr(part[kind], "shape") else read_image(part[kind])
 
-    def _chat(self, conversation: Conversation) -> Inputs:
-        rendered = self.template.render(conversation)
+    def _chat(self, conversation: Conversation, media: list[object], with_pixels: bool) -> Inputs:
+        rendered = render(self.template, conversation)
         plain = self.tokenizer(rendered.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        example = {"input_ids": torch.tensor(plain["input_ids"])}
-        if self.processor is not self.tokenizer:
-            example = self._processed(rendered, conversation.tools)
-        ids, (starts, ends) = example["input_ids"], torch.tensor(plain["offset_mapping"]).T
-        spans = [
-            (int(inside[0]), int(inside[-1]) + 1, is_labelled)
-            for start, stop, is_labelled in rendered.answers
-            if len(inside := ((ends > start) & (starts < stop)).nonzero())
-        ]
-        labels = torch.full_like(ids, IGNORE)
-        for first, end, is_labelled in self._moved_by_media(spans, plain["input_ids"], ids.tolist()):
-            labels[first:end] = ids[first:end] if is_labelled else IGNORE
-        return example | {"labels": labels}
-
-    def _moved_by_media(self, spans: list[Span], plain: list[int], expanded: list[int]) -> Iterator[Span]:
-        """Find each answer again, from the last to the first, among the tokens that the processor gave."""
-        if plain == expanded:
-            yield from spans
-            return
-        line, limit, media = _as_text(expanded), len(expanded), self.media_ids.tolist()
-        for first, end, is_labelled in spans[::-1]:
-            header = list(takewhile(lambda token: token not in media, plain[:first][: -HEADER_TOKENS - 1 : -1]))
-            if (found := line.rfind(_as_text(plain[first - len(header) : end]), 0, limit)) < 0:
-                raise ValueError("the processor changes the tokens of an answer. Take markup out of the answer.")
-            limit = found + len(header)
-            yield limit, limit + end - first, is_labelled
-
-    def _processed(self, rendered: Rendered, tools: list[Any]) -> Inputs:
-        metadata: list[Any] = []
-
-        def decode(message: dict[str, Any]) -> dict[str, Any]:
-            if not isinstance(parts := message["content"], list):
-                return message
-            return message | {"content": [decoded(part, self.processor, self.video_frames, metadata) for part in parts]}
-
-        try:
-            messages = list(map(decode, rendered.messages))
-            options = {"video_metadata": metadata, "do_sample_frames": False} if metadata else {}
-            batch = self.processor.apply_chat_template(
-                [messages], tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=options,
-                **{"tools": tools} if tools else {},
-            )  # fmt: skip
-        except ImportError:
-            raise
-        except Exception as error:  # each decoder and processor has its own classes
-            raise ValueError(f"its media cannot be prepared ({error}). Mend the file, or remove the row.") from error
-        dropped = ("video_metadata", "attention_mask")
-        return {key: x[0] if key in TOKEN_KEYS else x for key, x in batch.items() if key not in dropped}
+        if self.processor is self.tokenizer:
+            example = {"input_ids": torch.tensor(plain["input_ids"])}
+        else:
+            call = ProcessorCall(self.processor, rendered.messages, media, conversation.tools)
+            example = call.inputs() if with_pixels else call.tokens()
+        return example | {"labels": chat_labels(example["input_ids"], plain, rendered.answers, self.media_ids)}
 
     def _within_limit(self, example: Inputs) -> Inputs:
         length, limit = len(example["input_ids"]), self.max_length
@@ -187,8 +163,3 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.items() if isinstance(value, Mapping) else value:
             yield from _strings(item)
-
-
-def _as_text(ids: list[int]) -> str:
-    """A character for each token, so that a run of them can be searched for."""
-    return "".join(map(chr, ids))

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 MEDIA = ("image", "video", "audio")
 Part = dict[str, Any]  # as in transformers: {"type": "text", "text": ...} or {"type": "image", "image": ...}
+Message = dict[str, Any]  # as a chat template takes it: a `role`, a `content` and more
+Tool = dict[str, Any]  # {"type": "function", "function": SCHEMA}
+Call = dict[str, Any]  # of a tool: an `id`, a `name` and its `arguments`
 
 
 class RowError(ValueError):
@@ -37,7 +40,7 @@ class Turn:
     role: str  # system, user, assistant or tool
     parts: list[Part] = field(default_factory=list)
     reasoning: str = ""
-    calls: list[dict[str, Any]] = field(default_factory=list)  # each with an `id`, a `name` and its `arguments`
+    calls: list[Call] = field(default_factory=list)
     answers: dict[str, str] = field(default_factory=dict)  # of a tool turn: its `tool_call_id` and `name`
     is_labelled: bool = False
 
@@ -49,12 +52,16 @@ class Turn:
     def has_media(self) -> bool:
         return any(part["type"] != "text" for part in self.parts)
 
+    def with_text(self, text: str) -> "Turn":
+        """A copy that has this text in place of its parts."""
+        return replace(self, parts=[{"type": "text", "text": text}] if text else [])
+
 
 @dataclass
 class Conversation:
     layout: str
     turns: list[Turn]
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    tools: list[Tool] = field(default_factory=list)
 
     @property
     def media(self) -> list[Part]:

@@ -1,6 +1,7 @@
 """Reading rows from a file, a folder or the hub, without holding them in memory."""
 
 import copy
+import uuid
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,11 @@ class Rows(Sequence):
             return replace(self, indices=self.indices[index])
         source = bisect_right(self.firsts, index := self.indices[index]) - 1
         return self.sources[source][index - self.firsts[source]]
+
+    @property
+    def stamp(self) -> list[object]:
+        """What changes whenever the sources' rows do, and is known without reading them again."""
+        return [len(self), *(source.stamp for source in self.sources)]
 
     def select(self, indices: Sequence[int]) -> "Rows":
         return replace(self, indices=[self.indices[index] for index in indices])
@@ -103,6 +109,12 @@ class _Loaded:
         if self.is_arrow:
             _turn_decoding_off(features := copy.deepcopy(rows.features))
             self.rows = rows if features == rows.features else rows.cast(features)
+
+    @property
+    def stamp(self) -> list[object]:
+        files = [Path(file["filename"]) for file in getattr(self.rows, "cache_files", ())]
+        states = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        return [states or uuid.uuid4().hex, str(self.folder.resolve())]
 
     def __len__(self) -> int:
         return len(self.rows)

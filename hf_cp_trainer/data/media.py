@@ -1,13 +1,9 @@
-"""Putting a row's images, videos and sounds in their places, and decoding them."""
+"""Putting a row's images, videos and sounds in their places."""
 
-import io
 import re
 from collections.abc import Mapping
-from itertools import islice
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from hf_cp_trainer.data.conversation import MEDIA, Part, Turn
 from hf_cp_trainer.data.messages import as_list, given
@@ -65,7 +61,7 @@ def _split_at_tags(part: Part, fields: Mapping[str, Any]) -> list[Part]:
 
 def _located(kind: str, item: Any, folder: Path) -> Any:
     if isinstance(item, Mapping) and "array" not in item:
-        item = io.BytesIO(item["bytes"]) if item.get("bytes") else item.get("path") or item.get("url") or ""
+        item = item.get("bytes") or item.get("path") or item.get("url") or ""
     if isinstance(item, list):
         raise ValueError(f"one {kind} is a list of files. Give a single file for each.")
     if not isinstance(item, str | Path) or str(item).startswith(("http://", "https://", "data:")):
@@ -79,64 +75,3 @@ def _located(kind: str, item: Any, folder: Path) -> Any:
 
         Image.open(file).close()
     return str(file)
-
-
-def decoded(part: Part, processor: Any, video_frames: int | None, metadata: list[Any]) -> Part:
-    """PyAV decodes video and sound, since it brings its own FFmpeg. A video's facts are added to `metadata`."""
-    kind, item = part["type"], part[part["type"]]
-    if kind == "text":
-        return part
-    if kind == "audio":
-        return part | {kind: _samples(item, processor.feature_extractor.sampling_rate)}
-    if kind == "image":
-        return part | {kind: _image(item)}
-    frames, facts = _frames(item, processor, video_frames)
-    metadata.append(facts)
-    return part | {kind: frames}
-
-
-def _image(image: Any) -> Any:
-    """Upright and in RGB, from a file or from its bytes alike. An array stays as it is."""
-    from PIL import Image
-    from transformers.image_utils import load_image
-
-    image = Image.open(image) if isinstance(image, io.BytesIO) else image
-    return load_image(image) if isinstance(image, str | Image.Image) else image
-
-
-def _frames(video: Any, processor: Any, wanted: int | None) -> tuple[np.ndarray, Any]:
-    """transformers' reader trusts the header's count of frames, which WebM and Matroska files do not have."""
-    import av
-    from transformers.video_utils import VideoMetadata
-
-    with av.open(video, "r") as file:
-        stream = file.streams.video[0]
-        if not (count := stream.frames):
-            count = sum(packet.size > 0 for packet in file.demux(stream))
-            file.seek(0)
-        fps = float(stream.average_rate or stream.guessed_rate or 0)
-        facts = VideoMetadata(
-            count, fps=fps, width=stream.width, height=stream.height, duration=count / fps, video_backend="pyav"
-        )
-        if wanted is None:
-            numbers = set(np.asarray(processor.video_processor.sample_frames(facts)).tolist())
-        else:
-            numbers = set(np.linspace(0, count - 1, wanted).round().tolist())
-        first = enumerate(islice(file.decode(stream), int(max(numbers)) + 1))
-        frames = {number: frame.to_ndarray(format="rgb24") for number, frame in first if number in numbers}
-    facts.frames_indices = list(frames)
-    return np.stack(list(frames.values())), facts
-
-
-def _samples(audio: Any, rate: int) -> np.ndarray:
-    """Return mono samples at `rate`, from a file or from an `array` and its `sampling_rate`."""
-    import av
-
-    resampler = av.AudioResampler("flt", "mono", rate)
-    if isinstance(audio, Mapping):
-        frames = [av.AudioFrame.from_ndarray(np.asarray(audio["array"], np.float32)[None], "flt", "mono")]
-        frames[0].sample_rate = audio["sampling_rate"]
-    else:
-        with av.open(audio, "r") as file:
-            frames = list(file.decode(audio=0))
-    return np.concatenate([out.to_ndarray()[0] for frame in (*frames, None) for out in resampler.resample(frame)])

@@ -1,10 +1,9 @@
 """Checking every row before training, and counting what it holds."""
 
-import multiprocessing
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -12,9 +11,12 @@ from tqdm import tqdm
 from hf_cp_trainer.data.collator import ChatCollator, TooLongError
 from hf_cp_trainer.data.conversation import Conversation, RowError
 from hf_cp_trainer.data.files import Rows
+from hf_cp_trainer.data.rendering import render
+from hf_cp_trainer.data.workers import in_spans, map_in_processes
 from hf_cp_trainer.sequence.batch import IGNORE
 
 ROWS_AT_ONCE = 32  # for a worker process
+MIN_TASKS = 128  # into which rows with media are divided, so that a few long videos go to different workers
 
 
 @dataclass
@@ -35,6 +37,13 @@ class Survey:
         self.lengths, self.dropped = dict(sorted(self.lengths.items())), sorted(self.dropped)
         return self
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Survey":
+        return cls(dict(stored["lengths"]), stored["dropped"], Counter(stored["counts"]), Counter(stored["layouts"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"lengths": list(self.lengths.items())}
+
     @property
     def known_lengths(self) -> list[int]:
         return [length for length in self.lengths.values() if length is not None]
@@ -50,18 +59,12 @@ class Surveyor:
     decodes_media: bool
     drops_long_rows: bool
 
-    def survey(self, indices: range, workers: int, shows_progress: bool) -> Survey:
-        """Raises for the first bad row."""
-        spans = [indices[first : first + ROWS_AT_ONCE] for first in range(0, len(indices), ROWS_AT_ONCE)]
-        bar = {"delay": 3, "leave": False, "unit_scale": ROWS_AT_ONCE, "disable": None if shows_progress else True}
-        return Survey.joined(tqdm(self._parts(spans, min(workers, len(spans) // 2)), "Rows", len(spans), **bar))
-
-    def _parts(self, spans: list[range], workers: int) -> Iterator[Survey]:
-        if workers < 2:
-            yield from map(self.part, spans)
-            return
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (self,)) as pool:
-            yield from pool.map(_part, spans)
+    def survey(self, indices: range, has_media: bool, shows_progress: bool) -> Survey:
+        """Check these rows in worker processes. Raises for the first bad one."""
+        size = min(ROWS_AT_ONCE, 1 + len(indices) // MIN_TASKS) if has_media else ROWS_AT_ONCE
+        spans = in_spans(indices, size)
+        bar = {"delay": 3, "leave": False, "unit_scale": size, "disable": None if shows_progress else True}
+        return Survey.joined(tqdm(map_in_processes(self.part, spans), "Rows", len(spans), **bar))
 
     def part(self, indices: range) -> Survey:
         found, collator = Survey(), self.collator
@@ -70,11 +73,11 @@ class Surveyor:
             found.layouts[read.layout] += 1
             if isinstance(read, Conversation) and read.media and not self.decodes_media:
                 with row.named_in_errors():
-                    collator.template.render(read)
+                    render(collator.template, read)
                 found.lengths[index] = None
                 continue
             try:
-                example = collator.encode(row)
+                example = collator.tokens(row)
             except RowError as error:
                 if not (self.drops_long_rows and isinstance(error.__cause__, TooLongError)):
                     raise
@@ -85,15 +88,3 @@ class Surveyor:
             found.counts["media"] += int(torch.isin(example["input_ids"], collator.media_ids).sum())
             found.counts["cut"] += collator.truncate and len(example["input_ids"]) == collator.max_length
         return found
-
-
-_ADOPTED: list[Surveyor] = []  # in a worker, which inherits it and needs no pickle
-
-
-def _adopt(surveyor: Surveyor) -> None:
-    torch.set_num_threads(1)
-    _ADOPTED.append(surveyor)
-
-
-def _part(indices: range) -> Survey:
-    return _ADOPTED[0].part(indices)

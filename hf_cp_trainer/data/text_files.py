@@ -1,6 +1,7 @@
 """The rows of a JSON, JSON Lines or CSV file, read in place. Memory holds only where each lies."""
 
 import csv
+import hashlib
 import json
 import re
 import zlib
@@ -27,6 +28,7 @@ class TextFile:
         self.name, self._path, self._folder = str(path), path.resolve(), folder
         self._encoding, self._table = _encoding(path), _Table() if path.suffix.lower() in TABLES else None
         self._places, start = array("q"), 0  # four for each row: its number, start, size and checksum
+        content = hashlib.sha256()
         with path.open(encoding=self._encoding, errors="surrogateescape", newline="") as text:
             try:
                 for number, piece in self._table.pieces(text) if self._table else _json_pieces(text):
@@ -34,10 +36,12 @@ class TextFile:
                     if number is not None:
                         self._places.extend((number, start, len(data), zlib.crc32(data)))
                     start += len(data)
+                    content.update(data)
             except _BrokenError as error:
                 raise RowError(f"Row {error.args[0]} of {path} {error.args[1]}") from None
             except UnicodeError:
                 raise ValueError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+        self.stamp = [path.suffix, content.hexdigest(), str(folder.resolve())]
 
     def __len__(self) -> int:
         return len(self._places) // 4

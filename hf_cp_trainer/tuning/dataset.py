@@ -1,20 +1,26 @@
 """The rows of a run, with the collator that reads them for its model."""
 
 import json
-import os
 from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
 import transformers
 
+from hf_cp_trainer.data import cache
 from hf_cp_trainer.data.collator import ChatCollator
 from hf_cp_trainer.data.files import Rows, read_chats
+from hf_cp_trainer.data.inventory import Inventory
 from hf_cp_trainer.data.survey import Survey, Surveyor
 from hf_cp_trainer.model.loading import Pretrained
 from hf_cp_trainer.tuning.options import Flags, flag
 
 MOST_HELD_OUT = 64  # by default
+LIBRARIES = ("hf-cp-trainer", "transformers", "tokenizers", "jinja2", "av", "pillow", "datasets")  # of the data check
+_SET_BY_EACH_CALL = {"truncation": None, "padding": None}  # in a tokenizer
 
 
 @dataclass(frozen=True)
@@ -57,11 +63,39 @@ class Data:
             rows, ChatCollator(processor, packing, options.video_frames, limit, truncate, options.media_first), options
         )
 
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the rows and their media files, which is the same in any folder and with any library's version."""
+        return self._inventory.fingerprint
+
     def survey(self, rank: int = 0, ranks: int = 1) -> Survey:
-        """Check one rank's share of the rows, on its share of the node's cores."""
-        workers = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        """Check one rank's share of the rows, unless the same data have been checked with the same settings."""
+        key = cache.digest("survey", self._inventory.stamp, self._settings, rank, ranks)
+        if stored := cache.load(key):
+            return Survey.from_json(stored)
         surveyor = Surveyor(self.rows, self.collator, self.options.check_media, self.options.long_rows == "drop")
-        return surveyor.survey(range(len(self.rows))[rank::ranks], min(workers, 16), shows_progress=rank == 0)
+        survey = surveyor.survey(range(len(self.rows))[rank::ranks], self._inventory.has_media, rank == 0)
+        cache.store(key, survey.to_json())
+        return survey
+
+    @cached_property
+    def _inventory(self) -> Inventory:
+        return Inventory.take(self.rows, self.collator.read, self._settings)
+
+    @cached_property
+    def _settings(self) -> str:
+        """A hash of all that the result of the data check depends on, besides the data."""
+        processor = self.collator.processor
+        tokenizer = self.collator.tokenizer
+        vocabulary = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else tokenizer.get_vocab()
+        return cache.digest(
+            vars(self.options),
+            [_version(library) for library in LIBRARIES],
+            [type(tokenizer).__name__, vocabulary | _SET_BY_EACH_CALL, tokenizer.special_tokens_map],
+            [tokenizer.split_special_tokens, tokenizer.chat_template, processor.chat_template],
+            processor is tokenizer or processor.to_json_string(),
+            "strftime_now" in str(processor.chat_template) and date.today(),
+        )
 
 
 def held_out(survey: Survey, eval_rows: int | None) -> tuple[list[int], list[int]]:
@@ -90,3 +124,10 @@ def _processor(model: Pretrained, options: DataOptions) -> Any:
         processor.chat_template = tokenizer.chat_template = text
     processor.chat_template = processor.chat_template or tokenizer.chat_template
     return processor
+
+
+def _version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,10 +1,6 @@
 """Videos and sounds reach the model whole and in their places, from each layout."""
 
-from types import SimpleNamespace
-
-import av
 import chats
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,7 +8,6 @@ from chats import said, write
 from files import write_media
 
 from hf_cp_trainer import ChatCollator, read_chats
-from hf_cp_trainer.data.media import decoded
 
 
 def processor(kind):
@@ -43,17 +38,3 @@ def test_layouts_agree(tmp_path, kind, file):
     torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
     assert collator.tokenizer.decode(first["labels"][first["labels"] != -100]) == "Me</s>"
     assert collator.tokenizer.decode(first["input_ids"]).count(f"<{kind}>") > 1
-
-
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-def test_frames_span_a_video_even_if_its_header_has_no_count(tmp_path, name):
-    with av.open(tmp_path / name, "w") as file:
-        stream = file.add_stream("mpeg4", rate=4)
-        stream.width = stream.height = 32
-        for shade in range(0, 220, 20):
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 32, 3), shade, np.uint8))))
-        file.mux(stream.encode())
-    facts = []
-    frames = decoded({"type": "video", "video": str(tmp_path / name)}, SimpleNamespace(), 3, facts)["video"]
-    assert frames.mean(axis=(1, 2, 3)) == pytest.approx([0, 100, 200], abs=5)
-    assert list(facts[0].timestamps) == [0, 1.25, 2.5]

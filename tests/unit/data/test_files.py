@@ -112,8 +112,8 @@ def test_a_file_is_not_held_in_memory(tmp_path):
 def test_workers_survey_as_one_process_does_and_name_the_first_bad_row():
     rows = [{"text": "a" * (1 + i % 50)} for i in range(200)]
     surveyor = Surveyor(read_chats(rows), ChatCollator(chats.tokenizer(), max_length=50), True, True)
-    alone = surveyor.survey(range(200), 1, False)
-    assert surveyor.survey(range(200), 2, False) == alone and alone.dropped == [49, 99, 149, 199]
+    alone = surveyor.part(range(200))
+    assert surveyor.survey(range(200), False, False) == alone and alone.dropped == [49, 99, 149, 199]
     rows[70] = rows[150] = {}
     with pytest.raises(ValueError, match="Row 71 "):
-        surveyor.survey(range(200), 2, False)
+        surveyor.survey(range(200), False, False)

@@ -1,6 +1,7 @@
 """Whatever the template, the labels are what the model would generate, and nothing is dropped unannounced."""
 # ruff: noqa: E501 (a row of a table stays on one line)
 
+import random
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,6 +10,10 @@ import chats
 import PIL.Image
 import pytest
 from chats import PLAIN_TEMPLATE, marked, said
+
+from hf_cp_trainer import ChatCollator
+from hf_cp_trainer.data.excerpts import Excerpts
+from hf_cp_trainer.data.template import ChatTemplate
 
 REAL = Path(find_spec("trl").origin).with_name("chat_templates")
 TOOL = {"name": "fn", "description": "g", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
@@ -98,3 +103,53 @@ def test_markup_in_a_question_is_refused(token):
     tokenizer.add_tokens(['<|"|>'], special_tokens=True)
     with pytest.raises(ValueError, match="special token"):
         marked([{"messages": [said("user", f"a{token}b"), A]}], tokenizer)
+
+
+NUMBERED = PLAIN_TEMPLATE.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}").replace("<s>assistant ", "<s>assistant {{ messages | length + 1 }} ")  # fmt: skip
+SOME_TEMPLATES = ["qwen3", "gemma4", "gptoss", "deepseekv3", "glm4_7"]
+ALL_TEMPLATES = [pytest.param(file.stem, marks=pytest.mark.full) for file in sorted(REAL.glob("*.jinja")) if file.stem not in SOME_TEMPLATES]  # fmt: skip
+
+
+def long_chat(seed, questions, calls):
+    draw = random.Random(seed)
+    messages = []
+    for _ in range(questions):
+        messages.append(said("user", draw.choice(["Q", "A", "assistant A"])))
+        while calls and draw.random() < 0.5:
+            messages += [CALLING, RESULT]
+        messages.append(A | {"weight": int(draw.random() < 0.8)})
+    return {"messages": [*messages, Q, A]}
+
+
+@pytest.mark.parametrize("template", [*SOME_TEMPLATES, pytest.param(NUMBERED, id="numbered"), *ALL_TEMPLATES])
+def test_excerpts_give_the_labels_of_the_whole_conversation(monkeypatch, template):
+    def outcome(row):
+        try:
+            return marked([row], tokenizer)
+        except ValueError as error:
+            return str(error)
+
+    tokenizer = reader(template)
+    rows = [long_chat(template, 8, calls) for calls in (False, True)]
+    found = list(map(outcome, rows))
+    monkeypatch.setattr(Excerpts, "around", lambda *_: iter(()))
+    assert found == list(map(outcome, rows))
+
+
+@pytest.mark.parametrize("kind", ["questions", "calls", "images"])
+def test_labelling_is_linear_in_the_turns(monkeypatch, kind):
+    def characters_rendered(count):
+        row = {
+            "questions": {"messages": [Q, A] * count},
+            "calls": {"messages": [Q, *[CALLING, RESULT] * count, A]},
+            "images": {"messages": [said("user", "<image>Q"), A] * count, "images": [PIL.Image.new("RGB", (8, 8))] * count},
+        }[kind]  # fmt: skip
+        texts.clear()
+        collator.encode(row)
+        return sum(map(len, texts))
+
+    collator = ChatCollator(chats.processor() if kind == "images" else reader("qwen3"))
+    texts = []
+    text = ChatTemplate.text
+    monkeypatch.setattr(ChatTemplate, "text", lambda *args, **kwargs: texts.append(text(*args, **kwargs)) or texts[-1])
+    assert characters_rendered(150) < 13 * characters_rendered(15)

@@ -1,0 +1,183 @@
+"""Decoding chosen frames of a video file, by seeking and on several threads."""
+
+import io
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from itertools import chain
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+
+from hf_cp_trainer.data.timeline import KeyFrame, read_timeline
+from hf_cp_trainer.data.workers import decoding_threads
+
+Receiver = Callable[[int, np.ndarray], None]  # takes a frame's number and its [height, width, 3] pixels
+Frames = Iterator[tuple[int, av.VideoFrame]]  # each with its `pts`
+MAX_SOUND_DRIFT = 0.1  # seconds: a sound frame that is stamped later than that follows a gap
+
+
+class VideoFile:
+    """A video in a file or in memory, with `num_frames` upright frames of one size at `fps` frames a second.
+
+    Raises:
+        ValueError: The file has no video, or is cut short.
+    """
+
+    def __init__(self, source: str | bytes) -> None:
+        self.source = source
+        with open_container(source) as container:
+            stream = _video_stream(container)
+            self._timeline = read_timeline(container, stream)
+            stretch = float(stream.sample_aspect_ratio or 1)
+        self.fps = self._timeline.fps
+        self.num_frames = len(self._timeline.shown)
+        pts = int(self._timeline.shown[0])
+        with closing(_Decoder(source, threads=1)) as decoder:
+            _, first = next(decoder.frames(self._key_frame_before(pts), [pts]))
+        self._quarter_turns = round(first.rotation / 90)
+        self._stored_size = (first.height, round(first.width * stretch))
+        self.size = self._stored_size[::-1] if self._quarter_turns % 2 else self._stored_size
+
+    def read(self, numbers: Sequence[int], receive: Receiver | None) -> None:
+        """Decode these frames on several threads, which call `receive` once for each. `None` only checks them."""
+        numbers_of: dict[int, list[int]] = defaultdict(list)
+        for number in sorted(set(numbers)):
+            numbers_of[int(self._timeline.shown[number])].append(number)
+        groups: dict[KeyFrame | None, list[int]] = defaultdict(list)
+        for pts in numbers_of:
+            groups[self._key_frame_before(pts)].append(pts)
+        threads = decoding_threads()
+        num_shares = min(threads, len(groups))
+
+        def read_share(share: int) -> None:
+            reformatter = VideoReformatter()
+            with closing(_Decoder(self.source, threads // num_shares)) as decoder:
+                for key, wanted in list(groups.items())[share::num_shares]:
+                    for pts, frame in decoder.frames(key, wanted):
+                        if receive is not None:
+                            pixels = self._upright(frame, reformatter)
+                            for number in numbers_of[pts]:
+                                receive(number, pixels)
+
+        with ThreadPoolExecutor(num_shares) as pool:
+            list(pool.map(read_share, range(num_shares)))
+
+    def sound(self, start: float, duration: float, rate: int) -> np.ndarray:
+        """Return mono samples for these seconds of the video, which are silent where it has no sound."""
+        samples = np.zeros(round(duration * rate), np.float32)
+        start += self._timeline.start
+        resampler = av.AudioResampler("flt", "mono", rate)
+        with open_container(self.source) as container:
+            if not container.streams.audio:
+                return samples
+            place = None  # of the next sample
+            for frame in chain(container.decode(audio=0), [None]):
+                if frame is not None:
+                    due = round(((frame.time or 0) - start) * rate)
+                    if place is None or due - place > MAX_SOUND_DRIFT * rate:
+                        place = due
+                for resampled in resampler.resample(frame):
+                    place = _paste(samples, resampled.to_ndarray()[0], place or 0)
+                if (place or 0) >= len(samples):
+                    break
+        return samples
+
+    def _upright(self, frame: av.VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
+        height, width = self._stored_size
+        pixels = reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
+        return np.require(np.rot90(pixels, self._quarter_turns), requirements=["C", "W"])
+
+    def _key_frame_before(self, pts: int) -> KeyFrame | None:
+        keys = self._timeline.key_frames
+        return keys[bisect_right(keys, pts, key=lambda key: key.pts) - 1] if keys else None
+
+
+class _Decoder:
+    """An open video, for one thread. FFmpeg may start `threads` of its own."""
+
+    def __init__(self, source: str | bytes, threads: int) -> None:
+        self.source = source
+        self.threads = threads
+        self._open()
+
+    def close(self) -> None:
+        self.container.close()
+
+    def frames(self, key: KeyFrame | None, wanted: list[int]) -> Frames:
+        """Yield the `wanted` frames, which are in order and follow the key frame. Without one, frames are counted."""
+        if key is None:
+            return _pick(wanted, enumerate(self.container.decode(self.stream)))
+        return _pick(wanted, self._decode(self._seek(key), set(wanted)))
+
+    def _open(self) -> None:
+        self.container = open_container(self.source)
+        self.stream = _video_stream(self.container)
+        self.stream.codec_context.thread_type = "AUTO"
+        self.stream.codec_context.thread_count = self.threads
+
+    def _seek(self, key: KeyFrame) -> Iterable[av.Packet]:
+        """The packets from a key frame on. Where a seek fails or goes too far, the file is read from its start."""
+        with suppress(av.FFmpegError):
+            self.container.seek(key.dts, stream=self.stream)
+            if packets := self._skip_to(key):
+                return packets
+        self.close()
+        self._open()
+        return self._skip_to(key) or ()
+
+    def _skip_to(self, key: KeyFrame) -> Iterator[av.Packet] | None:
+        packets = self.container.demux(self.stream)
+        for packet in packets:
+            if packet.is_keyframe and packet.pts is not None and packet.pts >= key.pts:
+                return chain([packet], packets) if packet.pts == key.pts else None
+        return None
+
+    def _decode(self, packets: Iterable[av.Packet], wanted: set[int]) -> Frames:
+        """H.264 says which frames no other refers to. Those are skipped unless wanted, which halves the time."""
+        codec = self.stream.codec_context
+        for packet in packets:
+            if codec.name == "h264":
+                codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            for frame in self.stream.decode(packet):
+                if frame.pts is not None:
+                    yield frame.pts, frame
+
+
+def open_container(source: str | bytes) -> InputContainer:
+    return av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r", metadata_errors="ignore")
+
+
+def _video_stream(container: InputContainer) -> av.VideoStream:
+    stream = container.streams.best("video")
+    if not isinstance(stream, av.VideoStream):
+        raise ValueError("it has no video stream")
+    return stream
+
+
+def _pick(wanted: list[int], frames: Frames) -> Frames:
+    """Yield the wanted frames. Where a packet gives no frame of its own, a player keeps showing the one before."""
+    waiting = deque(wanted)
+    shown = None
+    for pts, frame in frames:
+        while waiting and waiting[0] < pts:
+            yield waiting.popleft(), shown or frame
+        if waiting and waiting[0] == pts:
+            yield waiting.popleft(), frame
+        if not waiting:
+            return
+        shown = frame
+    if shown is None or len(waiting) > 1:
+        raise ValueError("its last frames cannot be decoded")
+    yield waiting.popleft(), shown
+
+
+def _paste(samples: np.ndarray, more: np.ndarray, place: int) -> int:
+    """Copy what falls inside `samples` of `more`, which begins at `place`. Return where it ends."""
+    inside = more[max(0, -place) : max(0, len(samples) - place)]
+    samples[max(0, place) :][: len(inside)] = inside
+    return place + len(more)
