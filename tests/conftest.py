@@ -1,9 +1,12 @@
 import multiprocessing
 import os
+import tempfile
 
 import torch
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TQDM_DISABLE="1", HF_HUB_DISABLE_TELEMETRY="1")
+_CACHE = tempfile.TemporaryDirectory()  # of the data check, in place of the user's
+os.environ["HF_ASSETS_CACHE"] = _CACHE.name
 os.environ["USE_HUB_KERNELS"] = "0"  # they would be downloaded
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA must not start before a fork
 if not torch.cuda.is_available():

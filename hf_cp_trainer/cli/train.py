@@ -15,7 +15,7 @@ from accelerate.utils import gather_object, patch_environment
 
 from hf_cp_trainer.cli.flags import add_fields, read_defaults
 from hf_cp_trainer.cli.inspect import add_data_arguments, marked, print_survey
-from hf_cp_trainer.data.conversation import Conversation, RowError
+from hf_cp_trainer.data.conversation import RowError
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.integrations.launcher import end_with_parent, is_launched, launch
 from hf_cp_trainer.model.loading import skeleton
@@ -75,21 +75,10 @@ def _gpus(args: argparse.Namespace) -> int:
 def _shown(data: Data, survey: Survey, options: RunOptions) -> Survey:
     train, evaluation = held_out(survey, options.eval_rows)
     print_survey(data, survey)
-    row = _first_row(data, train[0]).replace("\n", "\\n")
+    row = marked(data, train[0]).replace("\n", "\\n")
     fact("Labels", row if len(row) < 2 * SHOWN else f"{row[:SHOWN]} ... {row[-SHOWN:]}")
     fact("Held out", f"the last {len(evaluation):,} row(s)" if evaluation else "none")
     return survey
-
-
-def _first_row(data: Data, index: int) -> str:
-    """A row with media is shown as its template writes it, so that they are not decoded again."""
-    read = data.collator.read(data.rows[index])
-    if not (isinstance(read, Conversation) and read.media):
-        return marked(data, index)
-    text = (rendered := data.collator.template.render(read)).text
-    for start, end, is_labelled in rendered.answers[::-1]:
-        text = f"{text[:start]}[[{text[start:end]}]]{text[end:]}" if is_labelled else text
-    return text
 
 
 def _launch(args: argparse.Namespace, ranks: int, survey: Survey | None) -> int:
