@@ -4,6 +4,9 @@
 
 The peers are simulated (lone_rank.py), so `step_s` is this rank's compute. `wire_s` is a model: the bytes that the
 rank would receive, at 350 GB/s. With `--wire`, the step waits for that model where it cannot overlap it.
+
+Each batch is new, in its length and its documents. `step_s` is the mean after two batches of warm-up. With `--again`,
+each batch is run once more, and `again_s` is the mean of those steps. The two differ by what a new shape costs.
 """
 
 import argparse
@@ -22,17 +25,20 @@ import transformers
 from accelerate import ParallelismConfig
 from lone_rank import WIRE_BYTES_PER_SECOND, LoneRank, Wire
 from losses import LOSSES
-from workloads import MODELS, WORKLOADS, document_lengths, make_batch, make_config, model_config
+from workloads import MODELS, WORKLOADS, batch_length, document_lengths, make_batch, make_config, model_config
 
 from hf_cp_trainer import ContextParallelConfig, ContextParallelTrainer
 from hf_cp_trainer.compat.flash_attn import has_flash4
 from hf_cp_trainer.compat.transformer_engine import fused_attention
+
+WARM_UP = 2  # batches: the first is measured for the memory plan, and the second takes the memory
 
 
 class Stopwatch(transformers.TrainerCallback):
     def __init__(self, trace: str | None) -> None:
         self.steps: list[float] = []
         self.trace, self.profile = trace, torch.profiler.profile()
+        self.peak = 0
         self.resting = 0  # the bytes that are allocated between steps
 
     def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
@@ -46,6 +52,8 @@ class Stopwatch(transformers.TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.steps[-1] += self._now()
+        if torch.cuda.is_available():
+            self.peak = max(self.peak, torch.cuda.max_memory_allocated())
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self.trace:
@@ -80,7 +88,9 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--cp", type=int, default=8)
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--layers", type=int, help="default: all")
-    parser.add_argument("--steps", type=int, default=3, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=5, help="batches, the warm-up included")
+    parser.add_argument("--vary", type=float, default=0.97, help="the shortest batch, as a share of `--length`")
+    parser.add_argument("--again", action="store_true", help="run each batch twice")
     parser.add_argument("--liger", action="store_true", help="use Liger's kernels")
     parser.add_argument("--compile", action="store_true", help="compile each layer")
     parser.add_argument("--offload", action="store_true", help="keep the layers' inputs in host memory")
@@ -113,17 +123,28 @@ def in_nf4(model: Any) -> Any:
     )  # fmt: skip
 
 
+def useful_flops(model: Any, labels: torch.Tensor, documents: list[int]) -> float:
+    """The decoder's work: no recomputation, no tower, and attention counted as causal and without a window."""
+    text = model.config.get_text_config()
+    pairs = sum(n * n for n in documents) / 2
+    flops = 6 * sum(documents) * sum(p.numel() for p in model.get_decoder().layers.parameters())
+    flops += 6 * int((labels != -100).sum()) * text.vocab_size * text.hidden_size
+    return flops + 12 * pairs * text.num_hidden_layers * text.num_attention_heads * text.head_dim
+
+
 def measure(cli: argparse.Namespace) -> dict[str, Any]:
     """Run in a process of its own: it joins a process group."""
     on_gpu = torch.cuda.is_available()
     size = str(cli.cp)
+    runs = 2 if cli.again else 1
+    steps = cli.steps * runs + bool(cli.trace)
     os.environ.update(
         RANK=str(cli.rank), LOCAL_RANK="0", WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1"
     )
     LoneRank.start(cli.rank, cli.cp)
     LoneRank.wire = Wire() if cli.wire else None
     arguments = transformers.TrainingArguments(
-        tempfile.mkdtemp(), max_steps=cli.steps + bool(cli.trace), per_device_train_batch_size=1, learning_rate=1e-7,
+        tempfile.mkdtemp(), max_steps=steps, per_device_train_batch_size=1, learning_rate=1e-7,
         bf16=True, gradient_accumulation_steps=cli.accumulate, label_smoothing_factor=0.1 * (cli.loss == "smoothed"),
         activation_checkpointing=True, activation_checkpointing_kwargs={"offload": True} if cli.offload else None,
         use_liger_kernel=cli.liger, torch_compile=cli.compile, use_cpu=not on_gpu, save_strategy="no",
@@ -140,12 +161,18 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
     with arguments.device:
         model = auto.from_config(config, dtype=torch.bfloat16)
 
-    # The decoder's useful work: no recomputation, no tower, and attention counted as causal and without a window.
-    text, labels = config.get_text_config(), make_batch(cli.workload, config, cli.length, 0)["labels"]
-    pairs = sum(n * n for n in document_lengths(cli.workload, cli.length, 0)) / 2
-    flops = 6 * cli.length * sum(p.numel() for p in model.get_decoder().layers.parameters())
-    flops += 6 * int((labels != -100).sum()) * text.vocab_size * text.hidden_size
-    flops += 12 * pairs * text.num_hidden_layers * text.num_attention_heads * text.head_dim
+    def length_of(step: int) -> int:
+        length = batch_length(cli.length, cli.vary, step)
+        return length - length % (2 * cli.cp) if cli.stock else length  # stock cuts a sequence into equal chunks
+
+    def batch_of(step: int) -> dict[str, torch.Tensor]:
+        return make_batch(cli.workload, config, length_of(step), step)
+
+    first_timed = min(WARM_UP, cli.steps - 1)
+    flops = statistics.mean(
+        useful_flops(model, batch_of(step)["labels"], document_lengths(cli.workload, length_of(step), step))
+        for step in range(first_timed, cli.steps)
+    )
 
     model = in_nf4(model) if cli.nf4 else model
     watch, keep = Stopwatch(cli.trace), False if cli.no_keep else None
@@ -154,17 +181,18 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
     type("Job", (transformers.Trainer if cli.stock else ContextParallelTrainer,), own_loss)(
         model=with_lora(model) if cli.lora else model,
         args=arguments,
-        train_dataset=list(range((cli.steps + 1) * cli.accumulate * cli.cp)),
-        data_collator=lambda rows: make_batch(cli.workload, config, cli.length, rows[0]),
+        train_dataset=list(range(steps * cli.accumulate * cli.cp)),
+        data_collator=lambda rows: batch_of(rows[0] // cli.accumulate // runs),
         callbacks=[watch],
         **({} if cli.stock else {"cp_config": options}),
     ).train()
-    seconds = statistics.median(watch.steps[1:])
+    seconds = statistics.mean(watch.steps[::runs][first_timed:])
     is_other_work = cli.workload == "window" or cli.model or cli.lora or cli.accumulate > 1
     return {
         "step_s": round(seconds, 3),
+        "again_s": round(statistics.mean(watch.steps[1::2][first_timed:]), 3) if cli.again else None,
         "steps_s": [round(step, 2) for step in watch.steps],
-        "peak_gib": round((torch.cuda.max_memory_allocated() - len(ballast)) / 2**30, 1) if on_gpu else None,
+        "peak_gib": round((watch.peak - len(ballast)) / 2**30, 1) if on_gpu else None,
         "resting_gib": round((watch.resting - len(ballast)) / 2**30, 1) if on_gpu else None,
         "kernels_s": watch.longest_kernels() if cli.trace else None,
         "wire_s": round(LoneRank.bytes_received / WIRE_BYTES_PER_SECOND, 2),

@@ -23,7 +23,11 @@ TRAINERS = ("--stock", "--stock --liger", "--liger")
 PACKED = "--liger --workload packed"
 LENGTHS = ("", " --length 65536", " --length 32768", " --length 16384")
 GROUPS = {
-    "steps": [*TRAINERS, "", "--liger --no-keep", PACKED, "--liger --workload varying"],
+    "steps": [*TRAINERS, "", "--liger --no-keep", PACKED],
+    "changing": [
+        f"--liger --lora --again {flags}"
+        for flags in ("--workload packed", "--vary 0.1", "--workload mixed --vary 0.75")
+    ],
     "models": [
         f"{PACKED} --lora",
         "--model qwen3_moe --lora --workload packed",

@@ -1,13 +1,15 @@
 """The models and the batches that the benchmarks train on."""
 
+import random
+
 import torch
 import transformers
 from torch import Tensor
 
 WORKLOADS = {
     "dense": "Llama, one document",
-    "packed": "Llama, the same packed documents at every step",
-    "varying": "Llama, the documents of `packed` with new lengths at every step",
+    "packed": "Llama, packed documents with log-normal lengths",
+    "mixed": "Llama, by turns: packed documents, one document, and two padded sequences",
     "window": "Gemma 3 layers: five with a window of 1,024 tokens, then one with full attention",
     "frames": "Qwen3-VL, with 90% of the row taken by 512-pixel images",
     "video": "Qwen3-VL, the same frames as one video",
@@ -59,24 +61,39 @@ def make_config(workload: str, layers: int, shrink: int = 1) -> transformers.Pre
     return transformers.Qwen3VLConfig(text_config=text, vision_config=tower)
 
 
+def batch_length(length: int, least_share: float, step: int) -> int:
+    """Draw a step's length, from `least_share` of `length` up to all of it."""
+    return round(length * least_share ** random.Random(step).random())
+
+
 def document_lengths(workload: str, length: int, step: int) -> list[int]:
-    """Log-normal lengths with a median of about 3,000 tokens."""
-    if workload not in ("packed", "varying"):
+    """Packed documents have log-normal lengths with a median of about 3,000 tokens, and are new at each step."""
+    shape = _shape(workload, step)
+    if shape == "padded":
+        return [length // 2, length // 3]
+    if shape != "packed":
         return [length]
-    rng = torch.Generator().manual_seed(0)
+    rng = torch.Generator().manual_seed(step)
     sizes = torch.empty(length).log_normal_(8.0, 1.3, generator=rng).clamp(16, length // 2)
-    if workload == "varying":  # every length is new, and the work stays comparable
-        sizes *= torch.empty(length).uniform_(0.9, 1.1, generator=rng.manual_seed(step))
     ends = [end for end in sizes.long().cumsum(0).tolist() if end < length]
     return [stop - start for start, stop in zip([0, *ends], [*ends, length], strict=True)]
 
 
+def _shape(workload: str, step: int) -> str:
+    return ("packed", "dense", "padded")[step % 3] if workload == "mixed" else workload
+
+
 def make_batch(workload: str, config: transformers.PreTrainedConfig, length: int, step: int) -> dict[str, Tensor]:
-    ids = torch.randint(10, 100_000, (1, length), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(10, 100_000, (1, length), generator=torch.Generator().manual_seed(step))
     batch = {"input_ids": ids, "labels": ids.clone()}
-    if workload in ("packed", "varying"):
-        batch["position_ids"] = torch.cat([torch.arange(n) for n in document_lengths(workload, length, step)])[None]
+    documents = document_lengths(workload, length, step)
+    if _shape(workload, step) == "packed":
+        batch["position_ids"] = torch.cat([torch.arange(n) for n in documents])[None]
         batch["labels"][batch["position_ids"] == 0] = -100
+    if _shape(workload, step) == "padded":
+        ids = ids[0, : 2 * documents[0]].view(2, -1)
+        mask = torch.arange(documents[0]) < torch.tensor(documents)[:, None]
+        batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
     if workload in ("frames", "video"):
         is_video = workload == "video"
         token = config.video_token_id if is_video else config.image_token_id

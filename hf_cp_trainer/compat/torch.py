@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
 from torch.distributed.checkpoint import _nested_dict
 from torch.distributed.tensor.experimental._context_parallel import _attention
 from torch.nn import functional as F
@@ -130,9 +131,13 @@ def flex_compile_settings() -> Any:
     return torch._dynamo.config.patch(specialize_float=True, recompile_limit=256)
 
 
-def fusion_compile_settings() -> Any:
-    """The same, and a function that cannot be compiled, as on a machine with no C compiler, runs as it is."""
-    return torch._dynamo.config.patch(specialize_float=True, recompile_limit=256, suppress_errors=True)
+def with_fusion_settings(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a compiled function the same, and let it run uncompiled where compiling fails, as with no C compiler.
+
+    Its backward expects gradients in the layout of the outputs. Older torch would copy them to be contiguous.
+    """
+    tracing = torch._dynamo.config.patch(specialize_float=True, recompile_limit=256, suppress_errors=True)
+    return tracing(functorch_config.patch(guess_tangent_strides_as_outputs=True)(function))  # type: ignore[attr-defined]
 
 
 def set_allocator_settings(settings: str) -> None:

@@ -18,6 +18,8 @@ from hf_cp_trainer.data.workers import decoding_threads
 
 Receiver = Callable[[int, np.ndarray], None]  # takes a frame's number and its [height, width, 3] pixels
 Frames = Iterator[tuple[int, av.VideoFrame]]  # each with its `pts`
+# Before release 19, PyAV raises on a title that is not UTF-8, unless it is told not to.
+_OPEN_OPTIONS: dict = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 MAX_SOUND_DRIFT = 0.1  # seconds: a sound frame that is stamped later than that follows a gap
 
 
@@ -149,7 +151,7 @@ class _Decoder:
 
 
 def open_container(source: str | bytes) -> InputContainer:
-    return av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r", metadata_errors="ignore")
+    return av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r", **_OPEN_OPTIONS)
 
 
 def _video_stream(container: InputContainer) -> av.VideoStream:

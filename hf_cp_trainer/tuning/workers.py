@@ -5,6 +5,8 @@ import os
 import psutil
 import transformers
 
+from hf_cp_trainer.data.workers import cores_of_rank
+
 MOST_WORKERS = 4
 MEDIA_BYTES_PER_TOKEN = 25_000  # four patches of two frames in fp32, as in Qwen-VL
 COPIES = 4  # of a batch that a worker holds at its peak: frames, pixels, the finished batch and the one before it
@@ -20,8 +22,9 @@ def default_workers(media_tokens: float, ranks_per_batch: int) -> int:
     """
     if not media_tokens:
         return 1
-    loaders = max(1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // ranks_per_batch)
-    by_cores = (os.cpu_count() or 1) // (2 * loaders)
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    loaders = max(1, ranks // ranks_per_batch)
+    by_cores = cores_of_rank() * ranks // (2 * loaders)
     by_memory = HOST_SHARE * psutil.virtual_memory().total / (loaders * COPIES * MEDIA_BYTES_PER_TOKEN * media_tokens)
     return max(1, min(MOST_WORKERS, by_cores, int(by_memory)))
 

@@ -14,11 +14,11 @@ from torch.autograd.function import once_differentiable
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from hf_cp_trainer.compat.torch import (
-    fusion_compile_settings,
     mark_dynamic,
     parameters_replaced,
     tree_flatten,
     tree_leaves,
+    with_fusion_settings,
 )
 from hf_cp_trainer.layers.context import ShardContext
 
@@ -60,7 +60,7 @@ def compiled_for_all_lengths(function: Callable[..., Any], token_axes: TokenAxes
 @cache
 def compiled(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
     """`torch.compile`. Where that fails, the function runs uncompiled, with torch's warning."""
-    return fusion_compile_settings()(torch.compile(function, dynamic=dynamic))
+    return with_fusion_settings(torch.compile(function, dynamic=dynamic))
 
 
 def _call_compiled(function: Callable[..., Any], token_axes: TokenAxes, /, *args: Any, **kwargs: Any) -> Any:
