@@ -16,7 +16,6 @@ from torch.distributed.checkpoint import _nested_dict
 from torch.distributed.tensor.experimental._context_parallel import _attention
 from torch.nn import functional as F
 from torch.utils import _python_dispatch, _pytree
-from torch.utils.serialization import config as serialization_config
 
 from hf_cp_trainer.compat.python import patched
 
@@ -287,10 +286,6 @@ def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> lis
     """Those that an ATen operator changes in place."""
     given = [(x, args[i] if i < len(args) else kwargs.get(x.name)) for i, x in enumerate(operator._schema.arguments)]
     return tree_leaves([value for x, value in given if x.alias_info and x.alias_info.is_write])
-
-
-def saving_without_checksums() -> AbstractContextManager:
-    return serialization_config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined]
 
 
 def random_state(device: torch.device) -> Tensor:

@@ -27,7 +27,7 @@ def check_transformer_engine(device: torch.device) -> None:
     if find_spec("transformer_engine") is None:
         raise UnsupportedError(
             "`strategy='transformer_engine'` needs Transformer Engine. Install it with "
-            "`pip install 'hf-cp-trainer[transformer-engine]'`, or use `strategy='auto'`."
+            "`pip install '.[transformer-engine]'`, or use `strategy='auto'`."
         )
     if device.type != "cuda":
         raise UnsupportedError(f"Transformer Engine runs only on NVIDIA GPUs, and this job is on {device}. {USE_AUTO}")

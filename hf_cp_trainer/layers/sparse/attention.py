@@ -74,6 +74,6 @@ def attend_to_rows(
     if suits_cudnn(scores, x):
         if top_k_kernels():
             return CudnnTiles(context, scores, QUERIES, seen).attend(x)
-        warn_once("cuDNN's top-k attention is faster for this model: pip install 'hf-cp-trainer[fast]'")
+        warn_once("cuDNN's top-k attention is faster for this model. In the checkout, run: pip install '.[fast]'")
     width = sum(table[0].numel() for table in (x.k, x.v) if table is not None) + x.q.shape[1]
     return Tiles(context, scores, tile_size(device, count * width), seen).attend(x)
