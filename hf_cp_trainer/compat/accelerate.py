@@ -10,6 +10,7 @@ from typing import Any
 
 import accelerate
 from accelerate import Accelerator, PartialState
+from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 from torch import nn
 
@@ -40,6 +41,11 @@ def add_mesh(accelerator: Accelerator, parallelism: Any) -> None:
     """Give a built accelerator a mesh. Built with one that has a CP axis, it would insist on doing the sharding."""
     accelerator.state.parallelism_config = parallelism
     accelerator.state.device_mesh = parallelism.get_device_mesh(accelerator.device.type)
+
+
+def show_processes_as(count: int) -> None:
+    """Replace the shared `num_processes`, which `TrainingArguments.world_size` reads too, by an equal number."""
+    PartialState._shared_state["num_processes"] = AcceleratorState._shared_state["num_processes"] = count
 
 
 def set_sizes(parallelism: Any, **sizes: int) -> None:

@@ -1,11 +1,9 @@
 """torch."""
 
-import atexit
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,33 +39,6 @@ def rng_forked(device: torch.device) -> Any:
     return (
         torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
     )
-
-
-@cache
-def wait_for_gloo_at_exit() -> None:
-    """Give gloo's threads time to free the last collective's tensors, which needs the interpreter's lock.
-
-    A thread that asks for it once Python is shutting down aborts the process. Nothing can join these threads, and
-    `destroy_process_group` does not end them while a mesh holds the group.
-    """
-    atexit.register(time.sleep, 0.2)
-
-
-def give_gloo_one_worker() -> None:
-    """For the groups that this process makes from now on, among ranks of one machine.
-
-    In torch 2.14, a group's two workers write the name of their last collective to one string with no lock.
-    The name of `full_tensor`'s is long enough to lie on the heap, which that race then corrupts.
-    """
-    gloo: Any = dist.ProcessGroupGloo
-    stock = gloo.__init__
-
-    def with_one_worker(self: Any, store: Any, rank: int, size: int, timeout: timedelta, **_: Any) -> None:
-        options = gloo._Options()
-        options._devices, options._threads, options._timeout = [gloo.create_device("127.0.0.1")], 1, timeout
-        stock(self, store, rank, size, options)
-
-    gloo.__init__ = with_one_worker
 
 
 def in_backward() -> bool:

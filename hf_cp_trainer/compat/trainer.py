@@ -1,16 +1,18 @@
 """transformers' `Trainer` and its arguments."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import transformers.trainer
 from accelerate import Accelerator
-from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.optimization import GreedyLR
 
 from hf_cp_trainer.compat.python import patched
+
+METRIC_SCHEDULES = (ReduceLROnPlateau, GreedyLR)  # `Trainer` steps them after an evaluation
 
 
 def use_cpu_ranks(args: Any) -> None:
@@ -30,15 +32,23 @@ def steps_counted_over(rows: int) -> Any:
     return patched(transformers.trainer, "speed_metrics", speed_metrics)
 
 
-def named_as_unsharded(model: nn.Module) -> Any:
-    """FSDP2 renames the model's class, and label smoothing then takes it for one whose labels need no shift."""
-    return patched(model, "_get_name", lambda: type(model).__name__.removeprefix("FSDP"))
+def intervals_not_compared() -> AbstractContextManager:
+    """A context in which `Trainer` does not warn that a checkpoint's logging and saving intervals overrule its own."""
+    return patched(transformers.trainer, "compare_trainer_and_checkpoint_args", lambda *_: None)
 
 
-def smoothing_shifts_labels(model: Any) -> bool:
-    """`Trainer` goes by a list of class names, which lacks subclasses and most models with media."""
-    plain = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return type(plain).__name__.removeprefix("FSDP") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+@contextmanager
+def rotation_put_off() -> Iterator[Callable[[], None]]:
+    """A context in which a save deletes no older checkpoints. It yields a function that deletes them afterwards."""
+    rotate = transformers.trainer.rotate_checkpoints
+    calls: list[dict[str, Any]] = []
+
+    def rotate_now() -> None:
+        for arguments in calls:
+            rotate(**arguments)
+
+    with patched(transformers.trainer, "rotate_checkpoints", lambda **arguments: calls.append(arguments)):
+        yield rotate_now
 
 
 def accelerator_built_by(build: Callable[..., Accelerator]) -> AbstractContextManager:

@@ -2,6 +2,7 @@
 
 import heapq
 import random
+import zlib
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,7 @@ class PackingSampler:
     Args:
         lengths: Each row's count of tokens, its media's included.
         budget: The most tokens in a pack.
-        replicas: The number of data-parallel replicas. `ContextParallelTrainer` sets it.
+        replicas: How many packs are trained together. `ContextParallelTrainer` sets it to those of an optimizer step.
         seed: For the order.
     """
 
@@ -44,6 +45,11 @@ class PackingSampler:
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
+
+    def describe(self) -> str:
+        """Return what decides the packs and their order, besides `replicas`."""
+        checksum = zlib.crc32(self._lengths.astype("<i8").tobytes())
+        return f"budget {self.budget}, seed {self.seed}, lengths {checksum:08x}"
 
     def cost(self, pack: Sequence[int]) -> float:
         lengths = self._lengths[list(pack)]

@@ -7,17 +7,25 @@ from typing import Any, Self
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.errors import is_shareable
 
+_ON_EVERY_RANK = "_cp_on_every_rank"
+
 
 def agree(group: Group, error: BaseException | None = None, offers: Sequence[int] = (0, 0)) -> list[int]:
     """Meet the other ranks. If any brings an error, all raise. Otherwise return the least of each of two `offers`."""
     fine, *least = group.least([error is None, *offers])
     if fine:
         return least
-    messages = group.gather_objects(None if error is None else f"{type(error).__name__}: {error}")
-    if error is not None:
-        raise error
-    rank, message = next((rank, message) for rank, message in enumerate(messages) if message)
-    raise ValueError(f"Rank {rank} of this group failed with {message}")
+    reports = group.gather_objects(error and (f"{type(error).__name__}: {error}", isinstance(error, ValueError)))
+    if error is None:
+        rank, (message, _) = next((rank, report) for rank, report in enumerate(reports) if report)
+        error = ValueError(f"Rank {rank} of this group failed with {message}")
+    vars(error)[_ON_EVERY_RANK] = all(is_value_error for _, is_value_error in filter(None, reports))
+    raise error
+
+
+def is_value_error_on_every_rank(error: BaseException) -> bool:
+    """Whether the other ranks of the group are known to be handling a `ValueError` at the same place."""
+    return vars(error).get(_ON_EVERY_RANK, False)
 
 
 class Rendezvous:

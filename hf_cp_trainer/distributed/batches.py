@@ -67,27 +67,25 @@ class _Slot:
     on_host: bool
 
 
-def broadcast_batches(group: Group, batches: list[Any]) -> list[Any]:
-    batches = _plain(batches)
+def broadcast_batches(group: Group, batches: list[Any], source: int = 0) -> list[Any]:
+    """Return rank `source`'s batches on every rank. Media that it holds on the host stay on the host."""
+    batches, is_source = _plain(batches), group.rank == source
     tensors = iter([leaf for leaf in tree_leaves(batches) if isinstance(leaf, Tensor)])
-    outline = group.broadcast_object(
-        tree_map_only(Tensor, lambda x: _Slot(x.shape, x.dtype, isinstance(x, OnHost)), batches)
-    )
+    slots = tree_map_only(Tensor, lambda x: _Slot(x.shape, x.dtype, isinstance(x, OnHost)), batches)
 
     def fill(slot: _Slot) -> Tensor:
-        own: Any = None if group.rank else next(tensors)
+        own: Any = next(tensors) if is_source else None
         if not slot.on_host:
-            return group.broadcast(
-                torch.empty(slot.shape, dtype=slot.dtype, device=group.device) if group.rank else own
-            )
-        host = torch.empty(slot.shape, dtype=slot.dtype) if group.rank else own.host.to(slot.dtype).contiguous()
+            buffer = own if is_source else torch.empty(slot.shape, dtype=slot.dtype, device=group.device)
+            return group.broadcast(buffer, source)
+        host = own.host.to(slot.dtype).contiguous() if is_source else torch.empty(slot.shape, dtype=slot.dtype)
         for piece in host.view(-1).split(PIECE):
-            arrived = group.broadcast(piece)
-            if group.rank:
+            arrived = group.broadcast(piece, source)
+            if not is_source:
                 piece.copy_(arrived)
         return OnHost.of(host, group.device)
 
-    return tree_map_only(_Slot, fill, outline)
+    return tree_map_only(_Slot, fill, group.broadcast_object(slots, source))
 
 
 def _plain(value: Any, ordered: bool = False) -> Any:

@@ -133,18 +133,19 @@ class Group:
             dist.all_gather_object(values, value, group=self.handle)
         return values
 
-    def broadcast(self, x: Tensor) -> Tensor:
-        """Return the first rank's `x` on this group's device. `x` may be overwritten."""
+    def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
+        """Return rank `source`'s `x` on this group's device. `x` may be overwritten."""
         x = x.to(self.device).contiguous()
         if self.size > 1 and x.numel():
-            dist.broadcast(as_bytes(x), group=self.handle, group_src=0)
+            dist.broadcast(as_bytes(x), group=self.handle, group_src=source)
         return x
 
-    def broadcast_object(self, value: Any) -> Any:
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+        is_source = self.rank == source
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        size = int(self.broadcast(torch.tensor(len(data))))
-        data = self.broadcast(data.new_empty(size) if self.rank else data)
-        return pickle.loads(data.cpu().numpy().tobytes()) if self.rank else value
+        size = int(self.broadcast(torch.tensor(len(data)), source))
+        data = self.broadcast(data if is_source else data.new_empty(size), source)
+        return value if is_source else pickle.loads(data.cpu().numpy().tobytes())
 
     def _start(self, x: Tensor, receive: list[int] | None, send: list[int] | None) -> Pending:
         if self.size == 1:

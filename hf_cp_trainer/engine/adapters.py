@@ -16,6 +16,7 @@ from hf_cp_trainer.compat.fsdp import freezing_followed, gathered_bit_for_bit, g
 from hf_cp_trainer.compat.liger import liger_in_triton
 from hf_cp_trainer.engine.fsdp.gradients import gradient_hooks_run, gradients_completed, zero_grad_clearing_all
 from hf_cp_trainer.engine.fsdp.quantized import packed_as_floats
+from hf_cp_trainer.engine.fsdp.slices import edits_kept
 from hf_cp_trainer.engine.fsdp.units import inputs_unrounded
 from hf_cp_trainer.engine.fsdp.usable import (
     generation_gathered,
@@ -125,6 +126,11 @@ UNIT_ADAPTERS: list[Adapter["ShardedModel"]] = [
 
 # For any model under FSDP2, also one that was sharded as it loaded.
 FSDP_ADAPTERS: list[Adapter["ShardedModel"]] = [
+    Adapter(
+        "editing",
+        "Lets rows of a sharded weight be edited",
+        lambda model: edits_kept(model.parts.model, model.job.mesh.world),
+    ),
     Adapter(
         "resharding",
         "Reshards the weights after a call outside a step",

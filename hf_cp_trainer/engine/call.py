@@ -30,7 +30,7 @@ from hf_cp_trainer.media.mrope import prepare_mrope
 from hf_cp_trainer.media.towers import SharedTowers
 from hf_cp_trainer.model.introspection import accepts, is_custom, named
 from hf_cp_trainer.model.parts import ModelParts, vocabulary
-from hf_cp_trainer.model.users_code import UsersCode
+from hf_cp_trainer.model.users_code import UsersCode, has_users_code
 from hf_cp_trainer.sequence.batch import OWN_KEYS, Batch, Inputs, parse_batch
 
 if TYPE_CHECKING:
@@ -125,6 +125,8 @@ def run_call(model: "ShardedModel", module: nn.Module, inputs: Inputs, request: 
 
     own_keys = frozenset(key for key in OWN_KEYS if key in batch.inputs) & _own_keys_taken(modules)
     ids = batch.inputs.get("input_ids")
+    if step.job.mesh.cp.size > 1 and not model.findings.shows_shards:
+        model.findings.shows_shards = any(map(has_users_code, [parts.decoder, *parts.towers().values()]))
     users = _users_code_around_media(parts, modules, lockstep)
     merge = Merge(parts, modules, users, step.job.mesh.cp, ids)
     towers = SharedTowers(

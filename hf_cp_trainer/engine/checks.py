@@ -1,11 +1,13 @@
-"""What a call of the decoder refuses."""
+"""What a call of the decoder, and the loss that follows it, are refused for."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import tree_leaves
+from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.engine.cross_attention import check_not_packed
 from hf_cp_trainer.engine.shards import WHOLE_KEYS, token_axis
 from hf_cp_trainer.engine.step import Job, Step
@@ -15,6 +17,7 @@ from hf_cp_trainer.model.parts import ModelParts, vocabulary
 from hf_cp_trainer.sequence.batch import Inputs, check_range
 from hf_cp_trainer.sequence.documents import Documents
 
+LOSS_ROUNDING = 1e-6  # by which the ranks' copies of one loss may differ
 CACHE_KEYS = ("cache", "past_key_values", "cache_params")
 _CACHE_REFUSAL = (
     "The model got a cache inside a context-parallel step, where none is filled. Give it the whole row, use "
@@ -69,3 +72,26 @@ def check_decoder_call(
             "A padding token has a label to predict, and Transformer Engine does not compute attention for "
             "padding. Set the labels of padding, and of the first token after it, to -100."
         )
+
+
+def start_loss_check(loss: Tensor, shows_shards: bool, mesh: Mesh) -> Callable[[], None]:
+    """Compare the loss between the ranks of each CP group. Only the function that is returned waits for the device.
+
+    The user's code inside the decoder or a tower sees one rank's tokens or media items.
+    If it collects them for the loss, the ranks' losses differ, and none is the batch's.
+    `shows_shards` says whether this rank has such code.
+    """
+    value = loss.detach().float().sum().to(mesh.device)
+    gathered = mesh.world.all_gather(torch.stack([value, torch.full_like(value, shows_shards)]))
+
+    def finish() -> None:
+        losses, flags = gathered.cpu().view(mesh.replicas.size, mesh.peers.size, 2).unbind(-1)
+        spreads = losses.amax(1) - losses.amin(1)
+        if flags.any() and (spreads > LOSS_ROUNDING * losses.abs().amax(1)).any():
+            raise UnsupportedError(
+                "The ranks of a CP group have different losses. A forward hook or a module of yours, inside the "
+                "decoder or a tower, sees only one rank's share of the batch, and the loss is built from what it "
+                "collects. Take the features from `output_hidden_states=True`, or from the tower's output."
+            )
+
+    return finish

@@ -1,17 +1,19 @@
 """The engine's front: preparing models and opening steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from weakref import WeakSet
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from hf_cp_trainer.compat.gloo import wait_for_gloo_at_exit
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import gradient_hooks, wait_for_gloo_at_exit
+from hf_cp_trainer.compat.torch import gradient_hooks
 from hf_cp_trainer.distributed.attendance import begin_stage
 from hf_cp_trainer.distributed.randomness import RankRandomness
+from hf_cp_trainer.engine.checks import start_loss_check
 from hf_cp_trainer.engine.fsdp.gradients import average_gradients
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job, Step
@@ -80,6 +82,12 @@ class Engine:
                 pass
             self._examined.add(model)
         return model in self._models and next(model.parameters()).device.type == self.job.mesh.device.type
+
+    def start_loss_check(self, loss: Tensor) -> Callable[[], None]:
+        """Begin to check that a loss is the whole batch's. The function that is returned raises if it is not."""
+        if self.open_step is None or self.job.mesh.cp.size == 1:
+            return lambda: None
+        return start_loss_check(loss, any(x.findings.shows_shards for x in self._open), self.job.mesh)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

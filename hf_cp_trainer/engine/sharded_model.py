@@ -13,6 +13,7 @@ from hf_cp_trainer.compat.fsdp import recover_fsdp
 from hf_cp_trainer.compat.hub_kernels import turn_hub_kernels_off
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, in_backward
+from hf_cp_trainer.distributed.agreement import is_value_error_on_every_rank
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.engine.adapters import FSDP_ADAPTERS, LIFETIMES, STEP_ADAPTERS, UNDER_FSDP, UNIT_ADAPTERS, applied
 from hf_cp_trainer.engine.call import REQUEST, Request, run_call
@@ -22,7 +23,7 @@ from hf_cp_trainer.engine.fsdp.quantized import check_not_cast
 from hf_cp_trainer.engine.fsdp.units import check_units, inside_root, safe_units
 from hf_cp_trainer.engine.fsdp.usable import keep_until_unsharded, kept_gathered
 from hf_cp_trainer.engine.step import Findings, Job, Step
-from hf_cp_trainer.errors import is_shareable, warn_once
+from hf_cp_trainer.errors import UnsupportedError, is_shareable, warn_once
 from hf_cp_trainer.model.introspection import named
 from hf_cp_trainer.model.parts import ModelParts, vocabulary
 from hf_cp_trainer.model.probe import check_model
@@ -171,6 +172,9 @@ class ShardedModel:
         except MissingCacheError:
             raise
         except ValueError as error:
+            # A rank that alone went on unsplit would leave the others waiting. A refusal is the same on all.
+            if not (isinstance(error, UnsupportedError) or is_value_error_on_every_rank(error)):
+                raise
             reason = str(error).split(". ")[0]
         warn_once(f"A second model, {type(self.parts.outer).__name__}, runs whole rows on every rank. {reason}.")
         forward = self.forward_of(module)

@@ -81,5 +81,6 @@ class Findings:
 
     positions_skip_padding: bool | None = None  # known once the probe has passed
     towers: TowerFindings = field(default_factory=TowerFindings)
+    shows_shards: bool = False  # code of the user's has been inside the decoder or a tower, on this rank
     kernels: str = ""  # for each kind of layer
     reads_only_targets: bool = False  # for its own loss, the model reads no token that has no target

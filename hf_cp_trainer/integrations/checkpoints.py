@@ -1,8 +1,8 @@
 """`Trainer`'s checkpoints: whole or passed over, and resumed at any `cp_size` from either kind of state dict."""
 
 import json
-import re
 import shutil
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from transformers import Trainer
 
 from hf_cp_trainer.compat.accelerate import sharded_adapters_saved_with
 from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.trainer import rotation_put_off
 from hf_cp_trainer.distributed.agreement import agree, together
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.mesh import is_sharded
+from hf_cp_trainer.errors import announce
 from hf_cp_trainer.integrations.checkpoint_files import (
     FSDP_WEIGHTS,
     MODEL_WEIGHTS,
@@ -27,10 +29,10 @@ from hf_cp_trainer.integrations.checkpoint_files import (
     other_trained_weights,
 )
 from hf_cp_trainer.integrations.optimizers import FACTORED
+from hf_cp_trainer.integrations.output_folder import REPLACED, adapter_in, checkpoints_in, full_model_in, set_aside
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
 
 STATE, UNFINISHED = "trainer_state.json", "checkpoint-is-incomplete.txt"  # both are `Trainer`'s
-REPLACED = "replaced-"  # before the name of a checkpoint while another is written in its place
 OWN_FILES = (
     *FSDP_WEIGHTS, *MODEL_WEIGHTS, *OPTIMIZER_STATE, "adapter_model.*", "*model.*.index.json", "rng_state*.pth",
     "scheduler.pt", "scaler.pt", STATE, UNFINISHED,
@@ -46,12 +48,13 @@ def is_whole(folder: Path) -> bool:
     return not (folder / UNFINISHED).exists()
 
 
+def step_of(checkpoint: Path) -> int:
+    return json.loads((checkpoint / STATE).read_bytes())["global_step"]
+
+
 def last_whole_checkpoint(output_dir: Path) -> Path | None:
-    found = {}
-    for folder in output_dir.glob("*checkpoint-*"):
-        if (match := re.fullmatch(rf"({REPLACED})?checkpoint-(\d+)", folder.name)) and is_whole(folder):
-            found[int(match[2]), not match[1]] = folder
-    return found[max(found)] if found else None
+    whole = filter(is_whole, checkpoints_in(output_dir))
+    return max(whole, key=lambda path: (step_of(path), not path.name.startswith(REPLACED)), default=None)
 
 
 def make_room(folder: Path) -> None:
@@ -72,10 +75,22 @@ def drop_replaced(folder: Path) -> None:
     shutil.rmtree(aside, ignore_errors=True)
 
 
+def _set_other_checkpoints_aside(first: Path) -> None:
+    """`first` is a new run's first checkpoint. The others would be resumed in its place, or rotated away."""
+    others = [path for path in checkpoints_in(first.parent) if path != first]
+    if home := set_aside(first.parent, others):
+        announce(f"An earlier run's checkpoints in {first.parent} are now in {home}.")
+
+
 class PortableCheckpoints(Trainer):
     """Writes what `Trainer` writes, and reads checkpoints written with or without FSDP2."""
 
     accelerator: ReplicaAccelerator
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._cp_checkpoint_folders: set[Path] = set()  # whose checkpoints are the current run's
+        self._cp_model_folders: set[Path] = set()  # whose saved model this trainer may write over
+        super().__init__(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         world = self.accelerator.mesh.world
@@ -87,7 +102,9 @@ class PortableCheckpoints(Trainer):
                     "`resume_from_checkpoint`."
                 )
             resume_from_checkpoint = str(last)
+        self._cp_checkpoint_folders.clear()
         if resume_from_checkpoint:
+            self._cp_checkpoint_folders.add(Path(resume_from_checkpoint).resolve().parent)
             with together(world):
                 if not is_whole(Path(resume_from_checkpoint)):
                     raise ValueError(
@@ -97,29 +114,57 @@ class PortableCheckpoints(Trainer):
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if _internal_call or not is_sharded(self.model):
+        if _internal_call:
+            super().save_model(output_dir, _internal_call)
+            return
+        if not is_sharded(self.model):
+            self._cp_set_earlier_model_aside(Path(output_dir or self.args.output_dir))
             super().save_model(output_dir, _internal_call)
             return
         world = self.accelerator.mesh.world
         expect_all_for_weights(world, "`save_model()`")
+        self._cp_on_each_disk(lambda: self._cp_set_earlier_model_aside(Path(output_dir or self.args.output_dir)))
         plugin = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
         # With sharded state dicts, `Trainer` would write nothing.
         with patched(plugin, "state_dict_type", StateDictType.FULL_STATE_DICT) if plugin else nullcontext():
             super().save_model(output_dir, _internal_call)
         agree(world)  # so that every rank can read the files
 
+    def _cp_set_earlier_model_aside(self, folder: Path) -> None:
+        """`from_pretrained` would load an earlier run's weights in place of ours, or its adapter on top of them."""
+        folder = folder.resolve()
+        if folder in self._cp_model_folders or not self.args.should_save:
+            return
+        self._cp_model_folders.add(folder)
+        adapters = getattr(self.model, "peft_config", {}).values()
+        holds_base = any(Path(x.base_model_name_or_path or "/").resolve() == folder for x in adapters)
+        if home := set_aside(folder, adapter_in(folder) + ([] if holds_base else full_model_in(folder))):
+            announce(f"The model that lay in {folder} is now in {home}.")
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        args, run_folder = self.args, Path(self._get_output_dir(trial))
+        folder = run_folder / f"checkpoint-{self.state.global_step}"
+        self._cp_on_each_disk(lambda: make_room(folder))
+        # Older checkpoints are rotated away only once those of an earlier run are out of reach.
+        with sharded_adapters_saved_with(other_trained_weights), rotation_put_off() as rotate:
+            super()._save_checkpoint(model, trial)
+        if run_folder.resolve() not in self._cp_checkpoint_folders:
+            self._cp_checkpoint_folders.add(run_folder.resolve())
+            self._cp_on_each_disk(lambda: _set_other_checkpoints_aside(folder))
+        if args.should_save:
+            drop_replaced(folder)
+            rotate()
+        self.state.best_model_checkpoint = self.accelerator.mesh.world.broadcast_object(
+            self.state.best_model_checkpoint
+        )
+
+    def _cp_on_each_disk(self, action: Callable[[], None]) -> None:
+        """Run it on each rank that saves. The first goes before the others, since the nodes may share a disk."""
         world = self.accelerator.mesh.world
-        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        for is_turn in (world.rank == 0, world.rank > 0):  # the nodes may share a disk
+        for is_turn in (world.rank == 0, world.rank > 0):
             with together(world):
                 if is_turn and self.args.should_save:
-                    make_room(folder)
-        with sharded_adapters_saved_with(other_trained_weights):
-            super()._save_checkpoint(model, trial)
-        if self.args.should_save:
-            drop_replaced(folder)
-        self.state.best_model_checkpoint = world.broadcast_object(self.state.best_model_checkpoint)
+                    action()
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The last file that each rank writes. Wait for all, before the first rank writes the state."""

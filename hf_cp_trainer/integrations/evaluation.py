@@ -70,6 +70,8 @@ class ReplicaEvaluation(Trainer):
             (inputs,) = same_for_group(mesh.peers, [inputs])
             with self._cp_step(training=False):
                 loss, logits, labels = prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+                if loss is not None:
+                    self.accelerator.engine.start_loss_check(loss)()
             return loss, rows_only(logits), labels
 
         with (

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator, ParallelismConfig
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin, parse_flag_from_env, patch_environment, recursively_apply
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -24,6 +25,7 @@ from hf_cp_trainer.compat.accelerate import (
     silence_harmless_warnings,
     wrap_policy_forgotten,
 )
+from hf_cp_trainer.compat.gloo import mesh_safe_on_gloo
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import groups_timing_out_after, set_default_groups_timeout, uncompiled
 from hf_cp_trainer.compat.trl import logit_kernels_declining, tokenwise_functions
@@ -37,8 +39,10 @@ from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us, unshard_weights
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.step import Job
 from hf_cp_trainer.errors import warn_once
+from hf_cp_trainer.integrations import ddp_losses
 from hf_cp_trainer.integrations.clipping import are_clipped_by_shard, clip_sharded
 from hf_cp_trainer.integrations.collation import collating_for_group
+from hf_cp_trainer.integrations.finite import CheckedOptimizer
 from hf_cp_trainer.integrations.launch import check_precision, job_fsdp_plugin
 from hf_cp_trainer.integrations.optimizers import adapt_optimizer, optimizers_following
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
@@ -79,17 +83,17 @@ class ReplicaAccelerator(Accelerator):
         arguments["dynamo_plugin"] = TorchDynamoPlugin(backend="no")
         if weights_are_sharded:
             without_fsdp = patch_environment(accelerate_use_fsdp="false", accelerate_use_parallelism_config="false")
-            with without_fsdp, fsdp_allowed_on_cpu(True), groups_timing_out_after(timeout):
+            with without_fsdp, fsdp_allowed_on_cpu(True), groups_timing_out_after(timeout), mesh_safe_on_gloo():
                 super().__init__(**arguments | {"fsdp_plugin": None})
                 add_mesh(self, parallelism_config)
         else:
             plugin = job_fsdp_plugin(arguments.pop("fsdp_plugin", None), parallelism_config)
             shards = bool(parallelism_config or plugin) or parse_flag_from_env("ACCELERATE_USE_FSDP")
-            with fsdp_allowed_on_cpu(shards), groups_timing_out_after(timeout):
+            with fsdp_allowed_on_cpu(shards), groups_timing_out_after(timeout), mesh_safe_on_gloo():
                 super().__init__(parallelism_config=parallelism_config, fsdp_plugin=plugin, **arguments)
 
         silence_harmless_warnings()
-        self.mesh = Mesh.of(self.torch_device_mesh, self.device, self.num_processes, timeout)
+        self.mesh = Mesh.of(self.torch_device_mesh, self.device, int(self.num_processes), timeout)
         if timeout is not None and self.mesh.world.size > 1 and self.device.type == "cpu":  # `Trainer` sets none there
             set_default_groups_timeout(timeout)
         if self.mesh.cp.size > 1:
@@ -145,11 +149,16 @@ class ReplicaAccelerator(Accelerator):
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         if self.is_fsdp2:
             adapt_optimizer(optimizer)
-        return super().prepare_optimizer(optimizer, device_placement)
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        if type(prepared) is AcceleratedOptimizer:
+            prepared.__class__, prepared.world = CheckedOptimizer, self.mesh.world
+        return prepared
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         begin_stage(self.mesh.cp)
+        finish_check = self.engine.start_loss_check(loss)
         super().backward(loss, **kwargs)
+        finish_check()
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
         parameters = list(parameters)
@@ -190,7 +199,7 @@ class ReplicaAccelerator(Accelerator):
         self.engine.job.tokenwise.update(tokenwise_functions())
         with (
             self.counting_replicas(),
-            gathering_by(self.gather, self._gather_objects) if self.mesh.peers.size > 1 else nullcontext(),
+            gathering_by(self.gather, self._gather_objects) if self.mesh.world.size > 1 else nullcontext(),
             logit_kernels_declining(ShardedLogits),
             self.engine.step(trained, *others, training=training, name=name),
         ):
@@ -216,13 +225,13 @@ class ReplicaAccelerator(Accelerator):
 
     def gather(self, tensor: Any) -> Any:
         tensor = made_whole(tensor, "gather")
-        if self.mesh.peers.size == 1:
+        if self.mesh.world.size == 1:
             return super().gather(tensor)
         return recursively_apply(self._gather_replicas, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         input_data = made_whole(input_data, "gather_for_metrics")
-        if self.mesh.peers.size == 1:
+        if self.mesh.world.size == 1:
             return super().gather_for_metrics(input_data, use_gather_object)
         state = self.gradient_state
         loader = state.active_dataloader if state.end_of_dataloader else None
@@ -234,6 +243,7 @@ class ReplicaAccelerator(Accelerator):
         return input_data[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else input_data
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        ddp_losses.note("gathered")
         total = super().reduce(tensor, reduction, scale)
         if reduction != "sum" or self.mesh.peers.size == 1:
             return total
@@ -244,11 +254,12 @@ class ReplicaAccelerator(Accelerator):
         return [item for replicas in self.mesh.replicas.gather_objects(items)[:kept] for item in replicas]
 
     def _gather_replicas(self, x: Tensor, kept: int | None = None) -> Tensor:
+        ddp_losses.note("gathered")
         replicas = self.mesh.replicas
         if replicas.size == 1:
             return x
         x = torch.atleast_1d(x.detach())
-        counts = replicas.gather_ints(len(x)) if self.gradient_state.end_of_dataloader else [len(x)] * replicas.size
+        counts = replicas.gather_ints(len(x))  # an epoch's last batches may differ in size
         return torch.cat(replicas.all_gather_rows(x, counts)[:kept])
 
 

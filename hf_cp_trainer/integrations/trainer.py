@@ -1,34 +1,33 @@
 """The engine as a `Trainer`. Each override calls `super()`, so the class combines with other trainers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
+from hf_cp_trainer.compat.accelerate import show_processes_as
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import (
     accelerator_built_by,
-    named_as_unsharded,
-    smoothing_shifts_labels,
     use_cpu_ranks,
 )
 from hf_cp_trainer.compat.transformers import unsum_replicated_gradients
 from hf_cp_trainer.config import ContextParallelConfig, config_or_default
 from hf_cp_trainer.distributed.agreement import together
-from hf_cp_trainer.distributed.batches import like, same_for_group
+from hf_cp_trainer.distributed.batches import like
 from hf_cp_trainer.engine.call import REQUEST, Request
 from hf_cp_trainer.engine.sharded_model import ShardedModel
-from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.integrations.checkpoints import PortableCheckpoints
 from hf_cp_trainer.integrations.control import AgreedControl
-from hf_cp_trainer.integrations.ddp_losses import DdpWatch
+from hf_cp_trainer.integrations.ddp_losses import Count, DdpWatch, Ranks, Replicas
 from hf_cp_trainer.integrations.evaluation import ReplicaEvaluation
+from hf_cp_trainer.integrations.fillers import FilledSteps
+from hf_cp_trainer.integrations.finite import FiniteTraining
 from hf_cp_trainer.integrations.launch import (
     as_parallelism_config,
     check_backend,
@@ -37,8 +36,8 @@ from hf_cp_trainer.integrations.launch import (
     job_parallelism,
     sharded_at_load,
 )
-from hf_cp_trainer.integrations.loaders import ReplicaLoaders
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator, without_compilation
+from hf_cp_trainer.integrations.resuming import ExactResume
 from hf_cp_trainer.integrations.trl import with_trl_support
 from hf_cp_trainer.loss.scale import COUNT, LossScale, count_targets
 from hf_cp_trainer.media.merge import MERGE_HOOK
@@ -48,7 +47,9 @@ from hf_cp_trainer.sequence.batch import OWN_KEYS, Conventions, Inputs, has_toke
 from hf_cp_trainer.tensors import on_one_thread
 
 
-class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, PortableCheckpoints):
+class ContextParallelTrainer(
+    ReplicaEvaluation, FilledSteps, AgreedControl, FiniteTraining, PortableCheckpoints, ExactResume
+):
     """A `Trainer` that splits each row over the `cp_size` ranks of Accelerate's `ParallelismConfig`.
 
     It takes the arguments of `Trainer`, or of the trainer that follows it in a class's bases, and `cp_config`.
@@ -104,6 +105,8 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
         # `Trainer` would overwrite the sizes of the config that it is shown.
         with accelerator_built_by(build), patched(args, "parallelism_config", None):
             super().create_accelerator_and_postprocess()
+        if args.world_size > 1:  # a subclass may store this number for its loss
+            show_processes_as(Ranks(args.world_size))
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         model = without_compilation(super().call_model_init(trial))
@@ -126,7 +129,7 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
                 return training_step(*args, **kwargs)
 
         watched_loss = partial(self._cp_watched_loss, self.compute_loss)
-        is_watched = mesh.replicas.size > 1 and not self._cp_has_stock_loss()
+        is_watched = mesh.world.size > 1 and (self.compute_loss_func or not self._cp_has_stock_loss())
         # Liger's fused loss would need the whole row. Ours is chunked too.
         liger = {**(self.args.liger_kernel_config or {}), "fused_linear_cross_entropy": False}
         with (
@@ -159,12 +162,12 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
             yield
 
     def _cp_watched_loss(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(kwargs.get(COUNT), Tensor):
-            return compute_loss(*args, **kwargs)
-        watch = DdpWatch()
-        with self.accelerator.counting_replicas(watch.processes):
-            loss = compute_loss(*args, **kwargs | {COUNT: watch.count(kwargs[COUNT])})
-        watch.check()
+        if isinstance(kwargs.get(COUNT), Tensor):
+            kwargs[COUNT] = kwargs[COUNT].as_subclass(Count)
+        mesh, watch = self.accelerator.mesh, DdpWatch()
+        with watch.watching(), self.accelerator.counting_replicas(Replicas):
+            loss = compute_loss(*args, **kwargs)
+        watch.check(mesh.replicas.size, mesh.replicas.size * mesh.cp.size)
         return loss
 
     def compute_loss(
@@ -178,18 +181,15 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
             inputs[REQUEST] = Request(
                 self._cp_missing_scale(inputs), self._cp_uses_models_loss() and not return_outputs
             )
-        self._cp_warn_of_unshifted_labels()
-        with named_as_unsharded(self.model):
+        with self._cp_smoothing_next_tokens(inputs):
             return compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-    def _cp_warn_of_unshifted_labels(self) -> None:
-        smooths = self.label_smoother is not None and self.compute_loss_func is None
-        if smooths and self.sharded_model.parts.outer.can_generate() and not smoothing_shifts_labels(self.model):
-            warn_once(
-                "With `label_smoothing_factor`, transformers does not shift the labels of this model, so it learns to "
-                "repeat each token and not to predict the next. Unless your labels are shifted already, smooth them in "
-                "a `compute_loss_func`."
-            )
+    def _cp_smoothing_next_tokens(self, inputs: Inputs) -> AbstractContextManager:
+        """`Trainer` shifts the labels that it smooths only for a list of class names, which lacks most media models."""
+        smooth = self.label_smoother
+        if smooth is None or not self.sharded_model.parts.conventions.shifts(inputs):
+            return nullcontext()
+        return patched(self, "label_smoother", lambda *args, **kwargs: smooth(*args, **kwargs | {"shift_labels": True}))
 
     def _cp_has_stock_loss(self) -> bool:
         is_overridden = type(self).compute_loss is not ContextParallelTrainer.compute_loss
@@ -217,30 +217,26 @@ class ContextParallelTrainer(ReplicaEvaluation, ReplicaLoaders, AgreedControl, P
 
     # Batches and counters
 
-    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
-        mesh = self.accelerator.mesh
-        batches = same_for_group(mesh.peers, list(islice(epoch_iterator, num_batches)))
-        (count,) = mesh.world.least([len(batches)])  # a stream may run out on one replica first
-        self.control.should_epoch_stop |= count == 0  # or `Trainer` asks again for each step up to `max_steps`
-        return super().get_batch_samples(iter(batches), count, device)
-
     def _get_num_items_in_batch(self, batch_samples: list[Inputs], device: torch.device) -> Any:
         """Count the scored tokens: in training those of the optimizer step, and in evaluation this replica's own."""
-        mesh, step, conventions = (
-            self.accelerator.mesh,
-            self.accelerator.engine.open_step,
-            self.sharded_model.parts.conventions,
-        )
+        mesh, step = self.accelerator.mesh, self.accelerator.engine.open_step
+        conventions = self.sharded_model.parts.conventions
+        batches = [batch for batch in batch_samples if isinstance(batch, Mapping)]
         with together(mesh.world), on_one_thread(mesh.device):
-            read = [_read_labels(batch, conventions) for batch in batch_samples if isinstance(batch, Mapping)]
-        labels, targets = [x for x, _ in read if x is not None], [x for _, x in read if x is not None]
+            read = [_read_labels(batch, conventions) for batch in batches]
+        has_targets = any(targets is not None for _, targets in read)
+        counted = [
+            targets
+            for batch, (_, targets) in zip(batches, read, strict=True)
+            if targets is not None and not self._cp_is_filler(batch)
+        ]
         if step is None or step.training:
-            scale = LossScale.of_step(targets, mesh.replicas)
-            self._cp_scale, self._cp_counted = scale, labels
+            scale = self._cp_scale = LossScale.of_step(counted, mesh.replicas)
+            self._cp_counted = [labels for labels, _ in read if labels is not None]
         else:
-            scale = LossScale.given(sum(map(count_targets, targets)))
+            scale = LossScale.given(sum(map(count_targets, counted)))
         is_wanted = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
-        return scale.as_count(device) if targets and is_wanted else None
+        return scale.as_count(device) if has_targets and is_wanted else None
 
     def floating_point_ops(self, inputs: Any) -> Any:
         parts = self.sharded_model.parts

@@ -14,6 +14,7 @@ from hf_cp_trainer.layers.chunks import ChunkGradients
 from hf_cp_trainer.model.introspection import parameters, trainable
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.settings import Settings
+from hf_cp_trainer.model.users_code import has_hook
 from hf_cp_trainer.tensors import spans
 
 
@@ -74,6 +75,8 @@ class SavedEarly(torch.autograd.Function):
 
 def _mlp(module: nn.Module, forward: Callable[..., Any], size: int, *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 1 or args[0].ndim != 3 or args[0].shape[:2].numel() <= size:
+        return forward(*args, **kwargs)
+    if any(has_hook(part) for part in module.modules() if part is not module):  # a chunk's values have no gradient
         return forward(*args, **kwargs)
     return _in_chunks(module, forward, size, args[0])
 

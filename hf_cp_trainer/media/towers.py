@@ -148,7 +148,7 @@ class SharedTowers:
             or runs_users_code(self._functions[id(encoder)])
         ):
             return None, USERS_CODE
-        if cp.size == 1 and fits_one_chunk(own):
+        if cp.size == 1 and (fits_one_chunk(own) or self.users.hooks(modules)):  # a hook expects all items at once
             return None, ""
         if split is None and not any(map(is_sharded, encoder.towers)):  # a trial would call its units unequally often
             split = self._division(encoder, function, arguments, own)
@@ -241,11 +241,6 @@ class SharedTowers:
         if not is_unchanged:
             self.findings.changed_by_hooks.add(id(part))
             return None
-        if self.users.hooks(hooked):
-            warn_once(
-                f"Your forward hooks in the towers of {self._name} see only a share of the media items. Do not build a "
-                "loss from what they collect."
-            )
         return output
 
     def _whole(self, own: Any, sizes: tuple[list[int], ...], items: Items) -> Any:

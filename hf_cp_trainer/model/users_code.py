@@ -27,7 +27,7 @@ class UsersCode:
     def find(cls, modules: Iterable[nn.Module], group: Group) -> "UsersCode":
         """Every rank of the group must call it."""
         modules = list(modules)
-        is_stock = iter(group.least([not has(x) for has in (_has_hook, _has_forward) for x in modules]))
+        is_stock = iter(group.least([not has(x) for has in (has_hook, _has_forward) for x in modules]))
         hooked = frozenset(x for x in modules if not next(is_stock))
         return cls(hooked, frozenset(x for x in modules if not next(is_stock)))
 
@@ -50,7 +50,12 @@ def runs_users_code(function: Any) -> bool:
     )
 
 
-def _has_hook(module: nn.Module) -> bool:
+def has_users_code(module: nn.Module) -> bool:
+    """Whether this rank has a hook, an assigned `forward` or a class of the user's anywhere in the module."""
+    return any(has_hook(x) or _has_forward(x) or is_custom(x) for x in module.modules())
+
+
+def has_hook(module: nn.Module) -> bool:
     return any(runs_users_code(hook) for hooks in forward_hooks(module).values() for hook in hooks.values())
 
 

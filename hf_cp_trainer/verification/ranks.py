@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from hf_cp_trainer.compat.torch import give_gloo_one_worker
+from hf_cp_trainer.compat.gloo import gloo_with_one_worker
 from hf_cp_trainer.errors import summarize
 
 T = TypeVar("T")
@@ -86,12 +86,13 @@ def _main(function: Callable[[], Any], rank: int, size: int, folder: str, timeou
     if shares:  # NCCL accepts ranks on one card if each poses as a host of its own
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    one_worker = gloo_with_one_worker()
+    one_worker.__enter__()  # for the rest of this process
     try:
         if size > 1:
             os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
             os.environ.update(LOCAL_RANK="0" if shares else str(rank), MASTER_ADDR="127.0.0.1")
             limit = datetime.timedelta(seconds=timeout)
-            give_gloo_one_worker()
             dist.init_process_group("nccl" if gpu else "gloo", f"file://{folder}/store", limit, size, rank)
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function()))
         if size > 1:

@@ -1,14 +1,12 @@
-"""Sharded weights in a callback that was written for whole ones: moving averages, edits of rows, and norms."""
+"""Sharded weights in a callback that was written for whole ones: moving averages and norms."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from hf_cp_trainer.compat.fsdp import whole_tensor
-from hf_cp_trainer.compat.torch import tensor_version, tree_leaves, tree_map_only
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.fsdp.usable import sharded_like
@@ -25,44 +23,17 @@ class MixingShardedAndWhole(TorchFunctionMode):
     def __init__(self, world: Group) -> None:
         super().__init__()
         self.world, self.ranks_are_here = world, False
-        self._slices: list[tuple[Tensor, Any, Tensor]] = []  # a sharded tensor, an index, and the copy that it gave
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         first = args[0] if args else None
         if isinstance(first, DTensor):
-            if func is Tensor.__setitem__:
-                return self._assign(*args)
-            if func is Tensor.__getitem__:
-                return self._slice(*args)
-            if func == Tensor.data.__set__ and (first.shape, first.dtype) == (args[1].shape, args[1].dtype):  # type: ignore[attr-defined]
-                return first.detach().copy_(self._like(first, args[1]))
-            if func in _TO_NUMBER and any(placement.is_partial() for placement in first.placements):
+            if func is Tensor.__getitem__:  # which gathers
+                self._expect_all()
+            elif func in _TO_NUMBER and any(placement.is_partial() for placement in first.placements):
                 return func(self._whole(first))
         if len(args) > 1:
             args = (first, *(self._like(first, other) for other in args[1:]))
-        versions = [tensor_version(part) for _, _, part in self._slices]
-        result = func(*args, **kwargs or {})
-        for (x, key, part), version in zip(self._slices, versions, strict=True):
-            if tensor_version(part) != version:
-                self._assign(x, key, part)
-        return result
-
-    def _slice(self, x: Tensor, key: Any) -> Tensor:
-        """Along the sharded axis torch makes a copy, so a change to a slice must be written back."""
-        self._expect_all()
-        part = x[key]
-        is_view = not any(isinstance(index, Tensor | list) for index in (key, *tree_leaves(key)))
-        if is_view and not part.is_inference():
-            part = part.clone()  # with a version of its own
-            self._slices.append((x, key, part))
-        return part
-
-    @torch.no_grad()
-    def _assign(self, x: Tensor, key: Any, value: Any) -> None:
-        whole = self._whole(x)
-        key, value = tree_map_only(DTensor, whole_tensor, (key, value))
-        whole[key] = value
-        x.copy_(sharded_like(x, whole))
+        return func(*args, **kwargs or {})
 
     def _like(self, first: Any, other: Any) -> Any:
         if isinstance(first, list | tuple) and isinstance(other, list | tuple) and len(first) == len(other):
