@@ -19,6 +19,7 @@ setup(
         "accelerate>=1.16,<1.17",
         "packaging",
         "psutil",
+        "python-rapidjson>=1.20",
         "pyyaml",
         "threadpoolctl",
         "tqdm",

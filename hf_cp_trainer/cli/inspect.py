@@ -7,6 +7,8 @@ from itertools import groupby
 from typing import Any
 
 from hf_cp_trainer.cli.flags import add_fields, silence_libraries
+from hf_cp_trainer.data.conversation import WHOLE
+from hf_cp_trainer.data.files import ExampleId
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.sequence.batch import IGNORE
 from hf_cp_trainer.tuning.dataset import Data, DataOptions
@@ -32,42 +34,73 @@ def run(args: argparse.Namespace) -> int:
     silence_libraries()
     data = Data.read(args.model, args.data, DataOptions.of(vars(args)))
     survey = data.survey()
-    shown, histogram = list(survey.lengths)[: args.show], _histogram(survey.known_lengths)
+    first_rows = set(survey.kept_rows[: args.show])
+    shown = [example for example in survey.lengths if example.row in first_rows]
     if args.json:
-        examples = (data.collator.encode(data.rows[index]) for index in shown)
-        print(json.dumps({
-            "layouts": survey.layouts, "row_count": len(survey.lengths), "dropped_rows": len(survey.dropped),
-            "tokens": sum(survey.known_lengths), "histogram": histogram, "labelled_share": survey.share("labelled"),
-            "media_share": survey.share("media"),
-            "rows": [{key: example[key].tolist() for key in ("input_ids", "labels")} for example in examples],
-        }))  # fmt: skip
+        print(json.dumps(_as_json(data, survey, shown)))
         return 0
     print_survey(data, survey)
+    histogram = _histogram(survey.known_lengths)
     for most, count in histogram.items():
         print(f"  up to {most:>9,} {count:>9,} {'#' * -(-BAR * count // max(histogram.values()))}")
-    for index in shown:
-        print(f"\n{data.rows[index].where}, with the labelled text in [[ ]]:\n{marked(data, index)}")
+    for example in shown:
+        turns = "" if example.cut == WHOLE else f", up to turn {example.cut.stop}"
+        print(f"\n{data.rows.where(example.row)}{turns}, with the labelled text in [[ ]]:\n{marked(data, example)}")
     return 0
 
 
+def _as_json(data: Data, survey: Survey, shown: list[ExampleId]) -> dict[str, object]:
+    examples = (data.collator.encode(data.rows[example]) for example in shown)
+    return {
+        "layouts": survey.layouts,
+        "row_count": len(survey.kept_rows),
+        "example_count": len(survey.lengths),
+        "dropped_rows": len(survey.dropped),
+        "bad_rows": [bad._asdict() for bad in survey.bad_rows.values()],
+        "ignored_keys": sorted(survey.ignored),
+        "passed_over": data.rows.notes,
+        "video": data.collator.videos.describe() if survey.counts["video"] else None,
+        "tokens": sum(survey.known_lengths),
+        "histogram": _histogram(survey.known_lengths),
+        "labelled_share": survey.share("labelled"),
+        "media_share": survey.share("media"),
+        "rows": [{key: example[key].tolist() for key in ("input_ids", "labels")} for example in examples],
+    }
+
+
 def print_survey(data: Data, survey: Survey) -> None:
-    lengths, limit = survey.known_lengths, data.collator.max_length
-    fact("Data", f"{len(survey.lengths):,} rows; layout: {', '.join(survey.layouts)}")
+    lengths = survey.known_lengths
+    limit = data.collator.max_length
+    num_rows = len(survey.kept_rows)
+    files = f" in {len(data.rows.sources):,} files" if len(data.rows.sources) > 1 else ""
+    fact("Data", f"{num_rows:,} rows{files}; layout: {', '.join(survey.layouts)}")
+    if len(survey.lengths) > num_rows:
+        fact("Split", f"into {len(survey.lengths):,} examples, so that each answer keeps its reasoning")
     shares = f"{survey.share('labelled'):.1%} labelled, {survey.share('media'):.1%} media"
-    unread = f", without {count:,} rows with media" if (count := len(survey.lengths) - len(lengths)) else ""
-    fact("Tokens", f"{sum(lengths):,}{unread}; {shares}; the longest row has {max(lengths, default=0):,}")
+    unread = f", without {count:,} examples with media" if (count := len(survey.lengths) - len(lengths)) else ""
+    fact("Tokens", f"{sum(lengths):,}{unread}; {shares}; the longest example has {max(lengths, default=0):,}")
+    if survey.counts["video"]:
+        fact("Video", data.collator.videos.describe())
+    if survey.ignored:
+        fact("Ignored", f"the keys {', '.join(sorted(survey.ignored))}")
+    for note in data.rows.notes:
+        fact("Ignored", note)
+    if survey.bad_rows:
+        fact("Skipped", "\n  ".join([f"{len(survey.bad_rows):,} bad row(s)", *survey.report()]))
     if survey.dropped:
-        first = data.rows[survey.dropped[0]].where
+        first = data.rows.where(survey.dropped[0])
         fact("Dropped", f"{len(survey.dropped):,} rows of more than {limit:,} tokens; the first is {first}")
     if survey.counts["cut"]:
-        fact("Truncated", f"{survey.counts['cut']:,} rows end at the limit of {limit:,} tokens")
+        fact("Truncated", f"{survey.counts['cut']:,} examples end at the limit of {limit:,} tokens")
+    if survey.counts["escapes"]:
+        fact("Note", f"{survey.counts['escapes']:,} row(s) spell control tokens, which are read as plain text")
     if data.collator.processor.chat_template and not data.collator.template.closings:
         fact("Note", "the template closes no answer, so stopping is not learnt; `--chat-template` can give another")
 
 
-def marked(data: Data, index: int) -> str:
-    """A row's text, with each long run of one token written once."""
-    example = data.collator.tokens(data.rows[index], checks_videos=False)
+def marked(data: Data, example_id: ExampleId) -> str:
+    """An example's text, with its labels in brackets and each long run of one token written once."""
+    ((_, example),) = data.collator.examples(data.rows[example_id], "skip")
     decode = data.collator.tokenizer.decode
 
     def text(pairs: Any) -> str:

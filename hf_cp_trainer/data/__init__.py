@@ -1,6 +1,12 @@
 """From a data file to batches.
 
-`files` and `text_files` read rows, `layouts` and `messages` turn each into a `conversation`, `template` renders that
-and finds its answers, and the `collator` labels them and adds the `media`. `survey` checks all rows before training.
-`sampler` packs rows to a budget, and `packing` flattens a pack into one row.
+- Files to rows: `files`, over `folders`, `text_files` (with `json_files` and `tables`) and `arrow`.
+- A row to a `conversation`: `layouts`, `messages`, `parts` and `media` read its `fields`, and `leftovers` judges the
+  keys that they pass over. `control_tokens` keeps its text from acting as markup.
+- A conversation to examples: `rendering` runs the `template` and finds the `answers`, `processing` adds the media's
+  tokens, and `labels` marks what is learnt. The `collator` joins these steps.
+- Media: `decoding` reads images and sound. `video_sampling` chooses `clips`, which `video` decodes by their
+  `timeline`, and `frames` hands to the processor.
+- Before training: `survey` checks all rows in `workers`, and the `cache` keeps the result for an `inventory`.
+- Batches: `sampler` packs examples to a budget, and `packing` flattens a pack into one sequence.
 """

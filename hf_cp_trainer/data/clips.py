@@ -75,9 +75,9 @@ class Clip:
             if isinstance(item, list):
                 video = FrameList(item, part.get("fps", DEFAULT_FPS))
             else:
-                from hf_cp_trainer.data.video import VideoFile  # which needs PyAV
+                from hf_cp_trainer.data.video import open_video  # which needs PyAV
 
-                video = VideoFile(fetched(item))
+                video = open_video(fetched(item))
         span = range(video.num_frames)
         first = math.floor(part.get("video_start", 0) * video.fps + 1e-6)
         stop = math.ceil(part["video_end"] * video.fps - 1e-6) if "video_end" in part else None

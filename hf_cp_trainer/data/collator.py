@@ -1,26 +1,31 @@
 """Turning rows of any layout into a batch whose loss lies on what the model would generate."""
 
-import re
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from hf_cp_trainer.data.clips import Clip
-from hf_cp_trainer.data.conversation import MEDIA, Conversation, Part, PlainText, Row
+from hf_cp_trainer.data.control_tokens import ControlTokens
+from hf_cp_trainer.data.conversation import WHOLE, Conversation, Cut, Part, PlainText, Row
 from hf_cp_trainer.data.decoding import read_image, read_sound
+from hf_cp_trainer.data.files import ExampleId, Rows, read_chats
 from hf_cp_trainer.data.labels import chat_labels, plain_example
 from hf_cp_trainer.data.layouts import read_row
+from hf_cp_trainer.data.media import MediaRules
 from hf_cp_trainer.data.packing import TOKEN_KEYS, PackingCollator, padded_rows
-from hf_cp_trainer.data.processing import ProcessorCall, media_token_ids
-from hf_cp_trainer.data.rendering import render
+from hf_cp_trainer.data.processing import ProcessorCall, interleaves_sound, media_token_ids
+from hf_cp_trainer.data.rendering import cut_for_reasoning, render
 from hf_cp_trainer.data.template import ChatTemplate
 from hf_cp_trainer.data.video_sampling import VideoSampler
 from hf_cp_trainer.sequence.batch import IGNORE, Inputs
 
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+AnyRow = Row | Mapping[str, Any]
 _READERS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
+_SOUND_TRACK = {"type": "audio", "audio": None}  # of the video before it
 
 
 class TooLongError(ValueError):
@@ -33,13 +38,19 @@ class TooLongError(ValueError):
 class ChatCollator:
     """Renders, tokenizes and labels rows: those of `read_chats`, or dicts in any of its layouts.
 
+    A row is one example, unless the template would drop the reasoning of an earlier answer. It then gives several,
+    each a sequence of the batch or a document of the pack.
+
     Args:
-        processor: The model's processor or tokenizer.
+        processor: The model's processor or tokenizer. Afterwards the attribute holds one with the video settings
+            below, which is the one to save with the model.
         packing: Flatten a batch into one row, without padding.
         video_frames: How many frames of each video to use, if not the processor's own choice.
-        max_length: A longer row raises.
-        truncate: Cut a longer row's end instead, unless that has media or all its labels.
+        max_length: A longer example raises.
+        truncate: Cut a longer example's end instead, unless that has media or all the row's labels.
         media_first: Media that have no tag or part open the first question, as in TRL. Otherwise they raise.
+        video_fps: How many frames to use for each second of a video, in place of `video_frames`.
+        video_tokens: The most tokens for each video.
     """
 
     processor: Any
@@ -48,118 +59,148 @@ class ChatCollator:
     max_length: int | None = None
     truncate: bool = False
     media_first: bool = False
+    video_fps: float | None = None
+    video_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        if getattr(self.processor, "video_processor", None) is not None:
-            self.videos = VideoSampler(self.processor, self.video_frames, None, None)
+        kinds = {kind for kind, name in _READERS.items() if getattr(self.processor, name, None) is not None}
+        self._media_rules = MediaRules(kinds, self.media_first)
+        if "video" in kinds:
+            self.videos = VideoSampler(self.processor, self.video_frames, self.video_fps, self.video_tokens)
             self.processor = self.videos.processor
+        self._takes_sound_tracks = getattr(self.processor, "load_audio_from_video", False)
+        if self._takes_sound_tracks and "audio" not in kinds:
+            raise ValueError("`load_audio_from_video` is set, and this model takes no audio. Leave it out.")
         self.template = ChatTemplate(self.processor)
         self.tokenizer = self.template.tokenizer
         if (self.tokenizer.pad_token or self.tokenizer.eos_token) is None:
             raise ValueError("The tokenizer has no `eos_token`. Set one.")
         self.pad_id = self.tokenizer.convert_tokens_to_ids(self.tokenizer.pad_token or self.tokenizer.eos_token)
-        media = {str(token) for kind in MEDIA if (token := getattr(self.processor, f"{kind}_token", None))}
         self.media_ids = media_token_ids(self.processor)
-        special = media | {str(token) for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        special |= self.template.turn_tokens
-        self._special = re.compile("|".join(re.escape(token) for token in special if token.strip()) or "(?!)")
+        self._control_tokens = ControlTokens(self.template, self.media_ids.tolist())
 
-    def __call__(self, rows: Sequence[Any]) -> Inputs:
+    def __call__(self, rows: Sequence[AnyRow]) -> Inputs:
         nothing = {"input_ids": torch.full((2,), self.pad_id), "labels": torch.full((2,), IGNORE)}  # for an empty pack
-        examples = [self.encode(row) for row in rows] or [nothing]
+        examples = [example for row in rows for _, example in self.examples(row)] or [nothing]
         return PackingCollator()(examples) if self.packing else padded_rows(examples, self.pad_id)
 
-    def lengths(self, rows: Iterable[Any]) -> list[int]:
-        """Each row's count of tokens, for `PackingSampler`. Media are decoded for it."""
-        return [len(self.tokens(row)["input_ids"]) for row in rows]
+    def encode(self, row: AnyRow) -> Inputs:
+        """Return one row's `input_ids`, `labels` and media, with no batch axis on the tokens.
 
-    def read(self, row: Any) -> Conversation | PlainText:
-        """Check all of a row that needs no media decoded."""
+        Several examples are packed, with `position_ids` that restart at each.
+        """
+        examples = [example for _, example in self.examples(row)]
+        if len(examples) == 1:
+            return examples[0]
+        packed = PackingCollator()(examples)
+        return {key: x[0] if key in (*TOKEN_KEYS, "position_ids") else x for key, x in packed.items()}
+
+    def lengths(self, rows: Iterable[AnyRow]) -> list[int]:
+        """Each row's count of tokens, over all its examples, for `PackingSampler`. Media are decoded to check them."""
+        return [sum(len(example["input_ids"]) for _, example in self.examples(row, "check")) for row in rows]
+
+    def split(self, rows: Rows | Sequence[Mapping[str, Any]]) -> Rows:
+        """Return the rows with an entry for each example, so that a row's examples may go to different batches."""
+        rows = rows if isinstance(rows, Rows) else read_chats(rows)
+        return rows.select([ExampleId(index, cut) for index, row in enumerate(rows) for cut in self.cuts(row)])
+
+    def read(self, row: AnyRow) -> Conversation | PlainText:
+        """Check all of a row that needs no media decoded and no template."""
         row = _as_row(row)
         with row.named_in_errors():
-            read = read_row(row, self.media_first)
-            for kind in {part["type"] for part in read.media} if isinstance(read, Conversation) else ():
-                if getattr(self.processor, _READERS[kind], None) is None:
-                    raise ValueError(f"this model takes no {kind}. Choose one that does, or remove the row.")
-            self._check_no_special_tokens(read)
-            return read
+            read = read_row(row, self._media_rules)
+            if self._takes_sound_tracks and not interleaves_sound(self.processor) and isinstance(read, Conversation):
+                for turn in read.turns:
+                    turn.parts = [x for part in turn.parts for x in [part, *[_SOUND_TRACK] * (part["type"] == "video")]]
+            return self._control_tokens.escaped(read)
 
-    def encode(self, row: Any) -> Inputs:
-        """Return one row's `input_ids`, `labels` and media, with no batch axis on the tokens."""
-        return self._encode(row, with_pixels=True, checks_videos=True)
-
-    def tokens(self, row: Any, checks_videos: bool = True) -> Inputs:
-        """Return one row's `input_ids` and `labels`. A video's frames are decoded to check them, and not kept."""
-        return self._encode(row, with_pixels=False, checks_videos=checks_videos)
-
-    def _encode(self, row: Any, with_pixels: bool, checks_videos: bool) -> Inputs:
+    def cuts(self, row: AnyRow) -> list[Cut]:
+        """Return which turns each of a row's examples has, after checking that the template keeps them."""
+        row = _as_row(row)
         read = self.read(row)
-        with _as_row(row).named_in_errors():
-            media = [self._load(part) for part in read.media] if isinstance(read, Conversation) else []
-            if isinstance(read, PlainText):
-                example = plain_example(self.tokenizer, read)
-            else:
-                example = self._chat(read, media, with_pixels)
-            if (example["labels"][1:] == IGNORE).all():
-                raise ValueError("none of its tokens is labelled. Give it an answer, or remove it.")
-            example = self._within_limit(example)
-            for item in media:
-                if checks_videos and isinstance(item, Clip):
-                    item.check()
-            return example
-
-    def _check_no_special_tokens(self, read: Conversation | PlainText) -> None:
         if isinstance(read, PlainText):
-            texts: Any = [read.prompt + read.completion.removesuffix(self.tokenizer.eos_token or "")]
-        else:
-            turns = map(self.template.with_reasoning_apart, read.turns)
-            texts = [read.tools, *((turn.text, turn.reasoning, turn.calls, turn.answers) for turn in turns)]
-        for text in _strings(texts):
-            if found := self._special.search(text):
-                raise ValueError(f"its text holds {found[0]}, which the model reads as a special token. Reword it.")
-            if _HALF_A_CHARACTER.search(text):
-                raise ValueError("its text holds half a character, as a lone `\\ud83d` is. Remove that.")
+            return [WHOLE]
+        with row.named_in_errors():
+            cuts = self._cuts(row, read)
+            for cut in cuts:
+                render(self.template, read, cut)
+            return cuts
 
-    def _load(self, part: Part) -> object:
-        """Decode an image or a sound, or choose a video's frames. An array of pixels stays as it is."""
-        kind = part["type"]
-        if kind == "video":
-            return self.videos.clip(part)
-        if kind == "audio":
-            return read_sound(part[kind], self.processor.feature_extractor.sampling_rate)
-        return part[kind] if hasattr(part[kind], "shape") else read_image(part[kind])
+    def examples(self, row: AnyRow, videos: Literal["keep", "check", "skip"] = "keep") -> Iterator[tuple[Cut, Inputs]]:
+        """Yield a row's examples.
 
-    def _chat(self, conversation: Conversation, media: list[object], with_pixels: bool) -> Inputs:
-        rendered = render(self.template, conversation)
-        plain = self.tokenizer(rendered.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        Args:
+            row: Of `read_chats`, or a dict.
+            videos: What happens to their frames. With `check` they are decoded once and thrown away, and with `skip`
+                they are only counted. Both give an example's tokens and labels alone.
+        """
+        row = _as_row(row)
+        read = self.read(row)
+        with row.named_in_errors():
+            if isinstance(read, PlainText):
+                yield WHOLE, self._within_limit(plain_example(self._tokenizer_for(read), read))
+                return
+            media = self._load(read.media)
+            for number, cut in enumerate(self._cuts(row, read)):
+                example = self._chat(read, cut, media, with_pixels=videos == "keep")
+                if number and self.truncate and not _has_labels(example, self.max_length):
+                    break  # the rest of the row lies beyond the limit
+                yield cut, self._within_limit(example)
+            for item in media:
+                if videos == "check" and isinstance(item, Clip):
+                    item.check()
+
+    def _cuts(self, row: Row, conversation: Conversation) -> list[Cut]:
+        return [row.cut] if row.cut else cut_for_reasoning(self.template, conversation)
+
+    def _tokenizer_for(self, example: Conversation | PlainText) -> PreTrainedTokenizerBase:
+        return self._control_tokens.tokenizer if example.has_escapes else self.tokenizer
+
+    def _load(self, parts: list[Part]) -> list[Any]:
+        """Decode images and sounds, and choose each video's frames. An array of pixels stays as it is."""
+        media: list[Any] = []
+        for part in parts:
+            item = part[part["type"]]
+            if part["type"] == "video":
+                media.append(self.videos.clip(part))
+            elif part["type"] == "image":
+                media.append(item if hasattr(item, "shape") else read_image(item))
+            else:
+                rate = self.processor.feature_extractor.sampling_rate
+                media.append(media[-1].sound(rate) if part is _SOUND_TRACK else read_sound(item, rate))
+        return media
+
+    def _chat(self, conversation: Conversation, cut: Cut, media: list[Any], with_pixels: bool) -> Inputs:
+        rendered = render(self.template, conversation, cut)
+        tokenizer = self._tokenizer_for(conversation)
+        plain = tokenizer(rendered.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         if self.processor is self.tokenizer:
             example = {"input_ids": torch.tensor(plain["input_ids"])}
         else:
-            call = ProcessorCall(self.processor, rendered.messages, media, conversation.tools)
+            processor = copy.copy(self.processor)
+            processor.tokenizer = tokenizer
+            num_media = len(replace(conversation, turns=conversation.turns[: cut.stop]).media)
+            call = ProcessorCall(processor, rendered.text, rendered.messages, media[:num_media])
             example = call.inputs() if with_pixels else call.tokens()
         return example | {"labels": chat_labels(example["input_ids"], plain, rendered.answers, self.media_ids)}
 
     def _within_limit(self, example: Inputs) -> Inputs:
-        length, limit = len(example["input_ids"]), self.max_length
+        if not _has_labels(example):
+            raise ValueError("none of its tokens is labelled. Give it an answer, or remove it.")
+        length = len(example["input_ids"])
+        limit = self.max_length
         if limit is None or length <= limit:
             return example
         if not self.truncate:
             raise TooLongError(length, limit)
-        if (
-            torch.isin(example["input_ids"][limit - 1 :], self.media_ids).any()
-            or (example["labels"][1:limit] == IGNORE).all()
-        ):
+        if torch.isin(example["input_ids"][limit - 1 :], self.media_ids).any() or not _has_labels(example, limit):
             raise TooLongError(length, limit, "A cut would lose media, or all labels. Give `--long_rows drop`.")
         return {key: x[:limit] if key in TOKEN_KEYS else x for key, x in example.items()}
 
 
-def _as_row(row: Row | Mapping[str, Any]) -> Row:
+def _as_row(row: AnyRow) -> Row:
     return row if isinstance(row, Row) else Row(row)
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.items() if isinstance(value, Mapping) else value:
-            yield from _strings(item)
+def _has_labels(example: Inputs, limit: int | None = None) -> bool:
+    return bool((example["labels"][1:limit] != IGNORE).any())

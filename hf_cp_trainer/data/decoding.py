@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,10 @@ import numpy as np
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+IMAGE_SUFFIX = r"\.(?:avif|bmp|gif|jpe?g|png|tiff?|webp)"
+MEDIA_FILE = re.compile(
+    rf"({IMAGE_SUFFIX}|\.(avi|flac|m4[av]|mkv|mov|mp[34g]|ogg|opus|wav|webm))(\?\S*)?\Z", re.IGNORECASE
+)
 MAX_PIXELS = 2**27  # of an image
 URL_SECONDS = 20  # for a server to answer, and for a download besides what its size allows
 URL_BYTES_A_SECOND = 100_000  # the slowest download

@@ -1,43 +1,105 @@
 """Reading rows from a file, a folder or the hub, without holding them in memory."""
 
-import copy
 import uuid
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from hf_cp_trainer.data.conversation import Row
-from hf_cp_trainer.data.text_files import TEXT_FILES, TextFile
-from hf_cp_trainer.errors import summarize
+from hf_cp_trainer.data.conversation import Cut, Row
+from hf_cp_trainer.data.fields import Columns
+from hf_cp_trainer.data.folders import ARROW_FILES, DATA_FILES, choose_files
+from hf_cp_trainer.data.text_files import TextFile, format_of
+
+MAX_FILES_NAMED = 10
+Folders = str | Path | Sequence[str | Path] | None
+
+
+class Source(Protocol):
+    """A file or a data set.
+
+    Attributes:
+        notes: What was passed over in it, for the summary.
+    """
+
+    notes: list[str]
+
+    @property
+    def stamp(self) -> object:
+        """What changes whenever the rows do, and is known without reading them again."""
+
+    def __len__(self) -> int: ...
+
+    def where(self, index: int) -> str:
+        """A row's name in messages."""
+
+    def fields(self, index: int) -> Any:
+        """A row as it was stored. Raises `RowError` if it cannot be parsed."""
+
+
+class ExampleId(NamedTuple):
+    """One of the examples of a row."""
+
+    row: int
+    cut: Cut
 
 
 @dataclass(frozen=True)
 class Rows(Sequence):
-    """Some of the rows of a list of sources."""
+    """Some of the rows of a list of sources. Indexed with an `ExampleId`, it gives a row that stands for that example.
 
-    sources: list[Any]
-    firsts: list[int]  # the index of each source's first row
-    indices: Sequence[int]
+    Attributes:
+        sources: Each with what the paths of its media start from.
+        firsts: The index of each source's first row, among those of all.
+        entries: Which of those rows these are, or which of their examples.
+        columns: The keys that the user has renamed or ignored.
+        notes: What was passed over, for the summary.
+    """
+
+    sources: list[tuple[Source, tuple[Path, ...]]]
+    firsts: list[int]
+    entries: Sequence[int | ExampleId]
+    columns: Columns
+    notes: list[str]
 
     def __len__(self) -> int:
-        return len(self.indices)
+        return len(self.entries)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return replace(self, indices=self.indices[index])
-        source = bisect_right(self.firsts, index := self.indices[index]) - 1
-        return self.sources[source][index - self.firsts[source]]
+            return replace(self, entries=self.entries[index])
+        entry = self._entry(index)
+        source, folders, place = self._find(entry)
+        cut = entry.cut if isinstance(entry, ExampleId) else None
+        return Row(source.fields(place), source.where(place), folders, self.columns, cut)
+
+    def where(self, index: int) -> str:
+        """A row's name in messages, even if it cannot be parsed."""
+        source, _, place = self._find(self.entries[index])
+        return source.where(place)
+
+    def select(self, indices: Iterable[int | ExampleId]) -> "Rows":
+        return replace(self, entries=[self._entry(index) for index in indices])
 
     @property
     def stamp(self) -> list[object]:
-        """What changes whenever the sources' rows do, and is known without reading them again."""
-        return [len(self), *(source.stamp for source in self.sources)]
+        """What changes whenever the sources' rows or their media's folders do."""
+        return [len(self), *((source.stamp, [x.resolve() for x in folders]) for source, folders in self.sources)]
 
-    def select(self, indices: Sequence[int]) -> "Rows":
-        return replace(self, indices=[self.indices[index] for index in indices])
+    def _entry(self, index: int | ExampleId) -> int | ExampleId:
+        if isinstance(index, ExampleId):
+            return ExampleId(_row(self.entries[index.row]), index.cut)
+        return self.entries[index]
+
+    def _find(self, entry: int | ExampleId) -> tuple[Source, tuple[Path, ...], int]:
+        number = bisect_right(self.firsts, _row(entry)) - 1
+        return *self.sources[number], _row(entry) - self.firsts[number]
+
+
+def _row(entry: int | ExampleId) -> int:
+    return entry.row if isinstance(entry, ExampleId) else entry
 
 
 def read_chats(
@@ -46,7 +108,9 @@ def read_chats(
     config: str | None = None,
     split: str = "train",
     streamed_rows: int | None = None,
-    media_dir: Any = None,
+    media_dir: Folders = None,
+    columns: Mapping[str, str] | None = None,
+    ignore_columns: Iterable[str] | None = None,
 ) -> Rows:
     """Return a data set of rows for `ChatCollator`.
 
@@ -55,104 +119,96 @@ def read_chats(
         config: The data set's configuration, for a hub name or a folder.
         split: Its split.
         streamed_rows: Take only its first rows, and download no others.
-        media_dir: What the paths of media start from, if not from the file's folder.
+        media_dir: The folder or folders that the paths of media start from, if not from the file's.
+        columns: Keys of rows or messages to read under other names, as `{"question": "instruction"}`.
+        ignore_columns: Keys of rows, messages or parts to leave out.
+
+    Raises:
+        ValueError: The data cannot be read, or a row of a text file cannot be parsed.
     """
-    media = Path(media_dir).expanduser() if media_dir else None
+    rows = open_rows(data, config, split, streamed_rows, media_dir, Columns.of(columns, ignore_columns))
+    for (source, _), first in zip(rows.sources, rows.firsts, strict=True):
+        if isinstance(source, TextFile) and source.broken and first + min(source.broken) < len(rows):
+            source.fields(min(source.broken))
+    return rows
+
+
+def open_rows(
+    data: Any, config: str | None, split: str, streamed_rows: int | None, media_dir: Folders, columns: Columns
+) -> Rows:
+    """As `read_chats`, but a row that cannot be parsed raises only when it is taken."""
+    notes = []
     if isinstance(data, str | Path):
-        name, sources = str(data), _sources(str(data), config, split, streamed_rows, media)
+        name = str(data)
+        sources, left_out = _open(name, config, split, streamed_rows, columns)
+        if left_out:
+            more = f" and {len(left_out) - MAX_FILES_NAMED:,} more" if len(left_out) > MAX_FILES_NAMED else ""
+            notes.append(f"the files {', '.join(map(str, left_out[:MAX_FILES_NAMED]))}{more}")
     else:
-        name, sources = "the data", [_Loaded(data, "the data", media or Path())]
-    *firsts, count = accumulate(map(len, sources), initial=0)
+        name = "the data"
+        sources = [(_in_memory(data, name), Path())]
+    *firsts, count = accumulate((len(source) for source, _ in sources), initial=0)
     if not count:
         raise ValueError(f"There are no rows in {name}.")
-    return Rows(sources, firsts, range(count)[:streamed_rows])
+    given = [media_dir] if isinstance(media_dir, str | Path) else media_dir or ()
+    folders = tuple(Path(folder).expanduser() for folder in given)
+    notes += [note for source, _ in sources for note in source.notes]
+    return Rows([(x, folders or (own,)) for x, own in sources], firsts, range(count)[:streamed_rows], columns, notes)
 
 
-def _sources(name: str, config: str | None, split: str, streamed_rows: int | None, media: Path | None) -> list[Any]:
+def _open(
+    name: str, config: str | None, split: str, streamed_rows: int | None, columns: Columns
+) -> tuple[list[tuple[Source, Path]], list[Path]]:
+    """Return the sources, each with the folder of its media, and the files of a folder that are not read."""
     path = Path(name).expanduser()
-    if not path.exists() and (path.suffix.lower() in (*TEXT_FILES, ".parquet") or name.startswith(("/", ".", "~"))):
+    if not path.exists() and (format_of(path) in DATA_FILES or name.startswith(("/", ".", "~"))):
         raise ValueError(f"There is no file {path}. Give a data file, a folder or a hub name.")
-    if path.is_file() and path.suffix.lower() != ".parquet":
-        files = [path]
-    else:
-        files = _text_files(path, split) if path.is_dir() and config is None else []
-    if files:
-        return [TextFile(file, media or file.parent) for file in files]
-    folder = path.parent if path.is_file() else path if path.is_dir() else Path()
-    return [_Loaded(_load_dataset(name, path, config, split, streamed_rows), name, media or folder)]
+    files = [path] if path.is_file() else []
+    left_out: list[Path] = []
+    if path.is_dir() and config is None:
+        files, left_out = choose_files(path, split)
+    if not files:
+        from hf_cp_trainer.data.arrow import ArrowRows  # which needs `datasets`
+
+        is_local = path.is_dir()
+        loaded = ArrowRows.load(str(path) if is_local else name, config, split, streamed_rows)
+        return [(loaded, path if is_local else Path())], []
+    sources: list[tuple[Source, Path]] = []
+    for file in files:
+        if format_of(file) in ARROW_FILES:
+            from hf_cp_trainer.data.arrow import ArrowRows
+
+            sources.append((ArrowRows.of_file(file), path if path.is_dir() else file.parent))
+        else:
+            sources.append((TextFile(file, [*columns.renamed, *columns.ignored]), file.parent))
+        if streamed_rows and sum(len(source) for source, _ in sources) >= streamed_rows:
+            break
+    return sources, left_out
 
 
-def _text_files(folder: Path, split: str) -> list[Path]:
-    """A split's files, if they are all text. Arrow would give a column one type, and so turn 1 into 1.0."""
-    from datasets.data_files import DataFilesList, get_data_patterns
+def _in_memory(rows: Any, name: str) -> Source:
+    if not hasattr(rows, "features"):
+        return _Listed(rows, name, [])
+    from hf_cp_trainer.data.arrow import ArrowRows
 
-    if _is_saved(folder) or ((card := folder / "README.md").exists() and b"configs:" in card.read_bytes()):
-        return []
-    base = str(folder.resolve())
-    if (patterns := get_data_patterns(base).get(split)) is None:
-        return []
-    files = [folder / Path(file).relative_to(base) for file in DataFilesList.from_patterns(patterns, base)]
-    if any(file.suffix in (".parquet", ".arrow", ".gz", ".zst") or file.stem == "metadata" for file in files):
-        return []
-    return [file for file in files if file.suffix.lower() in TEXT_FILES]
+    return ArrowRows(rows, name)
 
 
-def _is_saved(folder: Path) -> bool:
-    return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
-
-
-class _Loaded:
-    """A list, or a `datasets.Dataset`. That gives each object the keys of all the others, as nulls."""
-
-    def __init__(self, rows: Any, name: str, folder: Path) -> None:
-        self.rows, self.name, self.folder, self.is_arrow = rows, name, folder, hasattr(rows, "features")
-        if self.is_arrow:
-            _turn_decoding_off(features := copy.deepcopy(rows.features))
-            self.rows = rows if features == rows.features else rows.cast(features)
+@dataclass
+class _Listed:
+    rows: Sequence[Any]
+    name: str
+    notes: list[str]
 
     @property
-    def stamp(self) -> list[object]:
-        files = [Path(file["filename"]) for file in getattr(self.rows, "cache_files", ())]
-        states = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        return [states or uuid.uuid4().hex, str(self.folder.resolve())]
+    def stamp(self) -> object:
+        return uuid.uuid4().hex
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> Row:
-        fields = _without_nulls(self.rows[index]) if self.is_arrow else self.rows[index]
-        return Row(fields, f"Row {index + 1} of {self.name}", self.folder)
+    def where(self, index: int) -> str:
+        return f"Row {index + 1} of {self.name}"
 
-
-def _load_dataset(name: str, path: Path, config: str | None, split: str, streamed_rows: int | None) -> Any:
-    import datasets
-
-    try:
-        if path.is_file():
-            return datasets.Dataset.from_parquet(str(path))
-        if _is_saved(path):
-            saved = datasets.load_from_disk(str(path))
-            return saved[split] if isinstance(saved, dict) else saved
-        name = str(path) if path.exists() else name
-        loaded = datasets.load_dataset(name, config, split=split, streaming=bool(streamed_rows))
-        if not streamed_rows:
-            return loaded
-        first = (loaded.decode(False) if loaded.features else loaded).take(streamed_rows)
-        return datasets.Dataset.from_generator(first.__iter__, features=first.features)
-    except Exception as error:  # each format and the hub have their own classes
-        cause = summarize(error.__cause__ or error)
-        raise ValueError(f"Cannot read {name}. {cause} Check the name, the split and the file.") from error
-
-
-def _turn_decoding_off(feature: Any) -> None:
-    if type(feature).__name__ in ("Image", "Video", "Audio"):
-        feature.decode = False
-    inner = feature.values() if isinstance(feature, dict) else [feature.feature] if hasattr(feature, "feature") else ()
-    for part in inner:
-        _turn_decoding_off(part)
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+    def fields(self, index: int) -> Any:
+        return self.rows[index]

@@ -74,7 +74,7 @@ class LazyFrames(Tensor):
         return self
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        return _values(self).numpy()
+        return _decoded(self).numpy()
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -89,14 +89,17 @@ class LazyFrames(Tensor):
             return cls._over(_Frames(first.frames.clips, kwargs["dtype"]), first.view_of_frames.to(kwargs["dtype"]))
         if "upsample" in func.name() and _is_whole(first) and first.ndim == 4:
             return first.frames.map(lambda frame: func(frame, *rest, **kwargs))
-        return func(*_values(args), **{name: _values(value) for name, value in kwargs.items()})
+        return func(*_mapped(_decoded, args), **{name: _mapped(_decoded, value) for name, value in kwargs.items()})
 
 
 class ShapeOnly(Tensor):
     """A tensor with no values, on which a processor shows how many tokens a video takes at almost no cost.
 
-    It lies on the meta device, and moves there the real tensors that it meets.
+    It lies on the meta device, and moves there the real tensors that it meets. It names the CPU as its device, so
+    that a processor takes the path that it would take for real frames.
     """
+
+    device = torch.device("cpu")
 
     @classmethod
     def of(cls, clip: Clip) -> "ShapeOnly":
@@ -104,8 +107,19 @@ class ShapeOnly(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args = [x.to("meta") if type(x) is Tensor else x for x in args]
-        return super().__torch_function__(func, types, args, kwargs)
+        result = func(*_mapped(_on_meta, args), **{name: _mapped(_on_meta, x) for name, x in (kwargs or {}).items()})
+        return _mapped(lambda tensor: tensor.as_subclass(cls), result)
+
+
+def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """The value with `function` applied to its tensors, also inside lists and tuples."""
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(function, item) for item in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _on_meta(x: Tensor) -> Tensor:
+    return x.as_subclass(Tensor).to("meta")
 
 
 def _is_whole(x: object) -> bool:
@@ -122,9 +136,7 @@ def _is_cast(options: dict[str, Any]) -> bool:
     return "dtype" in options and is_on_host and options.get("memory_format") in (None, torch.preserve_format)
 
 
-def _values(x: Any) -> Any:
-    if isinstance(x, list | tuple):
-        return [_values(item) for item in x]
+def _decoded(x: Tensor) -> Tensor:
     if not isinstance(x, LazyFrames):
         return x
     view = x.view_of_frames

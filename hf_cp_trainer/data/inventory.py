@@ -1,19 +1,19 @@
 """What a data set consists of: its rows' content, and the media files that they name."""
 
 import hashlib
-import json
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from io import BytesIO
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from hf_cp_trainer.data import cache
-from hf_cp_trainer.data.conversation import Conversation, PlainText, Row
+from hf_cp_trainer.data.conversation import Conversation, Part, PlainText, Row
 from hf_cp_trainer.data.decoding import is_url
 from hf_cp_trainer.data.files import Rows
+from hf_cp_trainer.data.json_text import dumps
 from hf_cp_trainer.data.workers import in_spans, map_in_processes
 
 ROWS_AT_ONCE = 2048  # for a worker process. The digest of the rows depends on it, so it must not change.
@@ -30,7 +30,7 @@ class Inventory:
     """The rows and the media files of a data set.
 
     Attributes:
-        rows_digest: A hash of the rows' fields.
+        rows_digest: A hash of the rows' fields, and of which file each uses.
         files: The paths of the media files, in the order of their first use.
         has_media: Whether any row has media, in files or not.
     """
@@ -52,12 +52,14 @@ class Inventory:
         if (stored := cache.load(key)) and all(_map_on_threads(os.path.isfile, stored["files"])):
             return cls(**stored)
         parts = list(map_in_processes(partial(_list, rows, read), in_spans(range(len(rows)), ROWS_AT_ONCE)))
+        uses = [file for part in parts for file in part.files]
+        numbers = {file: number for number, file in enumerate(dict.fromkeys(uses))}
         self = cls(
-            rows_digest=cache.digest(*(part.rows_digest for part, _ in parts)),
-            files=list(dict.fromkeys(file for part, _ in parts for file in part.files)),
-            has_media=any(part.has_media for part, _ in parts),
+            rows_digest=cache.digest([part.digest for part in parts], [numbers[file] for file in uses]),
+            files=list(numbers),
+            has_media=any(part.has_media for part in parts),
         )
-        if all(is_whole for _, is_whole in parts):  # a bad row may name a file that is there the next time
+        if not any(part.has_bad_rows for part in parts):  # such a row may name a file that is there the next time
             cache.store(key, {"rows_digest": self.rows_digest, "files": self.files, "has_media": self.has_media})
         return self
 
@@ -77,22 +79,37 @@ class Inventory:
         return fingerprint
 
 
-def _list(rows: Rows, read: Reader, indices: range) -> tuple[Inventory, bool]:
-    """Return the inventory of some rows, and whether all could be read."""
+class _Listing(NamedTuple):
+    digest: str
+    files: list[str]  # once for each use
+    has_media: bool
+    has_bad_rows: bool
+
+
+def _list(rows: Rows, read: Reader, indices: range) -> _Listing:
     content = hashlib.sha256()
-    items: list[object] = []
-    is_whole = True
+    files: list[str] = []
+    has_media = has_bad_rows = False
     for index in indices:
+        text = ""
         try:
             row = rows[index]
-            content.update(json.dumps(row.fields, default=_stand_in).encode())
-            if isinstance(conversation := read(row), Conversation):
-                items += (part[part["type"]] for part in conversation.media)
+            text = dumps(row.fields, default=_stand_in)
+            for part in read(row).media:
+                has_media = True
+                for file in _files_of(part):
+                    files.append(os.path.abspath(file))
+                    if os.path.isabs(file):  # as `datasets` writes paths, which then change when the data are moved
+                        text = text.replace(dumps(file), "")
         except (ValueError, RecursionError):  # which the survey reports
-            is_whole = False
-    leaves = (leaf for item in items for leaf in (item if isinstance(item, list) else [item]))
-    files = [os.path.abspath(leaf) for leaf in leaves if isinstance(leaf, str) and not is_url(leaf)]
-    return Inventory(content.hexdigest(), list(dict.fromkeys(files)), bool(items)), is_whole
+            has_bad_rows = True
+        content.update(text.encode() + b"\n")
+    return _Listing(content.hexdigest(), files, has_media, has_bad_rows)
+
+
+def _files_of(part: Part) -> list[str]:
+    item = part[part["type"]]
+    return [x for x in (item if isinstance(item, list) else [item]) if isinstance(x, str) and not is_url(x)]
 
 
 def _stand_in(value: object) -> str:

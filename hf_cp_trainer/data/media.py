@@ -1,77 +1,167 @@
-"""Putting a row's images, videos and sounds in their places."""
+"""Putting a row's images, videos and sounds in their places, and finding their files."""
 
+import filecmp
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hf_cp_trainer.data.conversation import MEDIA, Part, Turn
-from hf_cp_trainer.data.messages import as_list, given
+from hf_cp_trainer.data.decoding import IMAGE_SUFFIX, is_url, named_in_errors, open_image
+from hf_cp_trainer.data.fields import Fields, as_list, given, normal_fields
 
-TAG = re.compile(f"<({'|'.join(MEDIA)})>")
+MEDIA_KEYS = (*MEDIA, *(f"{kind}s" for kind in MEDIA))
+_IMAGE_FILE = re.compile(rf"{IMAGE_SUFFIX}\Z", re.IGNORECASE)
+_IMG_TAG = re.compile(rf"<img>((?:https?://|data:)[^<>\s]+|[^<>\n]+{IMAGE_SUFFIX})</img>", re.IGNORECASE)  # ms-swift's
 
 
-def place_media(turns: list[Turn], fields: Mapping[str, Any], folder: Path, media_first: bool) -> None:
-    """Turn tags into parts, and fill the parts that name no file from the row's lists."""
-    for turn in turns:
-        if "<bbox>" in turn.text or "<ref-object>" in turn.text:
-            raise ValueError(
-                "it has ms-swift's `<bbox>` tags. Write the boxes into the text, as the model expects them."
-            )
-        turn.parts = [piece for part in turn.parts for piece in _split_at_tags(part, fields)]
-        if turn.role == "assistant" and (TAG.search(turn.reasoning) or any(x["type"] != "text" for x in turn.parts)):
-            raise ValueError("an answer holds media or a media tag, which a model cannot write. Move it to a question.")
+@dataclass(frozen=True)
+class MediaRules:
+    """How media are placed for a model.
+
+    Attributes:
+        kinds: Those of `MEDIA` that it takes.
+        media_first: Media that have no tag or part open the first question.
+    """
+
+    kinds: Collection[str]
+    media_first: bool = False
+
+
+def place_media(turns: list[Turn], fields: Fields, folders: Sequence[Path], rules: MediaRules) -> None:
+    """Fill tags and empty parts from the row's lists of media. A tag is text if the row has nothing for it."""
+    if any(turn.role == "assistant" and turn.has_media for turn in turns):
+        raise ValueError("an answer holds media, which a model cannot write. Move it to a question.")
+    questions = [turn for turn in turns if turn.role != "assistant"]
+    items = {kind: _column(fields, kind) for kind in MEDIA}
+    for turn in questions:
+        if turn.role == "user" and not items["image"]:
+            turn.parts = [piece for part in turn.parts for piece in _split_at_img_tags(part)]
     for kind in MEDIA:
-        items, own = _column(fields, kind), [part for turn in turns for part in turn.parts if part["type"] == kind]
-        places = [part for part in own if part[kind] is None]
-        if items and not own and media_first:
-            own = places = [{"type": kind, kind: None} for _ in items]
-            next((turn for turn in turns if turn.role == "user"), turns[0]).parts[:0] = own
-        if len(places) != len(items):
-            other = (
-                "reword a tag that is meant as text" if own else "`--media_first` to open the first question with them"
-            )
+        if items[kind]:
+            _place_items(questions, kind, items[kind], _tag(questions, kind, items), fields, rules)
+    for kind in MEDIA:
+        if _places(questions, kind) or (kind in rules.kinds and _has_stray_tag(questions, kind)):
             raise ValueError(
-                f"it has {len(places)} `<{kind}>` tag(s) or empty {kind} part(s), and {len(items)} item(s) in "
-                f"`{kind}s`. Give one item for each, or {other}."
+                f"it has a `<{kind}>` tag or an empty {kind} part, and no item in `{kind}s` for it. Give one item for "
+                "each, or reword a tag that is meant as text."
             )
-        for part, item in zip(places, items, strict=True):
-            part[kind] = item
-        for part in own:
-            part[kind] = _located(kind, part[kind], folder)
+    media = [part for turn in questions for part in turn.parts if part["type"] != "text"]
+    if media and any(_has_swift_boxes(turn.text) for turn in turns):
+        raise ValueError("it has ms-swift's `<bbox>` tags. Write the boxes into the text, as the model expects them.")
+    for part in media:
+        if (kind := part["type"]) not in rules.kinds:
+            raise ValueError(f"this model takes no {kind}. Choose one that does, or remove the row.")
+        part[kind] = _located(kind, part[kind], folders)
 
 
-def _column(fields: Mapping[str, Any], kind: str) -> list[Any]:
+def _has_swift_boxes(text: str) -> bool:
+    return "<ref-object>" in text or ("<bbox>" in text and "</bbox>" not in text)
+
+
+def _column(fields: Fields, kind: str) -> list[Any]:
     items = given(fields, f"{kind}s", kind)
-    is_list = isinstance(items, list | tuple) or (isinstance(items, str) and items.startswith('["'))
-    return as_list(items, f"`{kind}s`") if is_list else [] if items is None else [items]
+    if isinstance(items, list | tuple) or (isinstance(items, str) and items.startswith(('["', "[["))):
+        return as_list(items, f"`{kind}s`")
+    return [] if items is None else [items]
 
 
-def _split_at_tags(part: Part, fields: Mapping[str, Any]) -> list[Part]:
-    if part["type"] != "text" or not TAG.search(text := part["text"]):
-        return [part]
-    for kind in MEDIA:  # in LLaVA's layout a tag owns the newline beside it, and a lone image opens its turn
-        tag = f"<{kind}>"
-        if given(fields, kind) is not None and given(fields, f"{kind}s") is None:
-            text = re.sub(f"{tag}\n|\n{tag}(?!\n)", tag, text)
-            text = tag + text.replace(tag, "") if text.count(tag) == 1 else text
-    pieces = enumerate(TAG.split(text))
-    return [{"type": x, x: None} if i % 2 else {"type": "text", "text": x} for i, x in pieces if x]
+def _tag(questions: list[Turn], kind: str, items: Mapping[str, list[Any]]) -> str:
+    """LLaVA-Video marks a video with `<image>`."""
+    is_untagged = not any(f"<{kind}>" in turn.text for turn in questions) and not _places(questions, kind)
+    return "<image>" if kind == "video" and is_untagged and not items["image"] else f"<{kind}>"
 
 
-def _located(kind: str, item: Any, folder: Path) -> Any:
-    if isinstance(item, Mapping) and "array" not in item:
-        item = item.get("bytes") or item.get("path") or item.get("url") or ""
-    if isinstance(item, list):
-        raise ValueError(f"one {kind} is a list of files. Give a single file for each.")
-    if not isinstance(item, str | Path) or str(item).startswith(("http://", "https://", "data:")):
-        return item
-    if not (file := folder / str(item).removeprefix("file://")).is_file():
+def _places(turns: list[Turn], kind: str) -> list[Part]:
+    return [part for turn in turns for part in turn.parts if part["type"] == kind and part[kind] is None]
+
+
+def _has_stray_tag(questions: list[Turn], kind: str) -> bool:
+    """Whether a tag opens or ends a line of a question as a place is written, and not as a word of a sentence."""
+    stray = re.compile(rf"^<{kind}>(?! [a-z])|(?<![a-z] )<{kind}>\s*$", re.MULTILINE)
+    texts = (turn.text for turn in questions if turn.role == "user")
+    return any(f"<{kind}>" in text and f"</{kind}>" not in text and stray.search(text) for text in texts)
+
+
+def _place_items(
+    questions: list[Turn], kind: str, items: list[Any], tag: str, fields: Fields, rules: MediaRules
+) -> None:
+    is_llava = given(fields, f"{kind}s") is None
+    # Tags in a system prompt or a tool's result are text, unless the user's turns have too few places.
+    for roles in (("user",), ("system", "tool")):
+        if len(_places(questions, kind)) < len(items):
+            for turn in (turn for turn in questions if turn.role in roles):
+                turn.parts = [piece for part in turn.parts for piece in _split_at_tag(part, kind, tag, is_llava)]
+    places = _places(questions, kind)
+    if kind == "video" and len(places) < 2 and all(isinstance(x, str) and _IMAGE_FILE.search(x) for x in items[1:]):
+        items = [items] if len(items) > 1 else items  # the frames of one video
+    has_parts = any(part["type"] == kind for turn in questions for part in turn.parts)
+    if not has_parts and rules.media_first and questions:
+        places = [{"type": kind, kind: None} for _ in items]
+        next((turn for turn in questions if turn.role == "user"), questions[0]).parts[:0] = places
+    if len(places) != len(items):
+        other = "reword a tag that is meant as text" if has_parts else "`--media_first` to put them first"
         raise ValueError(
-            f"the {kind} {file} does not exist. Paths start from {folder.resolve()}, or from `--media_dir`."
+            f"its questions have {len(places)} `<{kind}>` tag(s) or empty {kind} part(s), and it has {len(items)} "
+            f"item(s) in `{kind}s`. Give one item for each, or {other}."
         )
-    if kind == "image":
-        from PIL import Image
+    for part, item in zip(places, items, strict=True):
+        part[kind] = item
 
-        Image.open(file).close()
-    return str(file)
+
+def _split_at_tag(part: Part, kind: str, tag: str, is_llava: bool) -> list[Part]:
+    if part["type"] != "text" or tag not in (text := part["text"]):
+        return [part]
+    if is_llava:  # whose tag owns the newline beside it, and whose lone image opens its turn
+        text = re.sub(f"{tag}\n|\n{tag}(?!\n)", tag, text)
+        text = tag + text.replace(tag, "") if text.count(tag) == 1 else text
+    pieces = enumerate(re.split(f"({tag})", text))
+    return [{"type": kind, kind: None} if i % 2 else {"type": "text", "text": x} for i, x in pieces if x]
+
+
+def _split_at_img_tags(part: Part) -> list[Part]:
+    if part["type"] != "text" or "<img>" not in part["text"]:
+        return [part]
+    pieces = enumerate(_IMG_TAG.split(part["text"]))
+    return [{"type": "image", "image": x} if i % 2 else {"type": "text", "text": x} for i, x in pieces if x]
+
+
+def _located(kind: str, item: Any, folders: Sequence[Path]) -> Any:
+    """Return a file's path, a URL, bytes, what is decoded already, or a list of those for a video's frames."""
+    if isinstance(item, list | tuple):
+        if kind != "video" or not item:
+            raise ValueError(f"one {kind} is a list of files. Give a single file for each.")
+        return [_located("image", frame, folders) for frame in item]
+    if isinstance(item, Mapping) and "array" not in item:
+        item = _source(normal_fields(item), kind)
+    if not isinstance(item, str | Path) or is_url(item):
+        return item
+    file = _find_file(kind, str(item).removeprefix("file://"), folders)
+    if kind == "image":
+        with named_in_errors(kind, file):
+            open_image(file).close()
+    return file
+
+
+def _source(fields: Fields, kind: str) -> str | bytes:
+    """Of an object as Arrow, OpenAI and Anthropic write one."""
+    if unread := sorted(fields.keys() - {"bytes", "path", "url", "data", "type", "media_type", "format", "detail"}):
+        raise ValueError(f"one {kind} has `{unread[0]}`, which would be left out. Give only its `path` or `url`.")
+    if isinstance(fields.get("data"), str):
+        return f"data:;base64,{fields['data']}"
+    return fields.get("bytes") or fields.get("path") or fields.get("url") or ""
+
+
+def _find_file(kind: str, path: str, folders: Sequence[Path]) -> str:
+    for spelling in dict.fromkeys((path, path.replace("\\", "/"))):  # the second as Windows means it
+        files = [file for folder in folders if os.path.isfile(file := folder / spelling)]
+        if len(files) > 1 and not all(filecmp.cmp(files[0], other) for other in files[1:]):
+            raise ValueError(
+                f"the {kind} {path} could be {' or '.join(map(str, files))}. Give a path that tells which."
+            )
+        if files:
+            return str(files[0])
+    starts = " or ".join(str(folder.resolve()) for folder in folders)
+    raise ValueError(f"the {kind} {path:.300} does not exist. Paths start from {starts}, or from `--media_dir`.")

@@ -19,7 +19,7 @@ class PackingCollator:
 
     An example is what a tokenizer or processor returns for one conversation, as lists or tensors, with or without a
     batch axis of one on its per-token keys. Examples may have different media, or none. Padding is dropped. An example
-    without `labels` is scored on all its tokens.
+    without `labels` is scored on all its tokens. One whose `position_ids` restart is a pack already, and stays one.
     """
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -64,11 +64,19 @@ def _tokens(number: int, example: Mapping[str, Any]) -> dict[str, Tensor]:
                 f"`{key}` of example {number} of the batch has shape {tuple(x.shape)}. Give one conversation, with at "
                 "least one token and one value for each."
             )
+    found["is_first"] = _document_starts(example.get("position_ids"), len(found["input_ids"]))
     if (mask := found.pop("attention_mask", None)) is not None:
         found = {key: x[mask.bool()] for key, x in found.items()}
-    positions = torch.arange(len(found["input_ids"]))
+    places = torch.arange(len(found["input_ids"]))
+    positions = places - (places * found.pop("is_first")).cummax(0).values
     labels = found.get("labels", found["input_ids"]).masked_fill(positions == 0, IGNORE)
     return found | {"labels": labels, "position_ids": positions}
+
+
+def _document_starts(position_ids: Any, length: int) -> Tensor:
+    """Where an example's own positions restart, if it has one for each token."""
+    positions = torch.as_tensor(() if position_ids is None else position_ids).flatten()
+    return positions == 0 if len(positions) == length else torch.zeros(length, dtype=torch.bool)
 
 
 def _media(key: str, values: list[Any], examples: Sequence[Mapping[str, Any]]) -> Any:

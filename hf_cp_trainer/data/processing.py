@@ -1,7 +1,7 @@
 """Running a model's processor on a conversation and its decoded media."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -39,15 +39,15 @@ class ProcessorCall:
 
     Attributes:
         processor: The model's.
-        messages: As the chat template takes them.
+        text: The conversation as it was rendered, with a placeholder for each image, video and sound.
+        messages: Its turns, from which the processor takes the media.
         media: For each of their media parts, in order: an image, a sound's samples or a `Clip`.
-        tools: The schemas of the conversation's tools.
     """
 
     processor: ProcessorMixin
+    text: str
     messages: list[Message]
     media: Sequence[object]
-    tools: Sequence[dict[str, Any]] = ()
 
     def inputs(self) -> Inputs:
         """Return the model's inputs, with no batch axis on the tokens."""
@@ -72,24 +72,28 @@ class ProcessorCall:
 
     def _run(self, frames_of: Callable[[Clip], Tensor]) -> Inputs:
         processor = self.processor
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"return_tensors": "pt"}  # with no option, SmolVLM's takes `rendered` for one
         if self._clips:
-            options = {"video_metadata": [clip.metadata() for clip in self._clips], "do_sample_frames": False}
+            options |= {"video_metadata": [clip.metadata() for clip in self._clips], "do_sample_frames": False}
             processor = _with_true_time_steps(processor, self._clips)
         media = iter([frames_of(item) if isinstance(item, Clip) else item for item in self.media])
         messages = [_filled(message, media) for message in self.messages]
-        tools = {"tools": self.tools} if self.tools else {}
         if self._clips and interleaves_sound(processor):
-            batch = self._run_with_sound(processor, messages, tools, options)
+            batch = self._run_with_sound(processor, messages, options)
         else:
             batch = processor.apply_chat_template(
-                [messages], tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=options, **tools
+                [messages],
+                chat_template="{{ rendered }}",
+                rendered=self.text,
+                sanitize_control_tokens=False,  # which would take the whole text for the user's
+                tokenize=True,
+                return_dict=True,
+                return_tensors="pt",
+                processor_kwargs=options,
             )
         return {key: x[0] if key in TOKEN_KEYS else x for key, x in batch.items() if key not in _UNUSED_KEYS}
 
-    def _run_with_sound(
-        self, processor: ProcessorMixin, messages: list[Message], tools: dict[str, Any], options: dict[str, Any]
-    ) -> Inputs:
+    def _run_with_sound(self, processor: ProcessorMixin, messages: list[Message], options: dict[str, Any]) -> Inputs:
         """Give the processor each video's sound track. `apply_chat_template` takes those only as paths."""
         extractor = processor.feature_extractor
         items: dict[str, list[Any]] = {kind: [] for kind in MEDIA}
@@ -108,13 +112,12 @@ class ProcessorCall:
                 "processor keeps. Give a shorter span with `video_start` and `video_end`."
             )
         batch = processor(
-            text=processor.apply_chat_template([self.messages], **tools),
+            text=[self.text],
             images=[items["image"]] if items["image"] else None,
             videos=[items["video"]],
             audio=items["audio"],
             audio_from_video_indices=video_of_sound,
             load_audio_from_video=True,
-            return_tensors="pt",
             **options,
         )
         return dict(batch, use_audio_in_video=True)
@@ -125,7 +128,7 @@ def interleaves_sound(processor: ProcessorMixin) -> bool:
     return isinstance(processor, OmniModalProcessorMixin) and processor.load_audio_from_video
 
 
-def _filled(message: Message, media: Any) -> Message:
+def _filled(message: Message, media: Iterator[object]) -> Message:
     """The message with the next of `media` in each of its media parts."""
     if not isinstance(parts := message["content"], list):
         return message

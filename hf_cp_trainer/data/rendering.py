@@ -1,14 +1,19 @@
-"""Rendering a conversation, after checking that the template keeps all of it."""
+"""Rendering a conversation so that the template keeps all of it, in several examples if one would lose reasoning.
+
+What a template keeps is found by putting a mark in each piece, and looking for the marks in its text.
+"""
 
 import re
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hf_cp_trainer.data.answers import Span, find_answers
-from hf_cp_trainer.data.conversation import Conversation, Message, Part, Tool, Turn
+from hf_cp_trainer.data.conversation import WHOLE, Conversation, Cut, Message, Part, Tool, Turn
 from hf_cp_trainer.data.excerpts import Excerpts
 from hf_cp_trainer.data.template import OTHER_TEMPLATE, ChatTemplate
 
 _MARKS = re.compile(r"mark\d{7}q7x")
+_REASONING = "reasoning"
 
 
 @dataclass(frozen=True)
@@ -18,29 +23,108 @@ class Rendered:
     answers: list[Span]  # in characters
 
 
-def render(template: ChatTemplate, conversation: Conversation) -> Rendered:
-    """Raises `ValueError` if the template fails on the conversation, or drops a part of it."""
-    if not template.processor.chat_template:
-        raise ValueError("the model has no chat template. Give one with `--chat-template`.")
-    turns = [template.with_reasoning_apart(turn) for turn in conversation.turns]
+class _Piece(NamedTuple):
+    turn: int
+    what: str
+
+
+def cut_for_reasoning(template: ChatTemplate, conversation: Conversation) -> list[Cut]:
+    """Return the examples, in order, in which each labelled answer keeps its reasoning. Most conversations have one.
+
+    Many templates drop the reasoning before the last question, as it is dropped when the model is used. An answer that
+    would lose it is trained in an example that ends before that question.
+    """
+    if not any(turn.is_labelled and (turn.reasoning or "</think>" in turn.text) for turn in conversation.turns):
+        return [WHOLE]
+    turns = _prepared(template, conversation, WHOLE)
+
+    def losing(stop: int) -> list[int]:
+        lost, _ = _lost_pieces(template, turns[:stop], conversation.tools)
+        return [piece.turn for piece in lost if piece.what == _REASONING]
+
+    cuts = []
+    stop = len(turns)
+    lost = losing(stop)
+    while lost and lost[-1] + 1 < stop:  # reasoning that is lost even in the last turn is refused by `render`
+        answer = lost[-1]
+        end = _end_of_exchange(turns, answer)
+        if end >= stop or answer in (lost := losing(end)):
+            end = answer + 1
+            lost = losing(end)
+        cuts.append(Cut(end, stop))
+        stop = end
+    if not cuts:
+        return [WHOLE]
+    cuts.append(Cut(0, stop))
+    return [cut for cut in reversed(cuts) if any(turn.is_labelled for turn in turns[cut.start : cut.stop])]
+
+
+def render(template: ChatTemplate, conversation: Conversation, cut: Cut) -> Rendered:
+    """Raises `ValueError` if the template fails on the example, or drops a part of it."""
+    turns = _prepared(template, conversation, cut)
     tools = conversation.tools
     text = template.text(turns, tools)
-    if dropped := _first_dropped(template, turns, tools, text):
-        raise ValueError(f"the chat template drops {dropped}. {OTHER_TEMPLATE}")
-    return Rendered(text, template.messages(turns), find_answers(template, turns, tools, text))
+    lost, needs_prompt = _lost_pieces(template, turns, tools)
+    if dropped := lost[0].what if lost else _dropped_input(template, turns, tools, text):
+        hint = " `--ignore_columns reasoning_content` leaves that key out." if dropped == _REASONING else ""
+        raise ValueError(f"the chat template drops {dropped}. {OTHER_TEMPLATE}{hint}")
+    answers = find_answers(template, turns, tools, text)
+    if needs_prompt:
+        text, answers = _continued_from_prompt(template, turns, tools, text, answers)
+    return Rendered(text, template.messages(turns), answers)
 
 
-def _first_dropped(template: ChatTemplate, turns: list[Turn], tools: list[Tool], text: str) -> str | None:
-    """Reasoning before the last question or answer may go, as it does when the model is used."""
-    last = max(number for number, turn in enumerate(turns) if turn.role in ("user", "assistant"))
-    marks: dict[str, str] = {}  # what each stands in
-    marked = template.text([_marked(turn, i + 1, i == last, marks) for i, turn in enumerate(turns)], tools)
-    if missing := marks.keys() - set(_MARKS.findall(marked)):
-        return marks[min(missing)]
+def _prepared(template: ChatTemplate, conversation: Conversation, cut: Cut) -> list[Turn]:
+    if not template.processor.chat_template:
+        raise ValueError("the model has no chat template. Give one with `--chat-template`.")
+    turns = [template.with_reasoning_apart(turn) for turn in conversation.turns[: cut.stop]]
+    return [replace(turn, is_labelled=False) for turn in turns[: cut.start]] + turns[cut.start :]
+
+
+def _end_of_exchange(turns: list[Turn], answer: int) -> int:
+    """After the last answer that follows this one with no question in between."""
+    last = answer
+    for number in range(answer, len(turns)):
+        if turns[number].role == "user":
+            break
+        if turns[number].role == "assistant":
+            last = number
+    return last + 1
+
+
+def _lost_pieces(template: ChatTemplate, turns: list[Turn], tools: list[Tool]) -> tuple[list[_Piece], bool]:
+    """Return what the template drops, and whether the last answer's generation prompt has more than the whole text.
+
+    The reasoning of an answer that is not labelled may go.
+    """
+    pieces: dict[str, _Piece] = {}
+    marked = [_marked(turn, number, pieces) for number, turn in enumerate(turns)]
+    shown = set(_MARKS.findall(template.text(marked, tools)))
+    in_prompt = set()
+    if len(shown) < len(pieces) and [turn.role for turn in turns[-2:]] == ["tool", "assistant"]:
+        in_prompt = set(_MARKS.findall(template.text(marked[:-1], tools, asks=True))) - shown
+    lost = [piece for mark, piece in pieces.items() if mark not in shown and mark not in in_prompt]
+    return [x for x in lost if x.what != _REASONING or turns[x.turn].is_labelled], bool(in_prompt)
+
+
+def _continued_from_prompt(
+    template: ChatTemplate, turns: list[Turn], tools: list[Tool], text: str, answers: list[Span]
+) -> tuple[str, list[Span]]:
+    """Put the last answer behind its generation prompt. gpt-oss drops its calls' reasoning once it has answered."""
+    before = template.text(turns[:-1], tools)
+    prompt = template.text(turns[:-1], tools, asks=True)
+    earlier = find_answers(template, turns[:-1], tools, before)
+    if not prompt.startswith(before[: earlier[-1].end]):
+        raise ValueError(f"the chat template drops reasoning. {OTHER_TEMPLATE}")
+    own = answers[len(earlier) :]
+    shift = len(prompt) - own[0].start
+    return prompt + text[own[0].start :], earlier + [Span(x.start + shift, x.end + shift, x.is_labelled) for x in own]
+
+
+def _dropped_input(template: ChatTemplate, turns: list[Turn], tools: list[Tool], text: str) -> str | None:
+    """What the template drops of that which can carry no mark."""
     if tools and template.text(turns, []) == text:
         return "the list of tools"
-    if any(turn.reasoning for turn in turns) and not template.shows_reasoning:
-        return "reasoning"
     excerpts = Excerpts(turns)
     for number, turn in enumerate(turns):
         if turn.has_media:
@@ -64,24 +148,23 @@ def _shows_media(template: ChatTemplate, turns: list[Turn], tools: list[Tool], n
     return True
 
 
-def _marked(turn: Turn, number: int, keeps_reasoning: bool, marks: dict[str, str]) -> Turn:
-    """With a mark in all that must be kept. They are added to `marks`."""
+def _marked(turn: Turn, number: int, pieces: dict[str, _Piece]) -> Turn:
+    """The turn with a mark in each of its pieces. The marks are added to `pieces`."""
 
     def mark(what: str) -> str:
-        marks[new := f"mark{len(marks):07}q7x"] = what
+        pieces[new := f"mark{len(pieces):07}q7x"] = _Piece(number, what)
         return new
 
     def part(given: Part) -> Part:
         if not (text := given.get("text")):
             return given
-        what = f"the text of turn {number} ({turn.role})"
-        if turn.role != "assistant" or "</think>" not in text:
+        what = f"the text of turn {number + 1} ({turn.role})"
+        thought, closing, said = text.partition("</think>")
+        if turn.role != "assistant" or not closing:
             return given | {"text": mark(what) + text + mark(what)}
-        inner = mark("reasoning") if keeps_reasoning else ""
-        return given | {"text": text.replace("</think>", f"{inner}</think>", 1) + mark(what)}
+        inner = mark(_REASONING) if thought.replace("<think>", "").strip() else ""
+        return given | {"text": thought + inner + closing + said + mark(what)}
 
-    calls = [
-        call | {"arguments": call["arguments"] | {"b": mark(f"a tool call of turn {number}")}} for call in turn.calls
-    ]
-    reasoning = turn.reasoning + (mark("reasoning") if turn.reasoning and keeps_reasoning else "")
+    calls = [x | {"arguments": x["arguments"] | {"b": mark(f"a tool call of turn {number + 1}")}} for x in turn.calls]
+    reasoning = turn.reasoning + (mark(_REASONING) if turn.reasoning.strip() else "")
     return replace(turn, parts=list(map(part, turn.parts)), calls=calls, reasoning=reasoning)

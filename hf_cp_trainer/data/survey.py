@@ -1,48 +1,99 @@
 """Checking every row before training, and counting what it holds."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from hf_cp_trainer.data.collator import ChatCollator, TooLongError
-from hf_cp_trainer.data.conversation import Conversation, RowError
-from hf_cp_trainer.data.files import Rows
-from hf_cp_trainer.data.rendering import render
+from hf_cp_trainer.data.conversation import Cut, RowError
+from hf_cp_trainer.data.files import ExampleId, Rows
 from hf_cp_trainer.data.workers import in_spans, map_in_processes
 from hf_cp_trainer.sequence.batch import IGNORE
 
 ROWS_AT_ONCE = 32  # for a worker process
 MIN_TASKS = 128  # into which rows with media are divided, so that a few long videos go to different workers
+MAX_CAUSES = 30  # in a report
+MAX_ROWS_NAMED = 50  # for each cause
+_PARTICULARS = re.compile(r"\S*[/\\]\S*|\S+\.\w+|\d[\d,]*|\{.*\}| '[^']*'")  # paths, numbers and quoted values
+
+
+class BadRow(NamedTuple):
+    where: str
+    cause: str
 
 
 @dataclass
 class Survey:
-    lengths: dict[int, int | None] = field(default_factory=dict)  # of the rows that are kept; None if not measured
+    """What the check found in some rows.
+
+    Attributes:
+        lengths: The tokens of each example that is kept, in order, or `None` if its media were not decoded.
+        dropped: The rows that are over the length limit.
+        bad_rows: The rows that cannot be trained on.
+        skips_bad_rows: Whether those are left out, or stop the job.
+        counts: Of `labelled` and `media` tokens, examples `cut` at the limit, and rows with `video` or `escapes`.
+        layouts: The rows in each.
+        ignored: For each key that is left out, the rows that have it.
+    """
+
+    lengths: dict[ExampleId, int | None] = field(default_factory=dict)
     dropped: list[int] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)  # of labelled tokens, media tokens, and rows at the limit
+    bad_rows: dict[int, BadRow] = field(default_factory=dict)
+    skips_bad_rows: bool = False
+    counts: Counter[str] = field(default_factory=Counter)
     layouts: Counter[str] = field(default_factory=Counter)
+    ignored: Counter[str] = field(default_factory=Counter)
 
     @classmethod
-    def joined(cls, parts: Iterable["Survey"]) -> "Survey":
+    def joined(cls, shares: Iterable["Survey"]) -> "Survey":
+        """The survey of all rows, from those of their shares. Raises `RowError` for bad rows that are not skipped."""
+        self = cls.merged(shares)
+        if self.bad_rows and not (self.skips_bad_rows and self.lengths):
+            hint = " `--bad_rows skip` leaves such rows out." if self.lengths else ""
+            raise RowError("\n".join(self.report()) + hint)
+        return self
+
+    @classmethod
+    def merged(cls, parts: Iterable["Survey"]) -> "Survey":
+        """The sum of surveys of different rows."""
         self = cls()
         for part in parts:
             self.lengths |= part.lengths
             self.dropped += part.dropped
+            self.bad_rows |= part.bad_rows
+            self.skips_bad_rows |= part.skips_bad_rows
             self.counts += part.counts
             self.layouts += part.layouts
-        self.lengths, self.dropped = dict(sorted(self.lengths.items())), sorted(self.dropped)
+            self.ignored += part.ignored
+        self.lengths = dict(sorted(self.lengths.items()))
+        self.dropped.sort()
+        self.bad_rows = dict(sorted(self.bad_rows.items()))
         return self
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Survey":
-        return cls(dict(stored["lengths"]), stored["dropped"], Counter(stored["counts"]), Counter(stored["layouts"]))
+    def from_json(cls, stored: dict[str, Any], rows: Rows) -> "Survey":
+        return cls(
+            lengths={ExampleId(row, Cut(start, stop)): length for row, start, stop, length in stored["lengths"]},
+            dropped=stored["dropped"],
+            bad_rows={row: BadRow(rows.where(row), cause) for row, cause in stored["bad_rows"]},
+            skips_bad_rows=stored["skips_bad_rows"],
+            **{name: Counter(stored[name]) for name in ("counts", "layouts", "ignored")},
+        )
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"lengths": list(self.lengths.items())}
+        return vars(self) | {
+            "lengths": [[row, *cut, length] for (row, cut), length in self.lengths.items()],
+            "bad_rows": [[row, bad.cause] for row, bad in self.bad_rows.items()],
+        }
+
+    @property
+    def kept_rows(self) -> list[int]:
+        return list(dict.fromkeys(example.row for example in self.lengths))
 
     @property
     def known_lengths(self) -> list[int]:
@@ -51,40 +102,70 @@ class Survey:
     def share(self, kind: str) -> float:
         return self.counts[kind] / max(1, sum(self.known_lengths))
 
+    def report(self) -> list[str]:
+        """A line for each cause of bad rows: the first such row with its message, and then the others."""
+        by_cause: dict[str, list[BadRow]] = defaultdict(list)
+        for bad in self.bad_rows.values():
+            by_cause[_PARTICULARS.sub("", bad.cause)].append(bad)
+        lines = []
+        for first, *others in list(by_cause.values())[:MAX_CAUSES]:
+            line = f"{first.where}: {' '.join(first.cause.split())}"
+            if others:
+                file = first.where[first.where.index(" of ") :]
+                names = [other.where.removeprefix("Row ").removesuffix(file) for other in others[:MAX_ROWS_NAMED]]
+                more = " and more" if len(others) > MAX_ROWS_NAMED else ""
+                line += f" Likewise {len(others):,} other row(s): {', '.join(names)}{more}."
+            lines.append(line)
+        if len(by_cause) > MAX_CAUSES:
+            lines.append(f"There are {len(by_cause) - MAX_CAUSES:,} more causes, and {len(self.bad_rows):,} bad rows.")
+        return lines
+
 
 @dataclass(frozen=True)
 class Surveyor:
     rows: Rows
     collator: ChatCollator
-    decodes_media: bool
-    drops_long_rows: bool
+    decodes_media: bool = True
+    drops_long_rows: bool = False
+    skips_bad_rows: bool = False
 
     def survey(self, indices: range, has_media: bool, shows_progress: bool) -> Survey:
-        """Check these rows in worker processes. Raises for the first bad one."""
+        """Check these rows in worker processes."""
         size = min(ROWS_AT_ONCE, 1 + len(indices) // MIN_TASKS) if has_media else ROWS_AT_ONCE
         spans = in_spans(indices, size)
         bar = {"delay": 3, "leave": False, "unit_scale": size, "disable": None if shows_progress else True}
-        return Survey.joined(tqdm(map_in_processes(self.part, spans), "Rows", len(spans), **bar))
+        return Survey.merged(tqdm(map_in_processes(self.part, spans), "Rows", len(spans), **bar))
 
     def part(self, indices: range) -> Survey:
-        found, collator = Survey(), self.collator
-        for index in indices:
-            read = collator.read(row := self.rows[index])
-            found.layouts[read.layout] += 1
-            if isinstance(read, Conversation) and read.media and not self.decodes_media:
-                with row.named_in_errors():
-                    render(collator.template, read)
-                found.lengths[index] = None
-                continue
-            try:
-                example = collator.tokens(row)
-            except RowError as error:
-                if not (self.drops_long_rows and isinstance(error.__cause__, TooLongError)):
-                    raise
+        """Check these rows in this process."""
+        return Survey.merged(map(self._checked, indices))
+
+    def _checked(self, index: int) -> Survey:
+        found = Survey(skips_bad_rows=self.skips_bad_rows)
+        try:
+            return self._measured(index)
+        except RowError as error:
+            if self.drops_long_rows and isinstance(error.__cause__, TooLongError):
                 found.dropped.append(index)
-                continue
-            found.lengths[index] = len(example["input_ids"])
+            else:
+                where = self.rows.where(index)
+                found.bad_rows[index] = BadRow(where, str(error).removeprefix(f"{where}: "))
+        return found
+
+    def _measured(self, index: int) -> Survey:
+        collator = self.collator
+        row = self.rows[index]
+        read = collator.read(row)
+        found = Survey(layouts=Counter([read.layout]), ignored=Counter(read.ignored))
+        found.counts["video"] += any(part["type"] == "video" for part in read.media)
+        found.counts["escapes"] += read.has_escapes
+        if read.media and not self.decodes_media:
+            found.lengths = {ExampleId(index, cut): None for cut in collator.cuts(row)}
+            return found
+        for cut, example in collator.examples(row, "check"):
+            ids = example["input_ids"]
+            found.lengths[ExampleId(index, cut)] = len(ids)
             found.counts["labelled"] += int((example["labels"] != IGNORE).sum())
-            found.counts["media"] += int(torch.isin(example["input_ids"], collator.media_ids).sum())
-            found.counts["cut"] += collator.truncate and len(example["input_ids"]) == collator.max_length
+            found.counts["media"] += int(torch.isin(ids, collator.media_ids).sum())
+            found.counts["cut"] += collator.truncate and len(ids) == collator.max_length
         return found

@@ -1,6 +1,5 @@
 """A model's chat template: how it wants its messages, and what it can do. Both are found by trying."""
 
-import json
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,8 +7,10 @@ from itertools import product
 from typing import Any
 
 from hf_cp_trainer.data.conversation import Call, Message, Tool, Turn
+from hf_cp_trainer.data.json_text import StandIns, dumps
 
 MARK = "\ue000"  # a private-use character, which no template holds
+ESCAPE = "\ufdd0"  # a noncharacter, which is put inside text that spells a control token
 OTHER_TEMPLATE = "Give a template that has it with `--chat-template`, or take it out of the data."
 _THINKING = re.compile(r"<think>\n?(.*?)\n?</think>\n*", re.DOTALL)
 
@@ -41,14 +42,16 @@ class ChatTemplate:
 
     def text(self, turns: list[Turn], tools: list[Tool], asks: bool = False, style: Style | None = None) -> str:
         """Render the turns, with the generation prompt if `asks`."""
-        messages = self.messages(turns, style)
+        numbers = StandIns()
+        messages = self.messages([replace(x, calls=numbers.put_in(x.calls)) if x.calls else x for x in turns], style)
         options = {"tokenize": False, "add_generation_prompt": asks} | ({"tools": tools} if tools else {})
         try:
-            return self.processor.apply_chat_template(messages, **options)
+            text = self.processor.apply_chat_template(messages, **options)
         except Exception as error:  # a template may raise anything
             raise ValueError(
                 f"the chat template fails on it ({error}). Change the row, or `--chat-template`."
             ) from error
+        return numbers.take_out(text).replace(ascii(ESCAPE)[1:-1], ESCAPE)  # as a `repr` or ASCII JSON writes it
 
     def tried(self, turns: list[Turn], tools: list[Tool], style: Style | None = None) -> str:
         """The same, or nothing if the template fails."""
@@ -71,7 +74,7 @@ class ChatTemplate:
 
         def call(given: Call) -> Call:
             arguments = given["arguments"]
-            arguments = json.dumps(arguments, ensure_ascii=False) if style.arguments_as_text else arguments
+            arguments = dumps(arguments, ensure_ascii=False) if style.arguments_as_text else arguments
             return {"id": given["id"], "type": "function", "function": {"name": given["name"], "arguments": arguments}}
 
         return list(map(message, turns))
@@ -102,6 +105,21 @@ class ChatTemplate:
         """The added tokens that open and close turns. Some tokenizers do not call them special."""
         found = self.added_tokens.findall(self.tried([*_PROBES["assistant"], _said("user", "b")], []))
         return set(found) - {"<think>", "</think>"}
+
+    @cached_property
+    def own_tokens(self) -> set[str]:
+        """The added tokens that the template writes. Some put a role's token together from pieces."""
+        texts = [str(self.processor.chat_template), *(self.tried(turns, [_TOOL]) for turns in _PROBES.values())]
+        return {token for text in texts for token in self.added_tokens.findall(text)}
+
+    @cached_property
+    def answer_tokens(self) -> set[str]:
+        """The added tokens that mark an answer's reasoning and calls."""
+        question = [_said("user", "a")]
+        answers = [replace(_said("assistant", "b"), reasoning="c"), _calling("f")]
+        asked = self.added_tokens.findall(self.tried(question, []))
+        found = self.added_tokens.findall("".join(self.tried([*question, answer], []) for answer in answers))
+        return (set(found) - set(asked)) | {"<think>", "</think>"}
 
     def _find_content_form(self, role: str) -> None:
         """Parts for a processor and a string for a tokenizer, unless only the other form shows as plain text."""

@@ -1,160 +1,156 @@
-"""The rows of a JSON, JSON Lines or CSV file, read in place. Memory holds only where each lies."""
+"""The rows of a JSON, JSON Lines or CSV file. Memory holds only where each lies.
 
-import csv
+JSON Lines in UTF-8 are read in place. Any other file is first copied to a temporary one in that form.
+"""
+
 import hashlib
+import io
 import json
-import re
+import os
+import tempfile
+import weakref
 import zlib
 from array import array
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Collection
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, BinaryIO
 
-from hf_cp_trainer.data.conversation import Row, RowError
+from hf_cp_trainer.data.conversation import RowError
+from hf_cp_trainer.data.fields import is_absent
+from hf_cp_trainer.data.json_files import BLANK, BLOCK, MAX_ROW_BYTES, NOT_UTF8, TOO_LONG, read_array, read_objects
+from hf_cp_trainer.data.json_text import loads
+from hf_cp_trainer.data.tables import read_table
 
 TABLES = (".csv", ".tsv")
 TEXT_FILES = (".json", ".jsonl", ".ndjson", *TABLES)
-_BLOCK = 2**20  # characters
-_BLANK = "\ufeff \t\r\n"  # files that were joined have a byte-order mark each
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 
-Pieces = Iterator[tuple[int | None, str]]  # all of a file's text: each row with its number, and what lies between
+
+def format_of(path: Path) -> str:
+    """A file's suffix, under that of its compression."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
 class TextFile:
-    """A row's number is its line in JSON Lines, and its place among the rows in an array or a table."""
+    """A row's number is its line in JSON Lines, and its place among the rows in an array or a table.
 
-    def __init__(self, path: Path, folder: Path) -> None:
-        self.name, self._path, self._folder = str(path), path.resolve(), folder
-        self._encoding, self._table = _encoding(path), _Table() if path.suffix.lower() in TABLES else None
-        self._places, start = array("q"), 0  # four for each row: its number, start, size and checksum
-        content = hashlib.sha256()
-        with path.open(encoding=self._encoding, errors="surrogateescape", newline="") as text:
-            try:
-                for number, piece in self._table.pieces(text) if self._table else _json_pieces(text):
-                    data = _encoded(number, piece, self._encoding)
-                    if number is not None:
-                        self._places.extend((number, start, len(data), zlib.crc32(data)))
-                    start += len(data)
-                    content.update(data)
-            except _BrokenError as error:
-                raise RowError(f"Row {error.args[0]} of {path} {error.args[1]}") from None
-            except UnicodeError:
-                raise ValueError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-        self.stamp = [path.suffix, content.hexdigest(), str(folder.resolve())]
+    Args:
+        path: The file.
+        names: Column names by which a table's header is known, besides the usual ones.
+
+    Attributes:
+        broken: Why a row cannot be parsed, by its index.
+        notes: What was passed over, for the summary.
+        stamp: A hash of the rows' bytes.
+    """
+
+    def __init__(self, path: Path, names: Collection[str] = ()) -> None:
+        self.name = str(path)
+        self.broken: dict[int, str] = {}
+        self.notes: list[str] = []
+        self._path = path.resolve()
+        self._names = names
+        self._places = array("q")  # four for each row: its number, start, size and checksum
+        self._content = hashlib.sha256()
+        self._copy: IO[bytes] | None = None
+        try:
+            self._read(path)
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"Cannot read {path}: {error}. Mend it, or save it again as UTF-8.") from None
+        self.stamp = self._content.hexdigest()
+        del self._content  # which cannot be pickled
 
     def __len__(self) -> int:
         return len(self._places) // 4
 
-    def __getitem__(self, index: int) -> Row:
-        number, start, size, checksum = self._places[4 * index : 4 * index + 4]
-        with self._path.open("rb") as file:
-            file.seek(start)
-            data, where = file.read(size), f"Row {number} of {self.name}"
-        if zlib.crc32(data) != checksum:
-            raise RowError(f"{where} has changed since the file was read. Start again, on a copy.")
-        text = data.decode(self._encoding)
-        return Row(self._table.fields(text) if self._table else json.loads(text.strip(_BLANK)), where, self._folder)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A process that does not inherit the temporary copy makes its own."""
+        return (TextFile, (self._path, self._names)) if self._copy else super().__reduce_ex__(protocol)
 
+    def where(self, index: int) -> str:
+        return f"Row {self._places[4 * index]} of {self.name}"
 
-class _BrokenError(Exception):
-    """Its arguments are a row's number, and the rest of the message."""
-
-
-def _encoding(path: Path) -> str:
-    """A codec that reads a byte-order mark as a character, so that any piece of the file can be decoded alone."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    marked = (name for name in ("utf-8", "utf-16-le", "utf-16-be") if start.startswith("\ufeff".encode(name)))
-    return next(marked, "utf-8")
-
-
-def _encoded(number: int | None, piece: str, encoding: str) -> bytes:
-    try:
-        return piece.encode(encoding)
-    except UnicodeError:
-        if number is None:
-            raise
-        raise _BrokenError(number, "is not UTF-8. Save the file as UTF-8.") from None
-
-
-def _json_pieces(text: IO[str]) -> Pieces:
-    is_array = text.read(_BLOCK).lstrip(_BLANK).startswith("[")
-    text.seek(0)
-    return _array(text) if is_array else _lines(text)
-
-
-def _lines(text: IO[str]) -> Pieces:
-    for number, line in enumerate(text, 1):
-        try:
-            if row := line.strip(_BLANK):
-                json.loads(row)
-        except json.JSONDecodeError as error:
-            remedy = "Write one JSON object on each line, or one array of them."
-            raise _BrokenError(number, f"is not JSON: {error.msg} at column {error.colno}. {remedy}") from None
-        yield number if row else None, line
-
-
-def _array(text: IO[str]) -> Pieces:
-    opening, bracket, buffer = text.read(_BLOCK).partition("[")
-    yield None, opening + bracket
-    decode, gap, start, number = json.JSONDecoder().raw_decode, re.compile(r"[\s,]*"), 0, 1
-    while True:
-        between = gap.match(buffer, start)[0]  # type: ignore[index]
-        yield None, between
-        if buffer.startswith("]", start := start + len(between)):
-            if (buffer[start + 1 :] + text.read(_BLOCK)).strip():
-                raise _BrokenError(number, "comes after the array's end. Write one array of objects.")
-            return
-        try:
-            end = decode(buffer, start)[1]
-        except json.JSONDecodeError as error:
-            is_cut = len(buffer) - error.pos < 16 or error.msg.startswith("Unterminated")
-            if not (more := text.read(max(_BLOCK, len(buffer) - start)) if is_cut else ""):
-                raise _BrokenError(number, f"is not JSON: {error.msg}. Mend it.") from None
-            buffer, start = buffer[start:] + more, 0
+    def fields(self, index: int) -> Any:
+        if index in self.broken:
+            raise RowError(f"{self.where(index)}: {self.broken[index]}")
+        _, start, size, checksum = self._places[4 * index : 4 * index + 4]
+        if self._copy:
+            data = os.pread(self._copy.fileno(), size, start)
         else:
-            yield number, buffer[start:end]
-            start, number = end, number + 1
+            with self._path.open("rb") as file:
+                data = os.pread(file.fileno(), size, start)
+        if zlib.crc32(data) != checksum:
+            raise RowError(f"{self.where(index)}: it has changed since the file was read. Start again, on a copy.")
+        return loads(data.decode().strip(BLANK))
 
+    def _read(self, path: Path) -> None:
+        with _open(path) as file:
+            encoding = json.detect_encoding(file.read(4)).removesuffix("-sig")  # a mark is passed over as a blank
+        with _open_text(path, encoding) as text:
+            is_array = text.read(BLOCK).lstrip(BLANK).startswith("[")
+        is_table = format_of(path) in TABLES
+        if is_table or is_array or encoding != "utf-8" or path.suffix.lower() in COMPRESSIONS:
+            self._copy = tempfile.TemporaryFile()
+            weakref.finalize(self, self._copy.close)
+        with _open_text(path, encoding) as text:
+            if is_table:
+                self._read_table(text)
+            elif is_array:
+                read_array(text, self._add, self.name)
+            else:
+                self._read_lines(text)
+        if self._copy:
+            self._copy.flush()
 
-class _Table:
-    """Every cell stays text, so that "NA" and "007" do not change."""
-
-    def pieces(self, text: IO[str]) -> Pieces:
-        csv.field_size_limit(2**31 - 1)
-        header, self.columns = next((line for line in text if line.strip(_BLANK)), ""), [""]
-        self.delimiter = max(",;\t", key=header.count)
-        is_spaced = 0 < header.count(self.delimiter) == header.count(f"{self.delimiter} ")  # else a space is text
-        self.reader = partial(csv.reader, delimiter=self.delimiter, skipinitialspace=is_spaced, strict=True)
-        text.seek(0)
-        lines, number = list[str](), 1
-
-        def recorded() -> Iterator[str]:
-            for line in text:
-                lines.append(line)
-                yield line if any(self.columns) else line.lstrip("\ufeff")
-
+    def _add(self, number: int, text: str, start: int = 0, fault: str = "") -> None:
+        """Index a row that is at `start` in the file, or copy it. One with no value at all is passed over."""
         try:
-            for cells in self.reader(recorded()):
-                if is_row := any(self.columns) and any(map(str.strip, cells)):
-                    self._check(number, cells)
-                elif not any(self.columns):
-                    self.columns = [name.strip().lower() for name in cells]
-                yield number if is_row else None, "".join(lines)
-                lines.clear()
-                number += is_row
-        except csv.Error as error:
-            raise _BrokenError(number, f"is not CSV: {error}. Quote the cell, and double its own quotes.") from None
+            data = text.encode()
+            if not fault and _is_empty(loads(text.strip(BLANK) or "null")):
+                return
+        except UnicodeError:
+            fault = NOT_UTF8
+        except json.JSONDecodeError as error:
+            place = f"line {number + error.lineno - 1}, column {error.colno}"
+            fault = f"it is not JSON: {error.msg} at {place}. Write one JSON object on each line, or one array of them."
+        except ValueError as error:
+            fault = str(error)
+        if fault:
+            self.broken[len(self)] = fault
+            data = b""
+        if self._copy:
+            start = self._copy.tell()
+            self._copy.write(data)
+        self._places.extend((number, start, len(data), zlib.crc32(data)))
+        self._content.update(data + fault.encode() + b"\0")
 
-    def fields(self, text: str) -> dict[str, str]:
-        cells = next(self.reader([re.sub("\r\n?", "\n", text)]))
-        return {name: cell for name, cell in zip(self.columns, cells, strict=False) if name}
+    def _read_lines(self, text: IO[str]) -> None:
+        for number, start, row in read_objects(text):
+            self._add(number, row or "", start, TOO_LONG if row is None else "")
 
-    def _check(self, number: int, cells: list[str]) -> None:
-        names = list(filter(None, self.columns))
-        if len(set(names)) < len(names):
-            raise _BrokenError(number, "has two columns of one name. Rename one in the first line.")
-        if len(cells) < len(self.columns) or any(map(str.strip, cells[len(self.columns) :])):
-            remedy = f"Name the columns in the first line, and quote each cell that holds {self.delimiter!r}."
-            raise _BrokenError(number, f"has {len(cells)} cells for {len(self.columns)} column(s). {remedy}")
+    def _read_table(self, text: IO[str]) -> None:
+        lines = iter(lambda: text.readline(MAX_ROW_BYTES + 1), "")
+        title, rows = read_table(lines, self._names, self.name)
+        if title:
+            self.notes.append(f"{title} line(s) above the header of {self.name}")
+        for number, row in enumerate(rows, 1):
+            if isinstance(row, str):
+                self._add(number, "", fault=row)
+            else:
+                self._add(number, json.dumps(row, ensure_ascii=False))
+
+
+def _open(path: Path) -> BinaryIO:
+    if (compression := COMPRESSIONS.get(path.suffix.lower())) is None:
+        return path.open("rb")
+    import pyarrow
+
+    return pyarrow.input_stream(path, compression)
+
+
+def _open_text(path: Path, encoding: str) -> IO[str]:
+    return io.TextIOWrapper(_open(path), encoding, errors="surrogateescape", newline="")
+
+
+def _is_empty(fields: object) -> bool:
+    return fields is None or (isinstance(fields, dict) and all(map(is_absent, fields.values())))

@@ -1,6 +1,7 @@
 """When a player shows each frame of a video file. It is read from the file's packets, and nothing is decoded."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
+JITTER = 0.25  # of a frame, by which a timestamp may be off a steady rate: containers round them
 MIN_INTERVAL_MS = 10  # between frames, at the steady rate that stands in for a variable one
 MISSING_SECONDS = 0.25  # by which a whole file may end before its header says, besides the length of a frame
 
@@ -33,6 +35,10 @@ class Timeline:
     key_frames: list[KeyFrame]
     start: float
 
+    def key_frame_before(self, pts: int) -> int:
+        """The place in `key_frames` of the last one that is not shown after this frame."""
+        return max(0, bisect_right(self.key_frames, pts, key=lambda key: key.pts) - 1)
+
 
 class _Packet(NamedTuple):
     pts: int | None
@@ -47,6 +53,8 @@ def read_timeline(container: InputContainer, stream: av.VideoStream) -> Timeline
     packets, end = _list_packets(container, stream)
     rate = float(stream.guessed_rate or stream.average_rate or 25)
     stamps = [packet.pts for packet in packets if packet.pts is not None]
+    tick = float(stream.time_base or 1)
+    _check_complete(container, stream, end, longest_frame=np.diff(np.sort(stamps) * tick).max(initial=1 / rate))
     if len(set(stamps)) < len(packets):  # a raw stream, or recordings that were joined
         return Timeline(rate, np.arange(sum(not packet.is_hidden for packet in packets)), [], 0.0)
 
@@ -54,12 +62,11 @@ def read_timeline(container: InputContainer, stream: av.VideoStream) -> Timeline
     visible = sorted((x for x in packets if not x.is_hidden and (x.pts or 0) >= stamps[0]), key=lambda x: x.pts or 0)
     if not visible:
         raise ValueError("it shows no frames")
-    tick = float(stream.time_base or 1)
     pts = np.array([packet.pts for packet in visible])
     times = (pts - pts[0]) * tick
-    _check_complete(container, stream, end, longest_frame=np.diff(times).max(initial=1 / rate))
     fps, places = _at_a_steady_rate(times, visible[-1].duration * tick, rate)
-    if stream.codec_context.has_b_frames and stamps == sorted(stamps):  # AVI stamps frames in the order of decoding
+    is_in_decoding_order = container.format.name == "avi" or stamps == sorted(stamps)
+    if stream.codec_context.has_b_frames and is_in_decoding_order:  # which is then not the order of showing
         return Timeline(fps, places, [], pts[0] * tick)
     keys = [KeyFrame(x.pts, x.pts if x.dts is None else x.dts) for x in packets if x.is_key and x.pts is not None]
     return Timeline(fps, pts[places], sorted(keys), pts[0] * tick)
@@ -75,8 +82,9 @@ def _list_packets(container: InputContainer, stream: av.VideoStream) -> tuple[li
             continue
         is_torn = packet.is_corrupt
         duration = packet.duration or 0
-        if packet.pts is not None and (time_base := packet.time_base):
-            end = max(end, (packet.pts + duration) * time_base.numerator / time_base.denominator)
+        stamp = packet.dts if packet.pts is None else packet.pts
+        if stamp is not None and (time_base := packet.time_base):
+            end = max(end, (stamp + duration) * time_base.numerator / time_base.denominator)
         if packet.stream_index == stream.index and (packets or packet.is_keyframe):
             packets.append(_Packet(packet.pts, packet.dts, duration, packet.is_keyframe, packet.is_discard))
     if is_torn:
@@ -100,9 +108,13 @@ def _at_a_steady_rate(times: np.ndarray, last_duration: float, stated_rate: floa
     places = np.arange(len(times))
     mean_rate = places[-1] / times[-1] if len(times) > 1 else stated_rate
     for rate in (stated_rate, mean_rate):
-        if np.abs(times * rate - places).max() < 0.25:  # of a frame: containers round their timestamps
+        if np.abs(times * rate - places).max() < JITTER:
             return float(rate), places
-    rate = 1000 / max(MIN_INTERVAL_MS, round(1000 * np.diff(times).min()))
-    first_ticks = np.ceil(times * rate - 1e-6)
+    rate = stated_rate
+    first_ticks = np.round(times * rate)
+    only_drops_frames = np.abs(times * rate - first_ticks).max() < JITTER and np.diff(first_ticks).min() == 1
+    if not only_drops_frames or rate > 1000 / MIN_INTERVAL_MS:
+        rate = 1000 / max(MIN_INTERVAL_MS, round(1000 * np.diff(times).min()))
+        first_ticks = np.ceil(times * rate - 1e-6)
     num_ticks = max(int(first_ticks[-1]) + 1, math.floor((times[-1] + last_duration) * rate + 1e-6))
     return rate, np.searchsorted(first_ticks, np.arange(num_ticks), "right") - 1

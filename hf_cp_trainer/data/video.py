@@ -1,24 +1,30 @@
 """Decoding chosen frames of a video file, by seeking and on several threads."""
 
 import io
-from bisect import bisect_right
+import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from itertools import chain
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain, islice
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
-from hf_cp_trainer.data.timeline import KeyFrame, read_timeline
+from hf_cp_trainer.data.timeline import KeyFrame, Timeline, read_timeline
 from hf_cp_trainer.data.workers import decoding_threads
 
 Receiver = Callable[[int, np.ndarray], None]  # takes a frame's number and its [height, width, 3] pixels
 Frames = Iterator[tuple[int, av.VideoFrame]]  # each with its `pts`
+# Before release 19, PyAV raises on a title that is not UTF-8, unless it is told not to.
+_OPEN_OPTIONS: dict = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 MAX_SOUND_DRIFT = 0.1  # seconds: a sound frame that is stamped later than that follows a gap
+SOUND_RUN_UP = 5  # seconds that are decoded before a span
 
 
 class VideoFile:
@@ -37,8 +43,11 @@ class VideoFile:
         self.fps = self._timeline.fps
         self.num_frames = len(self._timeline.shown)
         pts = int(self._timeline.shown[0])
-        with closing(_Decoder(source, threads=1)) as decoder:
-            _, first = next(decoder.frames(self._key_frame_before(pts), [pts]))
+        with closing(_Decoder(source, self._timeline, threads=1)) as decoder:
+            _, first = next(decoder.frames([pts]))
+            keys = self._timeline.key_frames
+            if len(keys) > 1 and not decoder.frames_from(keys[1], []):  # the picture is refreshed strip by strip
+                self._timeline = replace(self._timeline, key_frames=keys[:1])
         self._quarter_turns = round(first.rotation / 90)
         self._stored_size = (first.height, round(first.width * stretch))
         self.size = self._stored_size[::-1] if self._quarter_turns % 2 else self._stored_size
@@ -48,17 +57,17 @@ class VideoFile:
         numbers_of: dict[int, list[int]] = defaultdict(list)
         for number in sorted(set(numbers)):
             numbers_of[int(self._timeline.shown[number])].append(number)
-        groups: dict[KeyFrame | None, list[int]] = defaultdict(list)
+        groups: dict[int, list[int]] = defaultdict(list)  # by key frame
         for pts in numbers_of:
-            groups[self._key_frame_before(pts)].append(pts)
+            groups[self._timeline.key_frame_before(pts)].append(pts)
         threads = decoding_threads()
         num_shares = min(threads, len(groups))
 
         def read_share(share: int) -> None:
             reformatter = VideoReformatter()
-            with closing(_Decoder(self.source, threads // num_shares)) as decoder:
-                for key, wanted in list(groups.items())[share::num_shares]:
-                    for pts, frame in decoder.frames(key, wanted):
+            with closing(_Decoder(self.source, self._timeline, threads // num_shares)) as decoder:
+                for wanted in list(groups.values())[share::num_shares]:
+                    for pts, frame in decoder.frames(wanted):
                         if receive is not None:
                             pixels = self._upright(frame, reformatter)
                             for number in numbers_of[pts]:
@@ -75,6 +84,9 @@ class VideoFile:
         with open_container(self.source) as container:
             if not container.streams.audio:
                 return samples
+            with suppress(av.FFmpegError):  # then it is decoded from its start
+                if start > SOUND_RUN_UP:
+                    container.seek(round((start - SOUND_RUN_UP) * av.time_base))
             place = None  # of the next sample
             for frame in chain(container.decode(audio=0), [None]):
                 if frame is not None:
@@ -92,27 +104,46 @@ class VideoFile:
         pixels = reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
         return np.require(np.rot90(pixels, self._quarter_turns), requirements=["C", "W"])
 
-    def _key_frame_before(self, pts: int) -> KeyFrame | None:
-        keys = self._timeline.key_frames
-        return keys[bisect_right(keys, pts, key=lambda key: key.pts) - 1] if keys else None
+
+def open_video(source: str | bytes) -> VideoFile:
+    """The last few files are remembered, since rows that follow one another often have spans of one long video."""
+    if isinstance(source, bytes):
+        return VideoFile(source)
+    state = os.stat(source)
+    return _open_unchanged(os.path.abspath(source), state.st_size, state.st_ctime_ns)
+
+
+@lru_cache(maxsize=8)
+def _open_unchanged(path: str, size: int, changed_at: int) -> VideoFile:
+    return VideoFile(path)
 
 
 class _Decoder:
     """An open video, for one thread. FFmpeg may start `threads` of its own."""
 
-    def __init__(self, source: str | bytes, threads: int) -> None:
+    def __init__(self, source: str | bytes, timeline: Timeline, threads: int) -> None:
         self.source = source
+        self.timeline = timeline
         self.threads = threads
         self._open()
 
     def close(self) -> None:
         self.container.close()
 
-    def frames(self, key: KeyFrame | None, wanted: list[int]) -> Frames:
-        """Yield the `wanted` frames, which are in order and follow the key frame. Without one, frames are counted."""
-        if key is None:
+    def frames(self, wanted: list[int]) -> Frames:
+        """Yield the `wanted` frames, which are in order and follow one key frame."""
+        keys = self.timeline.key_frames
+        if not keys:
             return _pick(wanted, enumerate(self.container.decode(self.stream)))
-        return _pick(wanted, self._decode(self._seek(key), set(wanted)))
+        key = keys[self.timeline.key_frame_before(wanted[0])]
+        return _pick(wanted, self.frames_from(key, wanted) or self._decode(self._seek(keys[0]), set(wanted)))
+
+    def frames_from(self, key: KeyFrame, wanted: list[int]) -> Frames | None:
+        """The frames from a key frame on, or `None` if that is no whole picture."""
+        frames = self._decode(self._seek(key), {key.pts, *wanted})
+        first = list(islice(frames, 1))
+        is_whole = any(pts <= key.pts and frame.pict_type != PictureType.P for pts, frame in first)
+        return chain(first, frames) if is_whole or key == self.timeline.key_frames[0] else None
 
     def _open(self) -> None:
         self.container = open_container(self.source)
@@ -149,7 +180,7 @@ class _Decoder:
 
 
 def open_container(source: str | bytes) -> InputContainer:
-    return av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r", metadata_errors="ignore")
+    return av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r", **_OPEN_OPTIONS)
 
 
 def _video_stream(container: InputContainer) -> av.VideoStream:

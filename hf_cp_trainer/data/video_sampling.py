@@ -5,6 +5,7 @@ model, and inference samples as training did. Processors read their settings in 
 """
 
 import copy
+import math
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -82,6 +83,8 @@ class VideoSampler:
     def __init__(self, processor: ProcessorMixin, frames: int | None, fps: float | None, tokens: int | None) -> None:
         if frames and fps:
             raise ValueError("`--video_frames` and `--video_fps` both choose a video's frames. Give one of them.")
+        if fps is not None and not 0 < fps < math.inf:
+            raise ValueError(f"`--video_fps` is {fps}. Give a positive number.")
         self._tokens = tokens
         if getattr(processor.video_processor, "cap_pixels_per_frame", False) is None:  # a default that is to change
             uncapped = _changed(processor.video_processor, cap_pixels_per_frame=False)
@@ -91,6 +94,8 @@ class VideoSampler:
         self._unsampled = processor.video_processor
         trial = _metadata(seconds=60, fps=30)
         has_rule = 0 < len(_sample(self._unsampled, trial)) < trial.total_num_frames
+        if not (frames or fps or has_rule):  # some processors have a count that their own rate stands against
+            frames = getattr(self._unsampled, "num_frames", None)
         self._is_default = not (frames or fps or has_rule)
         if frames or fps or not has_rule:
             self._rule = _Rule.of(self._unsampled, frames, None if frames else fps or DEFAULT_FPS)
@@ -108,25 +113,27 @@ class VideoSampler:
         elif is_list and not self._rule.frames:  # whose frames have been chosen already
             indices = list(clip.indices)
         else:
-            indices = self._rule.indices(clip.metadata())
-            if self._is_default and len(indices) > MAX_DEFAULT_FRAMES:
-                indices = _evenly_spaced(len(clip.span), MAX_DEFAULT_FRAMES)
+            indices = self._indices(clip.metadata())
         indices += indices[-1:] * (self._frames_per_step - len(indices))
         return self._within_budget(replace(clip, indices=indices))
 
     def describe(self) -> str:
         """The sampling and the budget, in words."""
-        video_processor = self.processor.video_processor
+        fps = self._rule.fps or getattr(self.processor.video_processor, "fps", None)
         if self._rule.frames:
             sampling = f"{self._rule.frames:,} frames"
         else:
-            fps = self._rule.fps or getattr(video_processor, "fps", None)
-            sampling = f"{fps:g} frames a second" if fps else "the processor's choice of frames"
-            sampling += f" ({len(self._rule.indices(_metadata(3600, 30))):,} of an hour)" * (not self._is_default)
-            sampling += f", up to {MAX_DEFAULT_FRAMES}" * self._is_default
+            rate = f"{fps:g} frame(s) a second" if fps else "the processor's choice of frames"
+            sampling = f"{rate}, and {len(self._indices(_metadata(seconds=3600, fps=30))):,} of an hour"
         if budget := self._tokens or self._own_budget:
             return f"{sampling}; at most {budget:,} tokens for each video, which `--video_tokens` sets"
         return f"{sampling}; no budget of tokens, which `--video_tokens` would set"
+
+    def _indices(self, metadata: VideoMetadata) -> list[int]:
+        indices = self._rule.indices(metadata)
+        if self._is_default and len(indices) > MAX_DEFAULT_FRAMES:
+            return _evenly_spaced(metadata.total_num_frames, MAX_DEFAULT_FRAMES)
+        return indices
 
     @property
     def _frames_per_step(self) -> int:
@@ -185,8 +192,8 @@ def _count_tokens(processor: ProcessorMixin, clip: Clip) -> int:
     """The tokens of the clip's frames, without its sound's."""
     silent = copy.copy(processor)
     silent.load_audio_from_video = False
-    question = {"role": "user", "content": [{"type": "video"}]}
-    ids = ProcessorCall(silent, [question], [clip]).tokens()["input_ids"]
+    messages = [{"role": "user", "content": [{"type": "video"}]}]
+    ids = ProcessorCall(silent, getattr(processor, "video_token", "<video>"), messages, [clip]).tokens()["input_ids"]
     return int(torch.isin(ids, media_token_ids(processor)).sum())
 
 

@@ -1,7 +1,9 @@
 """The rows of a run, with the collator that reads them for its model."""
 
+import argparse
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
 from importlib import metadata
@@ -12,7 +14,8 @@ import transformers
 
 from hf_cp_trainer.data import cache
 from hf_cp_trainer.data.collator import ChatCollator
-from hf_cp_trainer.data.files import Rows, read_chats
+from hf_cp_trainer.data.fields import Columns
+from hf_cp_trainer.data.files import ExampleId, Rows, open_rows
 from hf_cp_trainer.data.inventory import Inventory
 from hf_cp_trainer.data.survey import Survey, Surveyor
 from hf_cp_trainer.model.loading import Pretrained
@@ -23,18 +26,35 @@ LIBRARIES = ("hf-cp-trainer", "transformers", "tokenizers", "jinja2", "av", "pil
 _SET_BY_EACH_CALL = {"truncation": None, "padding": None}  # in a tokenizer
 
 
+class _Collect(argparse.Action):
+    """Gathers the values of a flag that is given several times. They replace those of a `--config` file."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        so_far = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, values if so_far is self.default else so_far + values)
+
+
+def _list_flag(text: str, metavar: str) -> Any:
+    return field(default=None, metadata={"help": text, "metavar": metavar, "action": _Collect})
+
+
 @dataclass(frozen=True)
 class DataOptions(Flags):
     chat_template: str | None = flag(None, "A Jinja file, in place of the model's own template.")
     dataset_config: str | None = flag(None, "The configuration of a hub data set.")
     dataset_split: str = flag("train", "Its split.")
     streamed_rows: int | None = flag(None, "Take only its first rows, and download no others.")
-    media_dir: str | None = flag(None, "What the paths of media start from, if not from the data's folder.")
+    columns: list[str] | None = _list_flag("Keys of rows or messages to read under other names.", "OLD=NEW")  # noqa: RUF009
+    ignore_columns: list[str] | None = _list_flag("Keys of rows, messages or parts to leave out.", "KEY")  # noqa: RUF009
+    bad_rows: Literal["error", "skip"] = flag("error", "What happens to a row that cannot be trained on.")
+    media_dir: list[str] | None = _list_flag("Where media's paths start, if not in the data's folder.", "DIR")  # noqa: RUF009
     media_first: bool = flag(False, "Let media that have no tag or part open the first question.")
     processor_options: str | None = flag(None, "JSON for AutoProcessor.from_pretrained.")
     video_frames: int | None = flag(None, "Frames for each video, if not the processor's own choice.")
+    video_fps: float | None = flag(None, "Frames for each second of a video, in place of --video_frames.")
+    video_tokens: int | None = flag(None, "The most tokens for each video, if not the processor's own budget.")
     check_media: bool = flag(True, "Decode all media before training, to check and measure them.")
-    max_length: int | None = flag(None, "The most tokens in a row.")
+    max_length: int | None = flag(None, "The most tokens in an example.")
     long_rows: Literal["error", "drop", "truncate"] = flag("error", "What happens to a longer row.")
     pack_length: int | None = flag(None, "Pack rows into batches of this many tokens, and balance the replicas.")
     packing: bool = flag(False, "Flatten each batch into one row, without padding.")
@@ -53,15 +73,25 @@ class Data:
         limit = min(filter(None, (options.max_length, options.pack_length)), default=None)
         if limit is None and options.long_rows != "error":
             raise ValueError(f"`--long_rows {options.long_rows}` needs a limit. Give `--max_length`.")
-        rows = read_chats(
-            data, config=options.dataset_config, split=options.dataset_split, streamed_rows=options.streamed_rows,
-            media_dir=options.media_dir,
-        )  # fmt: skip
-        packing, truncate = options.packing or bool(options.pack_length), options.long_rows == "truncate"
-        processor = _processor(model, options)
-        return cls(
-            rows, ChatCollator(processor, packing, options.video_frames, limit, truncate, options.media_first), options
+        rows = open_rows(
+            data,
+            options.dataset_config,
+            options.dataset_split,
+            options.streamed_rows,
+            options.media_dir,
+            _columns(options),
         )
+        collator = ChatCollator(
+            _processor(model, options),
+            packing=options.packing or bool(options.pack_length),
+            max_length=limit,
+            truncate=options.long_rows == "truncate",
+            media_first=options.media_first,
+            video_frames=options.video_frames,
+            video_fps=options.video_fps,
+            video_tokens=options.video_tokens,
+        )
+        return cls(rows, collator, options)
 
     @property
     def fingerprint(self) -> str:
@@ -69,14 +99,22 @@ class Data:
         return self._inventory.fingerprint
 
     def survey(self, rank: int = 0, ranks: int = 1) -> Survey:
-        """Check one rank's share of the rows, unless the same data have been checked with the same settings."""
+        """Check one rank's share of the rows, unless the same data have been checked with the same settings.
+
+        Bad rows raise once all are known: here if there is one rank, and otherwise in `Survey.joined`.
+        """
         key = cache.digest("survey", self._inventory.stamp, self._settings, rank, ranks)
         if stored := cache.load(key):
-            return Survey.from_json(stored)
-        surveyor = Surveyor(self.rows, self.collator, self.options.check_media, self.options.long_rows == "drop")
-        survey = surveyor.survey(range(len(self.rows))[rank::ranks], self._inventory.has_media, rank == 0)
-        cache.store(key, survey.to_json())
-        return survey
+            share = Survey.from_json(stored, self.rows)
+        else:
+            skips = self.options.bad_rows == "skip"
+            surveyor = Surveyor(
+                self.rows, self.collator, self.options.check_media, self.options.long_rows == "drop", skips
+            )
+            share = surveyor.survey(range(len(self.rows))[rank::ranks], self._inventory.has_media, rank == 0)
+            if not share.bad_rows or (skips and share.lengths):  # a URL may answer the next time
+                cache.store(key, share.to_json())
+        return Survey.joined([share]) if ranks == 1 else share
 
     @cached_property
     def _inventory(self) -> Inventory:
@@ -98,14 +136,26 @@ class Data:
         )
 
 
-def held_out(survey: Survey, eval_rows: int | None) -> tuple[list[int], list[int]]:
-    """Return the rows to train on, and the last ones for evaluation."""
-    if not (kept := list(survey.lengths)):
+def held_out(survey: Survey, eval_rows: int | None) -> tuple[list[ExampleId], list[ExampleId]]:
+    """Return the examples to train on, and those of the last rows for evaluation."""
+    if not (rows := survey.kept_rows):
         raise ValueError("Every row is over the length limit. Raise `--max_length`.")
-    count = min(MOST_HELD_OUT, len(kept) // 10) if eval_rows is None else eval_rows
-    if count >= len(kept):
-        raise ValueError(f"There are {len(kept)} rows, so `--eval_rows` must be between 0 and {len(kept) - 1}.")
-    return kept[: len(kept) - count], kept[len(kept) - count :]
+    count = min(MOST_HELD_OUT, len(rows) // 10) if eval_rows is None else eval_rows
+    if count >= len(rows):
+        raise ValueError(f"There are {len(rows)} rows, so `--eval_rows` must be between 0 and {len(rows) - 1}.")
+    last = rows[-count - 1]  # that is trained on
+    return [x for x in survey.lengths if x.row <= last], [x for x in survey.lengths if x.row > last]
+
+
+def _columns(options: DataOptions) -> Columns:
+    """Words may also be parted by commas, and a `--config` file may give `columns` as a mapping."""
+    ignored = [key for word in options.ignore_columns or () for key in str(word).split(",")]
+    if isinstance(options.columns, Mapping):
+        return Columns.of(options.columns, ignored)
+    pairs = [pair.split("=") for word in options.columns or () for pair in word.split(",")]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise ValueError("`--columns` takes words of the form OLD=NEW, such as `question=instruction`.")
+    return Columns.of(dict(pairs), ignored)
 
 
 def _processor(model: Pretrained, options: DataOptions) -> Any:
@@ -114,7 +164,10 @@ def _processor(model: Pretrained, options: DataOptions) -> Any:
         settings = dict(json.loads(settings) if isinstance(settings, str) else settings)
     except (ValueError, TypeError):
         raise ValueError(f"`--processor_options` is {options.processor_options}. Give a JSON object.") from None
+    takes_sound_tracks = settings.pop("load_audio_from_video", False)  # which most processors would drop
     processor = model.processor(**settings)
+    if takes_sound_tracks:
+        processor.load_audio_from_video = True
     tokenizer = getattr(processor, "tokenizer", processor)
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise ValueError(f"{model.name} has no tokenizer. Give a chat model.")

@@ -1,13 +1,18 @@
 """A tokenizer of bytes with a template that has tools, reasoning and media, so that labels can be read as text."""
 
 import json
+import re
+from importlib.util import find_spec
 from itertools import groupby
+from pathlib import Path
 
 import tokenizers
 import transformers
 
 from hf_cp_trainer import ChatCollator, read_chats
+from hf_cp_trainer.data.files import Rows
 
+REAL = Path(find_spec("trl").origin).with_name("chat_templates")
 TEMPLATE = """\
 {% if tools %}<s>tools {{ tools | tojson }}</s>{% endif %}
 {%- for m in messages %}<s>{{ m.role }} {% if m.reasoning_content %}<think>
@@ -36,6 +41,16 @@ def tokenizer(template=TEMPLATE):
     )
 
 
+def reader(template, has_tokens=True):
+    """The tokenizer with a template, or with the real one of that name, and the tokens that it spells."""
+    template = template if "{" in template else (REAL / f"{template}.jinja").read_text(encoding="utf-8")
+    result = tokenizer(template)
+    result.bos_token = "<s>"
+    if has_tokens:
+        result.add_tokens(re.findall(r"<\|\w+\|?>|<\w+\|>|<\uff5c[^\uff5c]+\uff5c>|<end_of_\w+>", template))
+    return result
+
+
 def processor(template=TEMPLATE):
     """An image takes four tokens."""
     images = transformers.CLIPImageProcessor(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
@@ -54,7 +69,8 @@ def write(folder, *rows):
 def marked(data, reader=None, **options):
     """Each row's text, with what is labelled in braces."""
     collator = ChatCollator(reader or tokenizer(), **options)
-    return ["".join(f"{{{x}}}" if is_on else x for is_on, x in _runs(collator, row)) for row in read_chats(data)]
+    rows = data if isinstance(data, Rows) else read_chats(data)
+    return ["".join(f"{{{x}}}" if is_on else x for is_on, x in _runs(collator, row)) for row in rows]
 
 
 def labelled(row, reader):

@@ -108,11 +108,22 @@ def test_the_fingerprint_follows_the_content_and_not_its_place(folder):
     assert len({fingerprint, data("moved/rows.jsonl").fingerprint, data().fingerprint}) == 3
 
 
+def test_absolute_paths_do_not_count_but_which_file_a_row_uses_does(folder):
+    def fingerprint(place, names):
+        write(folder / place, *[ROWS[0] | {"images": [str(folder / place / name)]} for name in names])
+        return data(f"{place}/rows.jsonl").fingerprint
+
+    PIL.Image.new("RGB", (16, 16), "blue").save("data/q.png")
+    shutil.copytree("data", "moved")
+    names = ["p.png", "q.png", "p.png"]
+    assert fingerprint("data", names) == fingerprint("moved", names) != fingerprint("data", ["p.png", "q.png", "q.png"])
+
+
 def test_the_fingerprint_never_changes_since_checkpoints_record_it(folder):
     (folder / "data/v.mp4").write_bytes(bytes(range(251)) * 10_000)
     write(folder / "data", footage.asking("v.mp4"), {"text": "Rain", "id": 1.5})
     footage.processor("qwen3_vl").save_pretrained("model")
-    assert data().fingerprint == "b5c60c7b009515a258d54aa37ee1044bbd625d90e3963bd65cc949380763a590"
+    assert data().fingerprint == "5adfcc61c786547dc5fae7d8f9b22d1c4c445f356f6ac53b8d80b5b83209901e"
 
 
 def test_a_saved_data_set_is_cached_and_has_a_fingerprint(checks):

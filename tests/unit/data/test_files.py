@@ -2,24 +2,38 @@
 
 import csv
 import json
+import pickle
 import random
 import tracemalloc
 
 import chats
 import datasets
+import PIL.Image
+import pyarrow
+import pyarrow.parquet
 import pytest
 from chats import marked, said, write
 
 from hf_cp_trainer import ChatCollator, read_chats
-from hf_cp_trainer.data import text_files
-from hf_cp_trainer.data.survey import Surveyor
+from hf_cp_trainer.data import json_files, text_files
 
 ROWS = [{"instruction": 'Ça va,\n"toi"?\u2028', "output": "NA"}, {"instruction": "007", "output": "[1] 😀"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", ["\r\n\r\n".join(["", *LINES, " "]), "\r".join(LINES), json.dumps(ROWS, indent=2)])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\r\n\r\n".join(["", *LINES, " "]),
+        "\r".join(LINES),
+        "\n".join(["{}", LINES[0], '{"instruction": "", "output": null}', LINES[1]]),
+        json.dumps(ROWS, indent=2),
+        json.dumps([{}, *(row | {"input": float("nan")} for row in ROWS), None]),
+        "\r\n".join(json.dumps(row | {"meta": [{}, {"a": {}}]}, indent=0) for row in ROWS),
+    ],
+    ids=range(6),
+)
 def test_json(tmp_path, text, encoding):
     (tmp_path / "odd.json").write_bytes(text.encode(encoding))
     assert marked(tmp_path / "odd.json") == marked(write(tmp_path, *ROWS))
@@ -38,9 +52,16 @@ def test_tables_and_folders(tmp_path):
 @pytest.mark.parametrize(("delimiter", "encoding"), [(",", "utf-8-sig"), (";", "utf-8"), ("\t", "utf-16")])
 def test_a_spreadsheets_table(tmp_path, delimiter, encoding):
     with (tmp_path / "rows.csv").open("w", encoding=encoding, newline="\r\n") as file:
-        lines = [[], ["Instruction", " output", ""], *([*row.values(), ""] for row in ROWS), ["", "", ""]]
+        lines = [
+            ["Answers; autumn, draft"],
+            [],
+            ["Instruction", " output", ""],
+            *([*row.values(), ""] for row in ROWS),
+            ["", "", ""],
+        ]
         csv.writer(file, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_ALL).writerows(lines)
     assert [row.fields for row in read_chats(tmp_path / "rows.csv")] == ROWS
+    assert read_chats(tmp_path / "rows.csv").notes == [f"1 line(s) above the header of {tmp_path / 'rows.csv'}"]
 
 
 @pytest.mark.parametrize("text", ['prompt,completion\n"a,b", c', 'prompt, completion\n"a,b", " c"'])
@@ -87,7 +108,7 @@ def test_an_array_is_read_whatever_its_blocks(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     rows = [{"text": "".join(rng.choices('a"\\]},é😀', k=rng.randrange(40))), "id": rng.random()} for _ in range(30)]
     (tmp_path / "rows.json").write_text(json.dumps(rows, indent=rng.choice([None, 1])))
-    monkeypatch.setattr(text_files, "_BLOCK", rng.randrange(2, 50))
+    monkeypatch.setattr(json_files, "BLOCK", rng.randrange(4, 50))
     assert [row.fields for row in read_chats(tmp_path / "rows.json")] == rows
 
 
@@ -101,19 +122,90 @@ def test_a_broken_file_is_named(tmp_path, data, cause):
         read_chats(tmp_path / "rows.jsonl")
 
 
-def test_a_file_is_not_held_in_memory(tmp_path):
-    file = write(tmp_path, *[{"text": "a" * 10_000}] * 3000)
+@pytest.mark.parametrize("is_array", [False, True])
+def test_a_file_is_not_held_in_memory(tmp_path, is_array):
+    rows = [{"text": "a" * 10_000}] * 3000
+    file = write(tmp_path, *[rows] if is_array else rows)
     tracemalloc.start()
     count, peak = len(read_chats(file)), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 3000 and peak < file.stat().st_size / 5
 
 
-def test_workers_survey_as_one_process_does_and_name_the_first_bad_row():
-    rows = [{"text": "a" * (1 + i % 50)} for i in range(200)]
-    surveyor = Surveyor(read_chats(rows), ChatCollator(chats.tokenizer(), max_length=50), True, True)
-    alone = surveyor.part(range(200))
-    assert surveyor.survey(range(200), False, False) == alone and alone.dropped == [49, 99, 149, 199]
-    rows[70] = rows[150] = {}
-    with pytest.raises(ValueError, match="Row 71 "):
-        surveyor.survey(range(200), False, False)
+@pytest.mark.parametrize(("name", "codec"), [("a.jsonl.gz", "gzip"), ("a.json.zst", "zstd"), ("a.CSV.GZ", "gzip")])
+def test_a_compressed_file_is_read_also_after_a_pickle(tmp_path, name, codec):
+    texts = {"a.jsonl.gz": '{"text": "é"}\n{"text": "b"}', "a.json.zst": '[{"text": "é"}, {"text": "b"}]'}
+    with pyarrow.output_stream(tmp_path / name, codec) as file:
+        file.write(texts.get(name, "Text\né\nb").encode())
+    assert marked(pickle.loads(pickle.dumps(read_chats(tmp_path / name)))) == ["{é</s>}", "{b</s>}"]
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-6])
+    with pytest.raises(ValueError, match=f"Cannot read .*{name}"):
+        read_chats(tmp_path / name)
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_numbers_stay_as_written(tmp_path, form):
+    call = '{"role": "tool_call", "content": {"name": "f", "arguments": {"v": [1.10, 1, 2.0]}}}'
+    turns = f'{{"role": "user", "content": 3.10}}, {call}, {{"role": "tool", "content": {{"v": 0.50}}}}'
+    (tmp_path / "a.json").write_text(form.format(f'{{"messages": [{turns}]}}'))
+    want = '<s>user 3.10</s><s>assistant {(f {"v": [1.10, 1, 2.0]})</s>}<s>tool {"v": 0.50}</s>'
+    assert marked(tmp_path / "a.json") == marked(tmp_path / "a.json", chats.processor()) == [want]
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_parquet_files_arguments_keep_whole_numbers_and_nulls(tmp_path, as_json):
+    calls = [{"name": "f", "arguments": {"a": a, "b": None, "c": 2.0}} for a in (1, 1.5)]
+    if as_json:
+        calls.append({"name": "f", "arguments": {"a": None}})
+    rows = [{"messages": [said("user", "Hi"), said("assistant", "", tool_calls=[call])]} for call in calls]
+    if as_json:
+        datasets.Dataset.from_list(rows, on_mixed_types="use_json").to_parquet(tmp_path / "a.parquet")
+    else:
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert marked(tmp_path / "a.parquet") == marked(rows)
+
+
+def test_a_data_set_with_media_is_not_rewritten(tmp_path):
+    rows = [{"instruction": "<image>", "output": "Me", "images": [PIL.Image.new("RGB", (8, 8), "red")]}]
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "saved")
+    files = sorted(tmp_path.rglob("*"))
+    (row,) = read_chats(tmp_path / "saved")
+    encode = ChatCollator(chats.processor()).encode
+    assert encode(row)["pixel_values"].equal(encode(rows[0])["pixel_values"]) and sorted(tmp_path.rglob("*")) == files
+
+
+def test_no_file_of_a_folder_is_passed_over_unseen(tmp_path):
+    for name in ("a_training.jsonl", "b.jsonl", "dataset_info.json", "notes.txt", "README.md", "p.png"):
+        (tmp_path / name).write_text(json.dumps({"text": name}))
+    (tmp_path / "c.csv").write_text("text\nc")
+    datasets.Dataset.from_list([{"text": "d"}]).to_parquet(tmp_path / "more/d.parquet")
+    rows = read_chats(tmp_path)
+    assert [row.fields["text"] for row in rows] == ["a_training.jsonl", "b.jsonl", "c", "d"]
+    assert rows.notes == ["the files dataset_info.json, notes.txt"]
+    (tmp_path / "val.jsonl").write_text('{"text": "v"}')
+    assert [row.fields["text"] for row in read_chats(tmp_path, split="validation")] == ["v"]
+    with pytest.raises(ValueError, match=r"b\.jsonl is named for no split"):
+        read_chats(tmp_path)
+
+
+def test_a_path_that_two_media_folders_have_is_refused(tmp_path):
+    for colour in ("red", "blue"):
+        (tmp_path / colour).mkdir()
+        PIL.Image.new("RGB", (8, 8), colour).save(tmp_path / colour / "p.png")
+    row = {"instruction": "<image>", "output": "Me", "images": ["p.png"]}
+    with pytest.raises(ValueError, match=r"could be .*red.* or .*blue"):
+        marked(read_chats([row], media_dir=[tmp_path / "red", tmp_path / "blue"]), chats.processor())
+
+
+@pytest.mark.parametrize("form", ['{{"text": "a"}}\n{}\n{{"text": "b"}}', '[{{"text": "a"}}, {}]'])
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [("[" * 200 + "]" * 200, "nested"), ("[" * 10**5, "nested"), (f'"{"a" * 10**6}"', "longer than the limit")],
+    ids=["deep", "deeper", "long"],
+)
+def test_a_row_past_the_limits_is_refused_in_one_line(tmp_path, monkeypatch, form, value, cause):
+    for module in (json_files, text_files):
+        monkeypatch.setattr(module, "MAX_ROW_BYTES", 200_000)
+    (tmp_path / "a.json").write_text(form.format(f'{{"text": {value}}}'))
+    with pytest.raises(ValueError, match=f"^Row 2 of .*a.json: it is {cause}[^\n]*$"):
+        read_chats(tmp_path / "a.json")

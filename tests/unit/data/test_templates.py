@@ -2,20 +2,16 @@
 # ruff: noqa: E501 (a row of a table stays on one line)
 
 import random
-import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import chats
 import PIL.Image
 import pytest
-from chats import PLAIN_TEMPLATE, marked, said
+from chats import PLAIN_TEMPLATE, REAL, marked, reader, said
 
 from hf_cp_trainer import ChatCollator
 from hf_cp_trainer.data.excerpts import Excerpts
 from hf_cp_trainer.data.template import ChatTemplate
 
-REAL = Path(find_spec("trl").origin).with_name("chat_templates")
 TOOL = {"name": "fn", "description": "g", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
 Q, A, RESULT = said("user", "Q"), said("assistant", "A"), said("tool", "RESULT")
 THOUGHT, CALL = A | {"thinking": "R"}, {"name": "fn", "arguments": '{"a": 1}'}
@@ -25,23 +21,14 @@ TOOLS, INLINE = {"tools": [TOOL], "messages": [Q, CALLING, RESULT, A]}, said("as
 QWEN_CALL = '<tool_call>\n{"name": "fn", "arguments": {"a": 1}}\n</tool_call><|im_end|>'
 
 
-def reader(template, has_tokens=True):
-    template = template if "{" in template else (REAL / f"{template}.jinja").read_text(encoding="utf-8")
-    tokenizer = chats.tokenizer(template)
-    tokenizer.bos_token = "<s>"
-    if has_tokens:
-        tokenizer.add_tokens(re.findall(r"<\|\w+\|?>|<\w+\|>|<\uff5c[^\uff5c]+\uff5c>|<end_of_\w+>", template))
-    return tokenizer
-
-
 @pytest.mark.parametrize(
     ("template", "row", "answers"),
     [
         ("qwen2_5", CHAT, ["A<|im_end|>"] * 2),
         ("qwen2_5", TOOLS, [QWEN_CALL, "A<|im_end|>"]),
-        ("qwen3", THINKING, ["A<|im_end|>", "<think>\nR\n</think>\n\nA<|im_end|>"]),
-        ("qwen3", {"messages": [Q, THOUGHT, Q]}, ["A<|im_end|>"]),
-        ("qwen3_5_think", THINKING, ["A<|im_end|>", "R\n</think>\n\nA<|im_end|>"]),
+        ("qwen3", THINKING, ["<think>\nR\n</think>\n\nA<|im_end|>"] * 2),
+        ("qwen3", {"messages": [Q, THOUGHT, Q]}, ["<think>\nR\n</think>\n\nA<|im_end|>"]),
+        ("qwen3_5_think", THINKING, ["R\n</think>\n\nA<|im_end|>"] * 2),
         ("gemma3", CHAT, ["A<end_of_turn>"] * 2),
         ("llama3_1", TOOLS, ['{"name": "fn", "parameters": {"a": 1}}<|eot_id|>', "A<|eot_id|>"]),
         ("phi3", CHAT, ["A<|end|>"] * 2),
@@ -95,14 +82,6 @@ def test_a_template_that_drops_media_is_refused(template):
     row = {"messages": [said("user", "<image>Q"), A], "images": [PIL.Image.new("RGB", (8, 8))]}
     with pytest.raises(ValueError, match="drops the media of turn 1"):
         marked([row], chats.processor(template))
-
-
-@pytest.mark.parametrize("token", ["<|im_start|>", '<|"|>'])
-def test_markup_in_a_question_is_refused(token):
-    tokenizer = reader("qwen2_5")  # whose turn tokens are added, but not special
-    tokenizer.add_tokens(['<|"|>'], special_tokens=True)
-    with pytest.raises(ValueError, match="special token"):
-        marked([{"messages": [said("user", f"a{token}b"), A]}], tokenizer)
 
 
 NUMBERED = PLAIN_TEMPLATE.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}").replace("<s>assistant ", "<s>assistant {{ messages | length + 1 }} ")  # fmt: skip

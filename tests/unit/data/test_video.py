@@ -38,6 +38,7 @@ def times(source):
         *((name, H264) for name in ("a.mp4", "a.mkv", "a.ts", "a.avi", "a.flv", "a.h264")),
         ("open.mp4", OPEN_GOP),
         ("open.ts", OPEN_GOP),
+        ("refresh.mp4", ("libx264", {"g": "12", "x264-params": "intra-refresh=1:scenecut=0"})),
         ("hevc.mp4", ("libx265", {"x265-params": "keyint=12:log-level=0"})),
         ("a.webm", ("libvpx-vp9", {"g": "12", "deadline": "realtime"})),
         ("a.mpg", ("mpeg2video", {"g": "12", "bf": "2"})),
@@ -123,7 +124,7 @@ def test_the_pixels_are_the_processors_and_no_frames_are_held_at_full_size(tmp_p
     whole = torch.from_numpy(read(path)).permute(0, 3, 1, 2).contiguous()
     monkeypatch.setattr(frames.LazyFrames, "of", lambda clip: whole[list(clip.indices)])
     torch.testing.assert_close(example, collator.encode(asking(path, path)), rtol=0, atol=0)
-    tokens = collator.tokens(asking(path, path))
+    ((_, tokens),) = collator.examples(asking(path, path), "check")
     assert tokens["input_ids"].equal(example["input_ids"]) and tokens["labels"].equal(example["labels"])
 
 

@@ -1,0 +1,80 @@
+"""The flags and the summary for data, as a user meets them in `inspect` and `train`."""
+
+import json
+from pathlib import Path
+
+import footage
+import pytest
+import tiny
+from chats import said, write
+from harness import on_ranks
+from zoo import FAMILIES
+
+from hf_cp_trainer import ChatCollator, cli
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    footage.processor("qwen3_vl").save_pretrained("model")
+    return tmp_path
+
+
+def inspect(capsys, flags="", status=0):
+    capsys.readouterr()
+    assert cli.main(f"inspect model rows.jsonl {flags}".split()) == status
+    printed = capsys.readouterr()
+    return printed.err if status else printed.out
+
+
+def test_columns_are_named_then_mapped_or_ignored(folder, capsys):
+    write(folder, *[{"question": "2 + 2?", "completion": "4", "hint": "Count on", "id": 1}] * 3)
+    (line,) = inspect(capsys, status=2).splitlines()
+    assert "`hint`, `question` would be left out" in line and "2 other row(s): 2, 3" in line
+    output = inspect(capsys, "--columns question=instruction --columns completion=output --ignore_columns hint")
+    assert "<s>user 2 + 2?</s><s>assistant [[4</s>]]" in output and "the keys hint, id" in output
+    assert "OLD=NEW" in inspect(capsys, "--columns question", status=2)
+
+
+def test_bad_rows_are_skipped_and_counted_also_from_the_cache(folder, capsys):
+    (folder / "rows.jsonl").write_text('{"text": "a</s>b"}\n{"text"\n{"prompt": "a"}\n')
+    assert len(inspect(capsys, status=2).splitlines()) == 2
+    output = inspect(capsys, "--bad_rows skip")
+    assert "2 bad row(s)" in output and "Row 3 of rows.jsonl" in output and "1 row(s) spell control tokens" in output
+    assert inspect(capsys, "--bad_rows skip") == output
+
+
+def test_video_flags_and_several_media_folders(folder, capsys):
+    for name in "ab":
+        (folder / name).mkdir()
+        footage.film(folder / name / f"{name}.mp4")
+    write(folder, footage.asking("a.mp4"), footage.asking("b.mp4"))
+    assert "2 frame(s) a second, and 768 of an hour; at most 12,288 tokens" in inspect(capsys, "--media_dir a b")
+    found = json.loads(inspect(capsys, "--media_dir a --media_dir b --video_fps 4 --video_tokens 8 --json"))
+    assert found["row_count"] == 2 and round(found["media_share"] * found["tokens"]) == 2 * 8
+    assert "Give one of them" in inspect(capsys, "--video_fps 4 --video_frames 2", status=2)
+
+
+def test_the_processor_option_asks_for_the_sound_track(folder, capsys):
+    footage.processor("qwen2_5_omni").save_pretrained("model")
+    write(folder, footage.asking(footage.film(folder / "a.mp4", seconds=1)))
+    assert "<audio>" not in inspect(capsys)
+    assert "<audio>*25" in inspect(capsys, '--processor_options {"load_audio_from_video":true}')
+
+
+@on_ranks(1)
+def test_train_packs_the_examples_of_split_conversations_one_by_one():
+    tokenizer = tiny.tokenizer()
+    shown = "{{ m.role }} {{ m.reasoning_content if loop.last }} "
+    tokenizer.chat_template = tiny.TEMPLATE.replace("{{ m.role }} ", shown)
+    tokenizer.save_pretrained("text")
+    FAMILIES["llama"].build().save_pretrained("text")
+    exchange = [said("user", "w10"), said("assistant", "w11", reasoning_content="w12")]
+    write(Path(), *[{"messages": exchange * 2}] * 3)
+    trained = []
+    collate = ChatCollator.__call__
+    ChatCollator.__call__ = lambda *args: trained.append(collate(*args)) or trained[-1]
+    flags = "--pack_length 14 --eval_rows 0 --dataloader_num_workers 0 --output_dir out"
+    assert cli.main(f"train text rows.jsonl {flags}".split()) == 0
+    assert max(batch["input_ids"].numel() for batch in trained) <= 14
+    assert sum(int((batch["labels"] == 12).sum()) for batch in trained) == 6
