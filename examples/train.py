@@ -98,7 +98,7 @@ def fine_tune(model: Any, processor: Any, rows: Any, options: Options, args: tra
         train_dataset=train_rows,
         eval_dataset=eval_rows or None,
         data_collator=collator,
-        processing_class=processor,
+        processing_class=collator.processor,
     )
     before = trainer.evaluate()["eval_loss"] if eval_rows else None
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)

@@ -77,7 +77,7 @@ def _shown(data: Data, survey: Survey, options: RunOptions) -> Survey:
     print_survey(data, survey)
     row = marked(data, train[0]).replace("\n", "\\n")
     fact("Labels", row if len(row) < 2 * SHOWN else f"{row[:SHOWN]} ... {row[-SHOWN:]}")
-    fact("Held out", f"the last {len(evaluation):,} row(s)" if evaluation else "none")
+    fact("Held out", f"the last {len({x.row for x in evaluation}):,} row(s)" if evaluation else "none")
     return survey
 
 
