@@ -38,6 +38,6 @@ setup(
         "transformer-engine": ["transformer-engine[pytorch]>=2.21,<3"],
         "train": TRAIN,
         "examples": TRAIN,
-        "test": [*TRAIN, "trl>=1.20,<1.21", "liger-kernel>=0.8.7,<0.9", "requests", "scipy", "pytest"],
+        "test": [*TRAIN, "trl>=1.20,<1.21", "liger-kernel>=0.8.7,<0.9", "requests", "scipy", "tensorboard", "pytest"],
     },
 )

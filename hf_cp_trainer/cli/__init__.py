@@ -2,12 +2,16 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 
 from hf_cp_trainer.cli import inspect, plan, train, verify
 from hf_cp_trainer.cli.flags import with_config_file
+from hf_cp_trainer.integrations.finite import NotFiniteError
 from hf_cp_trainer.model.loading import Pretrained
+from hf_cp_trainer.tuning.launcher import fail_rank, is_our_rank
 
+FAILED, REFUSED, INTERRUPTED = 1, 2, 130  # exit statuses
 COMMANDS = {"train": train, "inspect": inspect, "plan": plan, "verify": verify}
 
 
@@ -36,14 +40,24 @@ def main(words: Sequence[str] | None = None) -> int:
         args = with_config_file(args)
         args.model = Pretrained(args.model, args.trust_remote_code)
         return args.run(args)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except NotFiniteError as error:
+        return _fail(f"hf-cp-trainer: {error}", FAILED)
     except (OSError, ValueError) as error:
-        print(f"hf-cp-trainer: {error}", file=sys.stderr)
+        return _fail(f"hf-cp-trainer: {error}", REFUSED)
     except ImportError as error:
         cause = error.name or " ".join(str(error).split()).split(". ")[0]
-        print(
-            f"hf-cp-trainer: a package is missing ({cause}). In the checkout, run: pip install '.[train]'",
-            file=sys.stderr,
-        )
-    except KeyboardInterrupt:
-        return 130
-    return 2
+        remedy = "In the checkout, run: pip install '.[train]'"
+        return _fail(f"hf-cp-trainer: a package is missing ({cause}). {remedy}", REFUSED)
+    except Exception:
+        if not is_our_rank():
+            raise
+        fail_rank(traceback.format_exc(), FAILED)
+
+
+def _fail(message: str, status: int) -> int:
+    if is_our_rank():
+        fail_rank(message, status)
+    print(message, file=sys.stderr)
+    return status

@@ -94,8 +94,8 @@ def print_survey(data: Data, survey: Survey) -> None:
         fact("Truncated", f"{survey.counts['cut']:,} examples end at the limit of {limit:,} tokens")
     if survey.counts["escapes"]:
         fact("Note", f"{survey.counts['escapes']:,} row(s) spell control tokens, which are read as plain text")
-    if data.collator.processor.chat_template and not data.collator.template.closings:
-        fact("Note", "the template closes no answer, so stopping is not learnt; `--chat-template` can give another")
+    if data.collator.processor.chat_template and (openings := data.collator.template.openings):
+        fact("Note", f"the template closes no answer, so the model learns to stop with {openings.after_text.strip()}")
 
 
 def marked(data: Data, example_id: ExampleId) -> str:

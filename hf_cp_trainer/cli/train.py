@@ -2,32 +2,31 @@
 
 import argparse
 import os
-import pickle
-import tempfile
 import warnings
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import gather_object, patch_environment
+from accelerate.utils import gather_object
 
 from hf_cp_trainer.cli.flags import add_fields
 from hf_cp_trainer.cli.inspect import add_data_arguments, marked, print_survey
 from hf_cp_trainer.data.conversation import RowError
 from hf_cp_trainer.data.survey import Survey
-from hf_cp_trainer.integrations.launcher import end_with_parent, is_launched, launch
 from hf_cp_trainer.model.loading import skeleton
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
+from hf_cp_trainer.tuning.arguments import DEFAULTS, DEPENDENT, check_flags, training_arguments
 from hf_cp_trainer.tuning.dataset import Data, DataOptions, held_out
+from hf_cp_trainer.tuning.launcher import is_launched, is_our_rank, join_launcher, launch
+from hf_cp_trainer.tuning.model import check_lora_targets
 from hf_cp_trainer.tuning.options import RunOptions
+from hf_cp_trainer.tuning.output import check_apart
 from hf_cp_trainer.tuning.progress import fact
 from hf_cp_trainer.tuning.ranks import ranks_to_start
-from hf_cp_trainer.tuning.run import DEFAULTS, DEPENDENT, Run, training_arguments
+from hf_cp_trainer.tuning.run import Run
 
-HANDOVER = "HF_CP_TRAINER_HANDOVER"  # names the file in which the command leaves its id and its survey for its ranks
 SHOWN = 150  # characters at each end of a row
 
 
@@ -42,26 +41,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    handover = join_launcher() if is_our_rank() else None
     values, options = vars(args), RunOptions.of(vars(args))
+    check_flags(values)
+    inputs = {"MODEL": args.model.name, "DATA": args.data, "chat template": args.chat_template}
+    check_apart(Path(args.output_dir), inputs, resumes=bool(args.resume_from_checkpoint))
     if options.lora:
         import_module("peft")
     transformers.logging.disable_progress_bar()
     if int(os.environ.get("RANK", 0)):  # the first rank says the same
         warnings.simplefilter("ignore")
         transformers.logging.set_verbosity_error()
-    survey = _handed_over()
     ranks = 1 if is_launched() else ranks_to_start(options, args.parallelism_config, _gpus(args))
     parts = ModelParts.of(skeleton(args.model.config()))
     check_model(parts)
+    check_lora_targets(parts.model, options)
     data = Data.read(args.model, args.data, DataOptions.of(values))
+    survey = Survey.from_json(handover, data.rows) if handover else None
     if not is_launched():
         survey = _shown(data, data.survey(), options)
-    if ranks > 1:
-        return _launch(args, ranks, survey)
+        if ranks > 1:
+            environment = {} if _gpus(args) else {"CUDA_VISIBLE_DEVICES": ""}
+            return launch(["-m", "hf_cp_trainer.cli", *args.words], ranks, environment, survey.to_json())
     arguments = training_arguments(values, options, data, parts)
     survey = survey or _surveyed_together(data, arguments, options)
-    Run(args.model, parts, data, survey, options, arguments, args.dataloader_num_workers is None).train()
-    return 0
+    return Run(args.model, parts, data, survey, options, arguments, args.dataloader_num_workers is None).train()
 
 
 def _gpus(args: argparse.Namespace) -> int:
@@ -77,22 +81,7 @@ def _shown(data: Data, survey: Survey, options: RunOptions) -> Survey:
     return survey
 
 
-def _launch(args: argparse.Namespace, ranks: int, survey: Survey | None) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "handover")).write_bytes(pickle.dumps((os.getpid(), survey)))
-        with patch_environment(**{HANDOVER: file}, **{} if _gpus(args) else {"CUDA_VISIBLE_DEVICES": ""}):
-            return launch("hf_cp_trainer.cli", args.words, ranks, Path(folder))
-
-
-def _handed_over() -> Survey | None:
-    if HANDOVER not in os.environ:
-        return None
-    parent, survey = pickle.loads(Path(os.environ[HANDOVER]).read_bytes())
-    end_with_parent(parent)
-    return survey
-
-
-def _surveyed_together(data: Data, arguments: Any, options: RunOptions) -> Survey:
+def _surveyed_together(data: Data, arguments: transformers.TrainingArguments, options: RunOptions) -> Survey:
     """Under another launcher, each rank checks a share of the rows."""
     try:
         share: Survey | RowError = data.survey(arguments.process_index, arguments.world_size)

@@ -98,15 +98,23 @@ def wrap_policy_forgotten(plugin: Any) -> AbstractContextManager:
     return patched(plugin, "transformer_cls_names_to_wrap", plugin.transformer_cls_names_to_wrap)
 
 
-def sharded_adapters_saved_with(more: Callable[[nn.Module, dict[str, Any]], dict[str, Any]]) -> AbstractContextManager:
-    """Of a PEFT model, a sharded state dict has only the active adapter. In this context it has `more` too."""
+def adapters_saved_with(more: Callable[[nn.Module, dict[str, Any]], dict[str, Any]]) -> AbstractContextManager:
+    """A context in which FSDP's state dict of a PEFT model has all the weights that learn, and no frozen ones.
+
+    A sharded one would have only the active adapter, so it gets `more`.
+    A full one would keep a frozen weight that is tied, under its second name.
+    """
     utils = accelerate.utils.fsdp_utils
     stock = utils._get_model_state_dict
 
     def state_dict(model: nn.Module, adapter_only: bool = False, sd_options: Any = None) -> dict[str, Any]:
         weights = stock(model, adapter_only, sd_options)
-        is_partial = adapter_only and hasattr(model, "peft_config") and sd_options and not sd_options.full_state_dict
-        return weights | more(model, weights) if is_partial else weights
+        if not (adapter_only and hasattr(model, "peft_config") and sd_options):
+            return weights
+        if not sd_options.full_state_dict:
+            return weights | more(model, weights)
+        frozen = {name for name, x in model.named_parameters(remove_duplicate=False) if not x.requires_grad}
+        return {name: x for name, x in weights.items() if name not in frozen}
 
     return patched(utils, "_get_model_state_dict", state_dict)
 

@@ -1,5 +1,6 @@
 """transformers' `Trainer` and its arguments."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -8,6 +9,8 @@ import transformers.trainer
 from accelerate import Accelerator
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
+from transformers import TrainerCallback
+from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
 from transformers.optimization import GreedyLR
 
 from hf_cp_trainer.compat.python import patched
@@ -30,6 +33,13 @@ def steps_counted_over(rows: int) -> Any:
         return report(*args, num_samples=num_samples, num_steps=-(-num_samples // rows), **kwargs)
 
     return patched(transformers.trainer, "speed_metrics", speed_metrics)
+
+
+def log_to_output_dir(callbacks: list[TrainerCallback], output_dir: str) -> None:
+    """TensorBoard's callback chooses its folder as training begins. An evaluation before that would choose `./runs`."""
+    for callback in callbacks:
+        if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
+            callback.logging_dir = os.path.join(output_dir, default_logdir())
 
 
 def intervals_not_compared() -> AbstractContextManager:

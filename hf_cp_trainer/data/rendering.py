@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hf_cp_trainer.data.answers import Span, find_answers
 from hf_cp_trainer.data.conversation import WHOLE, Conversation, Cut, Message, Part, Tool, Turn
 from hf_cp_trainer.data.excerpts import Excerpts
-from hf_cp_trainer.data.template import OTHER_TEMPLATE, ChatTemplate
+from hf_cp_trainer.data.template import OTHER_TEMPLATE, ChatTemplate, Openings
 
 _MARKS = re.compile(r"mark\d{7}q7x")
 _REASONING = "reasoning"
@@ -71,7 +71,17 @@ def render(template: ChatTemplate, conversation: Conversation, cut: Cut) -> Rend
     answers = find_answers(template, turns, tools, text)
     if needs_prompt:
         text, answers = _continued_from_prompt(template, turns, tools, text, answers)
+    if template.openings and answers:
+        text, answers = _ended_by_openings(template.openings, turns, text, answers)
     return Rendered(text, template.messages(turns), answers)
+
+
+def _ended_by_openings(openings: Openings, turns: list[Turn], text: str, answers: list[Span]) -> tuple[str, list[Span]]:
+    """Teach the model to stop where the template closes no answer: it ends each by opening the next turn."""
+    if turns[-1].role == "assistant" and not text[answers[-1].end :].strip():
+        text = text[: answers[-1].end] + (openings.after_calls if turns[-1].calls else openings.after_text)
+    ends = [x.end + max((len(y) for y in openings if text.startswith(y, x.end)), default=0) for x in answers]
+    return text, [answer._replace(end=end) for answer, end in zip(answers, ends, strict=True)]
 
 
 def _prepared(template: ChatTemplate, conversation: Conversation, cut: Cut) -> list[Turn]:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from hf_cp_trainer.data.conversation import Call, Message, Tool, Turn
 from hf_cp_trainer.data.json_text import StandIns, dumps
@@ -21,6 +21,13 @@ class Style:
 
     arguments_as_text: bool = False
     no_text: str | None = ""
+
+
+class Openings(NamedTuple):
+    """The token that opens the next turn, or else EOS."""
+
+    after_text: str
+    after_calls: str
 
 
 class ChatTemplate:
@@ -99,6 +106,37 @@ class ChatTemplate:
         tokens = [self.added_tokens.match(rest) for rest in (last, inner)]
         whole = {last} if last and inner.startswith(last) else set()
         return whole | ({match[0] for match in tokens if match} if tokens[0] else set())
+
+    @cached_property
+    def openings(self) -> Openings | None:
+        """For a template that closes no answer, as GLM's: what the model must write to end one instead."""
+        if self.closings or not (answered := self.tried([*_PROBES["assistant"], _said("user", "b")], [])):
+            return None
+        after_text = self._next_token(answered.partition(MARK)[2]) or self.tokenizer.eos_token or ""
+        called, returned = (self.tried(_PROBES["tool"][:count], [], Style()).rstrip() for count in (2, 3))
+        after_calls = called and returned.startswith(called) and self._next_token(returned[len(called) :])
+        return Openings(after_text, after_calls or after_text)
+
+    @cached_property
+    def stop_tokens(self) -> set[str]:
+        """The added tokens with which the model learns to end its turn, and at which generation must stop."""
+        if self.openings:
+            return {token.strip() for token in self.openings if token}
+        after_answer = self.tried(_PROBES["assistant"], []).partition(MARK)[2].lstrip()
+        closing = max(filter(after_answer.startswith, self.closings), key=len, default="")
+        stops = set(self.added_tokens.findall(closing)[-1:])
+        question, call = _said("user", "a"), _calling("f")
+        one, two = (self.tried([question, replace(call, calls=call.calls * count)], [], Style()) for count in (1, 2))
+        for token in self.added_tokens.findall(one)[-1:]:  # it ends the turn, unless each call or a question has it
+            is_the_turns_own = two.count(token) <= one.count(token) and token not in self.tried([question], [])
+            if is_the_turns_own and one.rstrip().endswith(token):
+                stops.add(token)
+        return stops
+
+    def _next_token(self, text: str) -> str:
+        """Return the added token that `text` opens with, with the blanks before it."""
+        match = self.added_tokens.match(text, len(text) - len(text.lstrip()))
+        return text[: match.end()] if match else ""
 
     @cached_property
     def turn_tokens(self) -> set[str]:

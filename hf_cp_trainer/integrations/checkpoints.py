@@ -12,11 +12,12 @@ from torch import nn
 from torch.distributed.fsdp import StateDictType
 from transformers import Trainer
 
-from hf_cp_trainer.compat.accelerate import sharded_adapters_saved_with
+from hf_cp_trainer.compat.accelerate import adapters_saved_with
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import rotation_put_off
 from hf_cp_trainer.distributed.agreement import agree, together
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
+from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.errors import announce
 from hf_cp_trainer.integrations.checkpoint_files import (
@@ -75,6 +76,14 @@ def drop_replaced(folder: Path) -> None:
     shutil.rmtree(aside, ignore_errors=True)
 
 
+def on_each_disk(world: Group, saves: bool, action: Callable[[], None]) -> None:
+    """Run an action on each rank that `saves`. The first goes before the others, since the nodes may share a disk."""
+    for is_turn in (world.rank == 0, world.rank > 0):
+        with together(world):
+            if is_turn and saves:
+                action()
+
+
 def _set_other_checkpoints_aside(first: Path) -> None:
     """`first` is a new run's first checkpoint. The others would be resumed in its place, or rotated away."""
     others = [path for path in checkpoints_in(first.parent) if path != first]
@@ -104,7 +113,8 @@ class PortableCheckpoints(Trainer):
             resume_from_checkpoint = str(last)
         self._cp_checkpoint_folders.clear()
         if resume_from_checkpoint:
-            self._cp_checkpoint_folders.add(Path(resume_from_checkpoint).resolve().parent)
+            resumed = Path(resume_from_checkpoint).resolve()
+            self._cp_checkpoint_folders.update({resumed, resumed.parent})
             with together(world):
                 if not is_whole(Path(resume_from_checkpoint)):
                     raise ValueError(
@@ -146,7 +156,7 @@ class PortableCheckpoints(Trainer):
         folder = run_folder / f"checkpoint-{self.state.global_step}"
         self._cp_on_each_disk(lambda: make_room(folder))
         # Older checkpoints are rotated away only once those of an earlier run are out of reach.
-        with sharded_adapters_saved_with(other_trained_weights), rotation_put_off() as rotate:
+        with adapters_saved_with(other_trained_weights), rotation_put_off() as rotate:
             super()._save_checkpoint(model, trial)
         if run_folder.resolve() not in self._cp_checkpoint_folders:
             self._cp_checkpoint_folders.add(run_folder.resolve())
@@ -159,12 +169,7 @@ class PortableCheckpoints(Trainer):
         )
 
     def _cp_on_each_disk(self, action: Callable[[], None]) -> None:
-        """Run it on each rank that saves. The first goes before the others, since the nodes may share a disk."""
-        world = self.accelerator.mesh.world
-        for is_turn in (world.rank == 0, world.rank > 0):
-            with together(world):
-                if is_turn and self.args.should_save:
-                    action()
+        on_each_disk(self.accelerator.mesh.world, self.args.should_save, action)
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The last file that each rank writes. Wait for all, before the first rank writes the state."""

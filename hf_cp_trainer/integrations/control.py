@@ -1,5 +1,9 @@
 """Callbacks on several ranks: all log, evaluate, save and stop together, whichever of them asks."""
 
+import os
+import signal
+import threading
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -21,7 +25,7 @@ class AgreedControl(Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.accelerator.mesh.world.size > 1 and (stock := self.pop_callback(JITCheckpointCallback)):
+        if stock := self.pop_callback(JITCheckpointCallback):
             self.add_callback(_SaveAndStopOnSigterm(stock.jit_manager))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -34,6 +38,13 @@ class AgreedControl(Trainer):
 
         with patched(self.callback_handler, "call_event", call_callbacks):
             return super().train(*args, **kwargs)
+
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super()._get_dataloader(*args, **kwargs)
+        if self.args.enable_jit_checkpoint and hasattr(signal, "sigwaitinfo"):
+            plain = loader.base_dataloader
+            plain.worker_init_fn = partial(_outlast_sigterm, plain.worker_init_fn)
+        return loader
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         control = self._cp_agree()
@@ -63,7 +74,10 @@ class AgreedControl(Trainer):
 
 
 class _SaveAndStopOnSigterm(JITCheckpointCallback):
-    """`Trainer`'s own saves at once on the rank that has the signal, which would wait there for the others."""
+    """Saves at the end of the optimizer step.
+
+    `Trainer`'s own saves at once: in the middle of a step, and on the rank that has the signal alone.
+    """
 
     on_step_begin = TrainerCallback.on_step_begin
     on_pre_optimizer_step = TrainerCallback.on_pre_optimizer_step
@@ -80,3 +94,17 @@ class _SaveAndStopOnSigterm(JITCheckpointCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.jit_manager.is_checkpoint_requested = False
         super().on_train_end(args, state, control, **kwargs)
+
+
+def _outlast_sigterm(initialize: Callable[[int], None] | None, worker: int) -> None:
+    """Start a loader's worker. A scheduler signals every process of a job, and the rank still needs its batches."""
+
+    def end_when_the_rank_asks() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=end_when_the_rank_asks, daemon=True).start()
+    if initialize is not None:
+        initialize(worker)

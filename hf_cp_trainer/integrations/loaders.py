@@ -56,6 +56,7 @@ class Dispatcher(DataLoaderStateMixin):
 
     def __init__(self, loader: Any, mesh: Mesh, repeats: bool, skip: int = 0) -> None:
         self.loader, self.mesh, self.repeats, self.skip = loader, mesh, repeats, skip
+        self.base_dataloader = loader.base_dataloader
         self.gradient_state, self.last_round = GradientState(), 0
         self.dataset, self.batch_size, self.set_epoch = loader.dataset, loader.batch_size, loader.set_epoch
 
@@ -63,18 +64,18 @@ class Dispatcher(DataLoaderStateMixin):
         return Dispatcher(self.loader, self.mesh, self.repeats, batches)
 
     def __len__(self) -> int:
-        batches, replicas = len(self.loader.base_dataloader), self.mesh.replicas.size
-        return batches // replicas if self.loader.base_dataloader.drop_last else -(-batches // replicas)
+        batches, replicas = len(self.base_dataloader), self.mesh.replicas.size
+        return batches // replicas if self.base_dataloader.drop_last else -(-batches // replicas)
 
     def __iter__(self) -> Iterator[Any]:
         world, replicas = self.mesh.world, self.mesh.replicas
-        source = iter(self.loader.base_dataloader if world.rank == 0 else ())
+        source = iter(self.base_dataloader if world.rank == 0 else ())
         for _ in islice(source, self.skip * replicas.size):
             pass
 
         def deal() -> list[Any]:
             batches = broadcast_batches(world, [_left_on_host(x, world) for x in islice(source, replicas.size)])
-            return [] if self.loader.base_dataloader.drop_last and len(batches) < replicas.size else batches
+            return [] if self.base_dataloader.drop_last and len(batches) < replicas.size else batches
 
         self.begin()
         try:
@@ -83,7 +84,7 @@ class Dispatcher(DataLoaderStateMixin):
                 dealt, batches = batches, deal()
                 if not batches:
                     sizes = [find_batch_size(batch) or 0 for batch in dealt]
-                    full = self.loader.base_dataloader.batch_size or 0
+                    full = self.base_dataloader.batch_size or 0
                     rows = sum(max(size, full) for size in sizes[:-1]) + sizes[-1]
                     self.end_of_dataloader, self.last_round = True, len(dealt)
                     self.remainder = rows if replicas.size > 1 else 0

@@ -14,6 +14,7 @@ from hf_cp_trainer.compat.accelerate import show_processes_as
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import (
     accelerator_built_by,
+    log_to_output_dir,
     use_cpu_ranks,
 )
 from hf_cp_trainer.compat.transformers import unsum_replicated_gradients
@@ -38,6 +39,7 @@ from hf_cp_trainer.integrations.launch import (
 )
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator, without_compilation
 from hf_cp_trainer.integrations.resuming import ExactResume
+from hf_cp_trainer.integrations.stopping import StopTokens
 from hf_cp_trainer.integrations.trl import with_trl_support
 from hf_cp_trainer.loss.scale import COUNT, LossScale, count_targets
 from hf_cp_trainer.media.merge import MERGE_HOOK
@@ -48,7 +50,7 @@ from hf_cp_trainer.tensors import on_one_thread
 
 
 class ContextParallelTrainer(
-    ReplicaEvaluation, FilledSteps, AgreedControl, FiniteTraining, PortableCheckpoints, ExactResume
+    ReplicaEvaluation, FilledSteps, AgreedControl, FiniteTraining, StopTokens, PortableCheckpoints, ExactResume
 ):
     """A `Trainer` that splits each row over the `cp_size` ranks of Accelerate's `ParallelismConfig`.
 
@@ -75,6 +77,7 @@ class ContextParallelTrainer(
         if self.model is not (plain := without_compilation(self.model)):
             self.model = self.model_wrapped = self.callback_handler.model = plain
         self.accelerator.sharded(self.model)
+        log_to_output_dir(self.callback_handler.callbacks, self.args.output_dir)
 
     @property
     def sharded_model(self) -> ShardedModel:

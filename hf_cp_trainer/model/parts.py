@@ -191,7 +191,8 @@ def _layer_containers(module: nn.Module, text_type: str, path: tuple, in_text: b
     if isinstance(module, PreTrainedModel):
         in_text = module.config.model_type == text_type
     if in_text and isinstance(module, nn.ModuleList | nn.ModuleDict):
-        yield path
+        if not is_peft_code(path[-2]):  # an adapter's copy of a head may be larger than all the layers
+            yield path
         return
     for child in module.children():
         yield from _layer_containers(child, text_type, path, in_text)

@@ -1,6 +1,7 @@
 """The rows of a run, with the collator that reads them for its model."""
 
 import argparse
+import difflib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,11 +19,15 @@ from hf_cp_trainer.data.fields import Columns
 from hf_cp_trainer.data.files import ExampleId, Rows, open_rows
 from hf_cp_trainer.data.inventory import Inventory
 from hf_cp_trainer.data.survey import Survey, Surveyor
+from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.model.loading import Pretrained
 from hf_cp_trainer.tuning.options import Flags, flag
 
 MOST_HELD_OUT = 64  # by default
 LIBRARIES = ("hf-cp-trainer", "transformers", "tokenizers", "jinja2", "av", "pillow", "datasets")  # of the data check
+# The fingerprints stand for these options, or they change no example.
+_NOT_OF_THE_EXAMPLES = ("chat_template", "dataset_config", "dataset_split", "media_dir", "check_media")
+_LOADING_OPTIONS = ("backend", "cache_dir", "fix_mistral_regex", "revision", "subfolder", "use_fast")
 _SET_BY_EACH_CALL = {"truncation": None, "padding": None}  # in a tokenizer
 
 
@@ -98,6 +103,15 @@ class Data:
         """A hash of the rows and their media files, which is the same in any folder and with any library's version."""
         return self._inventory.fingerprint
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What decides the examples, by the names that users know."""
+        options = {name: value for name, value in vars(self.options).items() if name not in _NOT_OF_THE_EXAMPLES}
+        return options | {
+            "DATA's fingerprint": self.fingerprint[:16],
+            "chat template's fingerprint": cache.digest(self.collator.processor.chat_template)[:16],
+        }
+
     def survey(self, rank: int = 0, ranks: int = 1) -> Survey:
         """Check one rank's share of the rows, unless the same data have been checked with the same settings.
 
@@ -165,6 +179,8 @@ def _processor(model: Pretrained, options: DataOptions) -> Any:
     except (ValueError, TypeError):
         raise ValueError(f"`--processor_options` is {options.processor_options}. Give a JSON object.") from None
     takes_sound_tracks = settings.pop("load_audio_from_video", False)  # which most processors would drop
+    if settings:
+        _check_known(settings, model.processor())
     processor = model.processor(**settings)
     if takes_sound_tracks:
         processor.load_audio_from_video = True
@@ -177,6 +193,20 @@ def _processor(model: Pretrained, options: DataOptions) -> Any:
         processor.chat_template = tokenizer.chat_template = text
     processor.chat_template = processor.chat_template or tokenizer.chat_template
     return processor
+
+
+def _check_known(settings: Mapping[str, Any], processor: Any) -> None:
+    """`from_pretrained` takes any name, and ignores those that no part of the processor has."""
+    parts = [processor, *(getattr(processor, name, None) for name in getattr(processor, "get_attributes", list)())]
+    known = set(_LOADING_OPTIONS)
+    for part in parts:
+        known |= {*dir(part), *parameters(part.__init__)}
+        known |= {*getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())}
+    for name in settings:
+        if name not in known and not any(hasattr(part, name) for part in parts):
+            close = difflib.get_close_matches(name, known, n=1)
+            remedy = f"Did you mean `{close[0]}`?" if close else "Leave it out."
+            raise ValueError(f"`--processor_options` has `{name}`, which this model's processor ignores. {remedy}")
 
 
 def _version(library: str) -> str | None:

@@ -27,9 +27,9 @@ class RunOptions(Flags):
     eval_rows: int | None = flag(None, "How many of the last rows to hold out, if not a tenth and at most 64.")
     resume: bool = flag(False, "Go on from the last whole checkpoint in --output_dir, if there is one.")
     lora: bool = flag(False, "Train LoRA adapters instead of all the weights.")
-    lora_r: int = flag(16, "Their rank.")
-    lora_alpha: int = flag(32, "Their scale, times the rank.")
-    lora_dropout: float = flag(0.0, "Their dropout.")
+    lora_r: int | None = flag(None, "Their rank, if not 16.")
+    lora_alpha: int | None = flag(None, "Their scale times the rank, if not 32.")
+    lora_dropout: float | None = flag(None, "Their dropout, if any.")
     lora_target_modules: list[str] | None = flag(None, "Their layers, if not the decoder's linear ones.")  # noqa: RUF009
     merge: bool = flag(False, "Also save the model with the adapters merged in, in OUTPUT_DIR/merged.")
 

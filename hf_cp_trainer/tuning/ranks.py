@@ -52,7 +52,7 @@ def split_ranks(
     if args.device.type == "cuda":
         memory = torch.cuda.get_device_properties(args.device).total_memory / GIB, psutil.virtual_memory().total / GIB
         cluster = Cluster(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), *memory)
-        splits = [split for split in cluster.splits(parts, length, options.lora, media) if cp in (None, split.cp)]
+        splits = [split for split in cluster.splits(parts, length, bool(options.lora), media) if cp in (None, split.cp)]
         best, mode = cluster.best(splits)
         split = best or splits[-1]  # the estimate may be too high, so the run is tried
         if offloads := (mode == "offloaded" and args.activation_checkpointing):

@@ -38,9 +38,9 @@ def folder(tmp_path, monkeypatch):
     return prepare(tmp_path)
 
 
-def start(options, *launcher):
+def start(options, *launcher, path=ROOT):
     command = [sys.executable, *launcher, "-m", "hf_cp_trainer.cli", "train", "model", "rows.jsonl", *options.split()]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": f"{ROOT}:{path}"}
     return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
@@ -111,7 +111,48 @@ def test_under_accelerate_launch(folder):
 @pytest.mark.full
 def test_bad_input_that_only_the_ranks_find(folder):
     output = finish(start("--cp 2 --resume_from_checkpoint nowhere"), status=2)
-    assert "nowhere is not a whole checkpoint" in output and "Traceback" not in output
+    assert output.count("nowhere is not a whole checkpoint") == 1 and "Traceback" not in output
+
+
+@pytest.mark.full
+def test_a_killed_rank_gets_one_line(folder):
+    process = start("--cp 2 --max_steps 1000")
+    assert any("Step 2/" in printed for printed in process.stdout)
+    psutil.Process(process.pid).children()[1].kill()
+    (line,) = [x for x in finish(process, status=137).splitlines() if not x.startswith("Step")]
+    assert "was ended by SIGKILL" in line
+
+
+@pytest.mark.full
+def test_a_second_run_cannot_use_the_folder_of_one_that_goes_on(folder):
+    process = start("--max_steps 100000")
+    assert any("Step 2/" in printed for printed in process.stdout)
+    assert "Another run is writing to outputs" in finish(start(""), status=2)
+    process.kill()
+
+
+SLOW_STEP = """
+import sys, time
+from hf_cp_trainer.tuning.trainer import TuningTrainer
+def slow(self, *args, step=TuningTrainer.training_step):
+    time.sleep(40 * (self.state.global_step == 2))
+    return step(self, *args)
+TuningTrainer.training_step = slow
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("signalled", ["the command", "every process"])
+def test_sigterm_saves_at_the_end_of_a_long_step(folder, signalled):
+    (folder / "sitecustomize.py").write_text(SLOW_STEP)
+    process = start("--cp 2 --max_steps 9 --enable_jit_checkpoint", path=folder)
+    assert any("Step 2/" in printed for printed in process.stdout)
+    command = psutil.Process(process.pid)
+    for target in [command, *(command.children(recursive=True) if signalled == "every process" else ())]:
+        target.terminate()
+    assert "saved step 3" in finish(process, status=143)
+    assert [x.name for x in Path("outputs").iterdir()] == ["checkpoint-3"]
+    assert "Step 4/9" in finish(start("--max_steps 9 --resume"))
 
 
 @on_ranks(1)

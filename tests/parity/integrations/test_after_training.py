@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 import transformers
-from harness import Job, both_ways, fit, on_ranks, outcome, rank, repeat, with_lora
+from harness import Job, both_ways, fit, on_ranks, outcome, rank, repeat, weights, with_lora
 from safetensors.torch import load_file
 from zoo import FAMILIES
 
@@ -92,3 +92,27 @@ def test_saving_on_the_first_rank_alone_is_named_and_loses_nothing():
     trainer.accelerator.wait_for_everyone()
     trainer.save_model("saved")
     assert rank() or os.path.exists("saved/model.safetensors")
+
+
+def edited(job):
+    trainer = fit(job, FAMILIES["llama"].build(), max_steps=1)
+    table, head = trainer.model.get_input_embeddings().weight, trainer.model.lm_head.weight
+    table.data[5].copy_(table.data[200])
+    table.data[6] = table.data[201]
+    table.data[7] += 1
+    table.data[[8, 202]] = torch.ones(table.shape[1])
+    table.data[-3:][1:, :4].zero_()
+    table.data[[9]].zero_()  # a copy, also of a whole tensor
+    table.data[:, 3].mul_(2)
+    table.data.narrow(0, 120, 20).mul_(3)
+    with torch.no_grad():
+        table[10] = table[:100].mean(0)
+        torch.nn.init.constant_(table[11], 0.5)
+        head.chunk(4)[2].neg_()
+    head.data = 2 * head.data
+    trainer.save_model("saved")
+    return weights(trainer.model)
+
+
+def test_edits_of_a_weights_rows_reach_the_shards():
+    both_ways(edited)

@@ -147,6 +147,7 @@ def test_an_earlier_runs_files_are_not_resumed(tmp_path, ranks, state_dict):
     assert_resumes(tmp_path, ranks, ranks, name="llama", state_dict=state_dict)
     assert (tmp_path / "checkpoint-2/notes.txt").exists() and not list(tmp_path.glob("replaced*"))
     assert not (tmp_path / "checkpoint-2/optimizer.bin").exists()
+    assert (tmp_path / "earlier-runs/1/checkpoint-2/optimizer.bin").exists()
 
 
 def killed(folder, step):
@@ -179,3 +180,38 @@ def test_a_save_that_is_killed_is_passed_over_and_spoils_no_earlier_one(tmp_path
         with pytest.raises(RankError, match="died"):
             run(2, killed, str(tmp_path), step)
         resumed_at(folder=str(tmp_path))
+
+
+@on_ranks(2)
+def test_a_lora_checkpoint_holds_no_frozen_weight(tmp_path):
+    model = FAMILIES["llama"].build()
+    model.lm_head.weight, model.config.tie_word_embeddings = model.model.embed_tokens.weight, True
+    make_trainer(with_lora(model), [text(9)], args={"output_dir": str(tmp_path), "save_strategy": "steps"}).train()
+    saved = torch.load(tmp_path / "checkpoint-1/pytorch_model_fsdp.bin")
+    assert saved and all("lora_" in name for name in saved)
+
+
+@on_ranks(2)
+def test_a_used_folder_loads_as_the_last_run_and_keeps_the_others(tmp_path):
+    def tune(model, steps):
+        args = {"output_dir": str(tmp_path), "max_steps": steps, "save_strategy": "steps", "save_steps": 1}
+        trainer = make_trainer(model, [text(9)], args=args | {"save_total_limit": 1})
+        trainer.train()
+        trainer.save_model()
+        trainer.save_model()
+        return weights(model)
+
+    def names(pattern):
+        return sorted(str(x.relative_to(tmp_path)) for x in tmp_path.glob(pattern))
+
+    tune(with_lora(FAMILIES["llama"].build()), 3)
+    want = tune(FAMILIES["llama"].build(), 2)
+    torch.testing.assert_close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), want)
+    assert names("checkpoint-*") == ["checkpoint-2"]
+    tune(with_lora(FAMILIES["llama"].build()), 1)
+    assert not names("model.safetensors") and not names("config.json") and names("adapter_config.json")
+    assert names("earlier-runs/*/checkpoint-*") == ["earlier-runs/1/checkpoint-3", "earlier-runs/3/checkpoint-2"]
+    assert names("earlier-runs/*/*.safetensors") == [
+        "earlier-runs/2/adapter_model.safetensors",
+        "earlier-runs/4/model.safetensors",
+    ]

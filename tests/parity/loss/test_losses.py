@@ -10,7 +10,9 @@ from harness import (
     both_ways,
     check,
     fit,
+    gradients,
     logs,
+    make_trainer,
     on_ranks,
     outcome,
     pad_rows,
@@ -18,6 +20,7 @@ from harness import (
     rank,
     repeat,
     rows_of,
+    run,
     text,
     train_step,
     weights,
@@ -27,8 +30,9 @@ from torch.nn import functional as F
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
-from hf_cp_trainer.integrations import trainer as trainer_module
 from hf_cp_trainer.loss.logits import evaluate
+from hf_cp_trainer.media import shares
+from hf_cp_trainer.verification.ranks import RankError
 
 
 def token_losses(logits, labels):
@@ -139,20 +143,30 @@ def test_a_hook_on_the_head_on_the_first_rank_alone():
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_vl"])
 @on_ranks(2)
-def test_label_smoothing_warns_exactly_if_the_trainer_does_not_shift_the_labels(name):
-    warnings, batches = [], [text(61)]
-    trainer_module.warn_once = warnings.append
-    loss, _ = train_step(with_lora(FAMILIES[name].build()), batches, args={"label_smoothing_factor": 1e-9})
-    shifted, _ = plain_step(with_lora(FAMILIES[name].build("eager")), batches)
-    assert bool(warnings) == (loss != pytest.approx(shifted, rel=1e-4)) == (name == "qwen3_vl")
+def test_label_smoothing_teaches_the_next_token(name):
+    batches = [text(61)]
+    got = train_step(with_lora(FAMILIES[name].build()), batches, args={"label_smoothing_factor": 1e-9})
+    assert_same_step(got, plain_step(with_lora(FAMILIES[name].build("eager")), batches))
 
 
 def written_for_ddp(job, way):
+    stored = {}
+
     class Own(job.kind()):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            stored.update(num_processes=self.accelerator.num_processes, world_size=self.args.world_size)
+
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             losses = token_losses(model(inputs["input_ids"], inputs["attention_mask"]).logits, inputs["labels"])
-            processes = self.args.world_size if way == "world_size" else self.accelerator.num_processes
-            if way == "own count":
+            processes = {
+                "world_size": self.args.world_size,
+                "stored": stored["num_processes"],
+                "stored world_size": stored["world_size"],
+                "stored, own count": stored["num_processes"],
+                "get_world_size": torch.distributed.is_initialized() and torch.distributed.get_world_size(),
+            }.get(way, self.accelerator.num_processes)
+            if way.endswith("own count"):
                 num_items_in_batch = self.accelerator.gather((inputs["labels"][:, 1:] != -100).sum()).sum()
             elif way == "guarded" and not self.args.average_tokens_across_devices:
                 processes = 1
@@ -170,6 +184,79 @@ def test_a_loss_that_multiplies_by_the_number_of_processes(way, dp):
 def test_with_replicas_and_the_trainers_count_it_is_refused():
     with pytest.raises(ValueError, match="num_processes"):
         written_for_ddp(Job(2, ours=True), "num_processes")
+
+
+@on_ranks(2)
+def test_a_loss_that_multiplies_by_the_number_of_ranks_is_refused():
+    for way in ("stored", "stored world_size", "stored, own count", "get_world_size"):
+        with pytest.raises(ValueError, match="scaled by the number of ranks, 2"):
+            written_for_ddp(Job(ours=True), way)
+
+
+def collected_by_a_hook(path):
+    """A trainer whose loss has a term from what a passing hook on that module saw."""
+
+    def loss_of(model, inputs):
+        seen = []
+        with model.get_submodule(path).register_forward_hook(lambda _, __, output: seen.append(output)):
+            loss = model(**inputs).loss
+        return loss + seen[0].square().mean()
+
+    class Own(ContextParallelTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return loss_of(model, dict(inputs))
+
+    return Own, loss_of
+
+
+HOOKED = ("model.language_model.layers.0.mlp.up_proj", "model.multi_modal_projector.linear_1")
+
+
+@on_ranks(2)
+def test_a_loss_from_what_a_hook_collects_is_refused():
+    for path in HOOKED:
+        model = FAMILIES["llava"].build()
+        before = weights(model)
+        with pytest.raises(ValueError, match="sees only one rank's share"):
+            train_step(model, [FAMILIES["llava"].batch(0, 61)], kind=collected_by_a_hook(path)[0])
+        torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+
+
+@on_ranks(1)
+def test_on_one_rank_that_loss_is_right_although_chunks_are_asked_for():
+    shares.CHUNK_VALUES = 1
+    for path in HOOKED:
+        (kind, loss_of), batch = collected_by_a_hook(path), FAMILIES["llava"].batch(0, 61)
+        (loss := loss_of(plain := FAMILIES["llava"].build("eager"), batch)).backward()
+        got = train_step(FAMILIES["llava"].build(), [batch], kind=kind, options={"mlp_chunk_tokens": 8})
+        assert_same_step(got, (loss.item(), gradients(plain)))
+
+
+def failing_teacher():
+    def fail(*_):
+        if rank() == 1 and trainer.state.global_step == 1:
+            raise ValueError("a fault on one rank")
+
+    class Own(ContextParallelTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return F.mse_loss(model(**inputs).logits, self.teacher(inputs["input_ids"]).logits)
+
+    trainer = make_trainer(FAMILIES["llama"].build(), [text(30)], kind=Own, args={"max_steps": 2})
+    trainer.teacher = FAMILIES["llama"].build().requires_grad_(False)
+    trainer.teacher.model.layers[0].register_forward_pre_hook(fail)
+    trainer.teacher.model.layers[0].register_forward_pre_hook(
+        lambda _, args: seen.append(args[0].shape[1]), prepend=True
+    )
+    seen = []
+    try:
+        trainer.train()
+    finally:
+        assert 30 not in seen, "it ran again unsplit"
+
+
+def test_a_teachers_error_on_one_rank_ends_the_job():
+    with pytest.raises(RankError, match=r"^ValueError: a fault on one rank"):
+        run(2, failing_teacher)
 
 
 def with_second_models(job, kind):

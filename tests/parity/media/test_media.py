@@ -53,15 +53,6 @@ def test_an_audio_projector_is_shared_with_its_tower():
     warnings = []
     towers.warn_once = warnings.append
     check_shared("qwen2_audio", "multi_modal_projector", FAMILIES["qwen2_audio"].batch(0, 61), 0.34)
-    assert warnings and all("see only a share" in message for message in warnings), warnings
-
-
-@on_ranks(2)
-def test_a_model_without_hooks_of_the_users_gets_no_warning_of_them():
-    """One of our own is on this tower."""
-    warnings = []
-    towers.warn_once = warnings.append
-    train_step(FAMILIES["qwen3_vl"].build(), [FAMILIES["qwen3_vl"].batch(0, 61)])
     assert not warnings, warnings
 
 

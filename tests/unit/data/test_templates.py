@@ -36,12 +36,33 @@ QWEN_CALL = '<tool_call>\n{"name": "fn", "arguments": {"a": 1}}\n</tool_call><|i
         ("smolvlm", CHAT, [" A<end_of_utterance>"] * 2),
         ("gptoss", TOOLS, [' to=functions.fn<|channel|>commentary json<|message|>{"a": 1}<|call|>', "<|channel|>final<|message|>A<|return|>"]),
         ("gemma4", {"tools": [TOOL], "messages": [Q, CALLING | {"content": "T"}, RESULT]}, ["<|tool_call>call:fn{a:1}<tool_call|><|tool_response>", "T<turn|>"]),
-        ("glm4_7", TOOLS, ["</think><tool_call>fn<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>", "</think>A"]),
+        ("glm4_7", TOOLS, ["</think><tool_call>fn<arg_key>a</arg_key><arg_value>1</arg_value></tool_call><|observation|>", "</think>A<|user|>"]),
+        ("glm4_7", CHAT, ["</think>A<|user|>"] * 2),
         ("smollm2", {"messages": [Q, INLINE]}, ["<think>\nR\n</think>\n\nA<|im_end|>"]),
     ],
 )  # fmt: skip
 def test_real_templates(template, row, answers):
     assert chats.labelled(row, reader(template)) == answers
+
+
+@pytest.mark.parametrize(
+    ("template", "stops"),
+    [
+        ("qwen2_5", {"<|im_end|>"}),
+        ("phi3", {"<|end|>"}),
+        ("cohere2", {"<|END_OF_TURN_TOKEN|>"}),
+        ("gptoss", {"<|return|>", "<|call|>"}),
+        ("gemma4", {"<turn|>", "<|tool_response>"}),
+        ("glm4_7", {"<|user|>", "<|observation|>"}),
+    ],
+)
+def test_stop_tokens(template, stops):
+    assert ChatTemplate(reader(template)).stop_tokens == stops
+
+
+def test_a_template_without_any_token_teaches_eos_after_the_last_answer():
+    bare = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    assert chats.labelled(CHAT, chats.tokenizer(bare)) == ["A", "A</s>"]
 
 
 def test_an_end_of_turn_that_is_no_token_is_labelled():
