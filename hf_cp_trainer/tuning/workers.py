@@ -1,6 +1,7 @@
 """How many worker processes prepare a run's batches while the ranks train."""
 
 import os
+import sys
 
 import psutil
 import transformers
@@ -31,5 +32,7 @@ def default_workers(media_tokens: float, ranks_per_batch: int) -> int:
 
 def prefetch_one_step(args: transformers.TrainingArguments) -> None:
     """Unless the user has chosen, the workers together prepare the batches of one optimizer step."""
+    if args.dataloader_num_workers and args.dataloader_multiprocessing_context is None and sys.platform == "linux":
+        args.dataloader_multiprocessing_context = "fork"  # any other way imports torch again, in each epoch
     if args.dataloader_num_workers and args.dataloader_prefetch_factor is None:
         args.dataloader_prefetch_factor = -(-args.gradient_accumulation_steps // args.dataloader_num_workers)

@@ -79,10 +79,10 @@ def _is_ours(x: DTensor) -> bool:
 def _slicing(method: Callable[..., Any]) -> Callable[..., Any]:
     def sliced(x: DTensor, /, *args: Any, **kwargs: Any) -> Any:
         result = method(x, *args, **kwargs)
-        if not _is_ours(x):
+        if not _is_ours(x) or (x.requires_grad and torch.is_grad_enabled()):
             return result
         for number, part in enumerate(tree_leaves(result)):
-            if not (part.requires_grad or part.is_inference() or _share_memory(part, x)):
+            if not (part.is_inference() or _share_memory(part, x)):
                 _as_slice(part, partial(_write_part, x, lambda y: method(y, *args, **kwargs), number, part.detach()))
         return result
 

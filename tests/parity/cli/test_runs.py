@@ -37,7 +37,7 @@ def prepare(template=chats.PLAIN_TEMPLATE, **settings):
 def train(line, status=0):
     """Return what it prints."""
     words = f"train {line}".split()
-    words[3:3] = "--learning_rate 0.01 --eval_rows 0 --dataloader_num_workers 0".split()
+    words[3:3] = "--learning_rate 0.01 --eval_rows 0".split()
     with contextlib.redirect_stdout(printed := io.StringIO()), contextlib.redirect_stderr(printed):
         assert cli.main(words) == status, printed.getvalue()
     return printed.getvalue()
