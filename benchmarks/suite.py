@@ -23,7 +23,7 @@ TRAINERS = ("--stock", "--stock --liger", "--liger")
 PACKED = "--liger --workload packed"
 LENGTHS = ("", " --length 65536", " --length 32768", " --length 16384")
 GROUPS = {
-    "steps": [*TRAINERS, "", "--liger --no-keep", PACKED],
+    "steps": ["--stock --liger --steps 3", "--liger --steps 4", PACKED, f"{PACKED} --no-keep --steps 4"],
     "changing": [
         f"--liger --lora --again {flags}"
         for flags in ("--workload packed", "--vary 0.1", "--workload mixed --vary 0.75")
@@ -32,8 +32,9 @@ GROUPS = {
         f"{PACKED} --lora",
         "--model qwen3_moe --lora --workload packed",
         "--model nemotron_h --lora",
+        "--liger --workload video --steps 4",
         "--model qwen3_5",
-        "--model gemma3 --liger",
+        "--model gemma3 --liger --steps 4",
         "--model gpt_oss --lora --liger",
     ],
     "qlora": [f"{PACKED} --lora --no-keep", f"{PACKED} --lora --no-keep --nf4"],

@@ -87,12 +87,20 @@ class ExactResume(ReplicaLoaders):
     # The place in the data
 
     def _init_training_state(
-        self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
+        self,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: str | None,
+        trial: Any,
     ) -> tuple[int, int]:
         """Return the epoch to begin with, and the number of its micro-batches to skip."""
+        checkpoint = resume_from_checkpoint
         with intervals_not_compared():
-            epoch, skipped = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
-        self._cp_steps_per_epoch = steps_per_epoch
+            epoch, skipped = super()._init_training_state(
+                max_steps, num_update_steps_per_epoch, num_train_epochs, checkpoint, trial
+            )
+        self._cp_steps_per_epoch = num_update_steps_per_epoch
         self._cp_epoch_start = Place.at_start_of(epoch), self.state.global_step
         if checkpoint is None:
             return epoch, skipped
@@ -103,12 +111,12 @@ class ExactResume(ReplicaLoaders):
                 "`max_steps` or `num_train_epochs`, or resume from an earlier checkpoint."
             )
         if self.state.global_step == max_steps:
-            return epochs, 0
+            return num_train_epochs, 0
         if self.args.ignore_data_skip:
             return epoch, skipped
         if self._cp_resumed is None:
             if hasattr(self.train_dataset, "__len__"):
-                _check_same_epochs(checkpoint, self.state, steps_per_epoch)
+                _check_same_epochs(checkpoint, self.state, num_update_steps_per_epoch)
             return epoch, skipped
         place = self._cp_resumed.place
         return place.epoch, place.steps * self.args.gradient_accumulation_steps
@@ -158,7 +166,8 @@ class ExactResume(ReplicaLoaders):
 
     # The schedule
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, checkpoint: str | None) -> Any:
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        checkpoint = resume_from_checkpoint
         prepared = super()._prepare_for_training(max_steps, train_dataloader, checkpoint)
         if checkpoint is None or self.state.global_step == max_steps:
             return prepared

@@ -54,9 +54,15 @@ class TuningTrainer(ContextParallelTrainer):
         return {**self._model_settings, **super()._cp_training_settings(), **arguments}
 
     def _init_training_state(
-        self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
+        self,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: str | None,
+        trial: Any,
     ) -> tuple[int, int]:
-        start = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
+        checkpoint = resume_from_checkpoint
+        start = super()._init_training_state(max_steps, num_update_steps_per_epoch, num_train_epochs, checkpoint, trial)
         if checkpoint and max_steps < (planned := self.state.load_from_json(str(Path(checkpoint, STATE))).max_steps):
             raise ValueError(
                 f"{checkpoint} is from a run of {planned} steps, and this one has {max_steps}. Give at least that "

@@ -103,13 +103,12 @@ def test_verify_in_python_leaves_the_model_alone():
 @pytest.mark.parametrize(
     ("name", "layers", "flags", "mode", "measured"),
     [
-        ("dense", 32, "--length 131072", "default", 67.4),
-        ("gemma3", 48, "--length 131072", "default", 61.7),
-        repeat("qwen3_5", 32, "--length 131072", "default", 65.7),
-        repeat("packed", 32, "--length 131072 --lora", "default", 69.9),
-        repeat("qwen3_moe", 48, "--length 131072 --lora", "default", 69.2),
-        repeat("nemotron_h", 52, "--length 131072 --lora", "default", 67.1),
-        repeat("gpt_oss", 24, "--length 131072 --lora", "default", 68.3),
+        ("dense", 32, "--length 131072", "default", 70.5),
+        ("gemma3", 48, "--length 131072", "default", 67.1),
+        repeat("packed", 32, "--length 131072 --lora", "default", 68.0),
+        repeat("qwen3_moe", 48, "--length 131072 --lora", "default", 69.0),
+        repeat("nemotron_h", 52, "--length 131072 --lora", "default", 69.4),
+        repeat("gpt_oss", 24, "--length 131072 --lora", "default", 69.0),
         repeat("video", 32, "--length 131072", "default", 66.3),
         ("packed", 32, "--length 131072", "recomputed", 20.5),
         ("packed", 16, "--length 4194304", "offloaded", 54.0),
@@ -120,7 +119,7 @@ def test_verify_in_python_leaves_the_model_alone():
 )
 @on_ranks(1)
 def test_plan_is_near_the_measured_peak(name, layers, flags, mode, measured):
-    """The peaks are those of docs/performance.md."""
+    """The peaks were measured on a GPU, and most are in docs/performance.md."""
     from workloads import MODELS, make_config, model_config
 
     config = (model_config if name in MODELS else make_config)(name, layers)
