@@ -1,9 +1,35 @@
 """The options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 STRATEGIES = ("auto", "all_to_all", "ring", "transformer_engine")
-CHUNK_VALUES = 10**8  # of pixels or sound that a tower encodes at a time: about 60,000 patches
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thresholds:
+    """The sizes at which the engine changes its way of working. They are no public interface.
+
+    Tests lower them, so that small models on a CPU take the paths of long sequences on a GPU.
+
+    Args:
+        fusing_devices: The kinds of device on which small operations are compiled into fused kernels.
+        fused_tokens: A shard up to this many tokens would not repay the compiler's time.
+        fused_tower_values: The same for the queries of a tower's attention.
+        tower_chunk_values: The values of pixels or sound that a tower encodes at a time: about 60,000 patches.
+        exchanged_query_values: Ulysses exchanges up to this many values of queries at once, and more in turns.
+        head_imbalance: The head's tokens are spread evenly once a rank has this many times the mean...
+        head_imbalance_tokens: ...and this many more.
+        unsharded_gradient_values: Up to this many values of gradients stay unsharded between micro-batches.
+    """
+
+    fusing_devices: tuple[str, ...] = ("cuda",)
+    fused_tokens: int = 2048
+    fused_tower_values: int = 2**23
+    tower_chunk_values: int = 10**8
+    exchanged_query_values: int = 2**28
+    head_imbalance: float = 1.125
+    head_imbalance_tokens: int = 256
+    unsharded_gradient_values: int = 2**29
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +53,8 @@ class ContextParallelConfig:
             callers get ordinary tensors of the whole rows.
         collate_once: On each node, only the first rank of a CP group runs the collator, and the others map its batch.
             Use it when the collator decodes media. `None` turns it on for a `ChatCollator` that has a processor.
+        fused_kernels: Run the faster forms of norms, RoPE, MLPs, LoRA, experts, scans, the softmax and the towers.
+            With `False` these run the model's own code, which helps to find the cause of a numerical problem.
     """
 
     strategy: str = "auto"
@@ -36,6 +64,8 @@ class ContextParallelConfig:
     mlp_chunk_tokens: int = 32768
     shard_logits: bool = True
     collate_once: bool | None = None
+    fused_kernels: bool = True
+    thresholds: Thresholds = field(default=Thresholds(), repr=False)
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
@@ -43,12 +73,17 @@ class ContextParallelConfig:
         for name in ("keep_attention", "collate_once"):
             if not isinstance(getattr(self, name), bool | None):
                 raise ValueError(f"`{name}` is {getattr(self, name)!r}. Give True, False or None.")
-        if not isinstance(self.shard_logits, bool):
-            raise ValueError(f"`shard_logits` is {self.shard_logits!r}. Give True or False.")
+        for name in ("shard_logits", "fused_kernels"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"`{name}` is {getattr(self, name)!r}. Give True or False.")
         for name in ("head_groups", "loss_chunk_tokens", "mlp_chunk_tokens"):
             value = getattr(self, name)
             if not (type(value) is int and value > 0) and not (name == "head_groups" and value is None):
                 raise ValueError(f"`{name}` is {value!r}. Give a positive integer.")
+
+    def fuses(self, device_type: str, size: int, threshold: int) -> bool:
+        """Whether work of this size is compiled into fused kernels."""
+        return self.fused_kernels and device_type in self.thresholds.fusing_devices and size > threshold
 
 
 def config_or_default(cp_config: ContextParallelConfig | None) -> ContextParallelConfig:

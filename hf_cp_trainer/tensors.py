@@ -16,9 +16,13 @@ def as_bytes(x: Tensor) -> Tensor:
     return x.as_strided([x.numel()], [1]).view(torch.uint8)
 
 
-def pad_rows(x: Tensor, rows: int, value: float = 0.0) -> Tensor:
-    """Extend the first axis to `rows`."""
-    return x if len(x) == rows else F.pad(x, (0, 0) * (x.ndim - 1) + (0, rows - len(x)), value=value)
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def pad_first_axis(x: Tensor, length: int, value: float = 0.0) -> Tensor:
+    """Extend the first axis to `length`."""
+    return x if len(x) == length else F.pad(x, (0, 0) * (x.ndim - 1) + (0, length - len(x)), value=value)
 
 
 def inverse(permutation: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from hf_cp_trainer.cli.flags import add_fields, silence_libraries
 from hf_cp_trainer.data.conversation import WHOLE
 from hf_cp_trainer.data.files import ExampleId
 from hf_cp_trainer.data.survey import Survey
-from hf_cp_trainer.sequence.batch import IGNORE
+from hf_cp_trainer.plan.batch import IGNORE
 from hf_cp_trainer.tuning.dataset import Data, DataOptions
 from hf_cp_trainer.tuning.progress import fact
 

@@ -21,7 +21,7 @@ from hf_cp_trainer.data.processing import ProcessorCall, interleaves_sound, medi
 from hf_cp_trainer.data.rendering import cut_for_reasoning, render
 from hf_cp_trainer.data.template import ChatTemplate
 from hf_cp_trainer.data.video_sampling import VideoSampler
-from hf_cp_trainer.sequence.batch import IGNORE, Inputs
+from hf_cp_trainer.plan.batch import IGNORE, Inputs
 
 AnyRow = Row | Mapping[str, Any]
 _READERS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}

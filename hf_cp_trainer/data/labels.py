@@ -10,7 +10,7 @@ from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 from hf_cp_trainer.data.answers import Span
 from hf_cp_trainer.data.conversation import PlainText
-from hf_cp_trainer.sequence.batch import IGNORE, Inputs
+from hf_cp_trainer.plan.batch import IGNORE, Inputs
 
 HEADER_TOKENS = 3  # of a turn's opening, matched along with an answer to tell it from the same words elsewhere
 

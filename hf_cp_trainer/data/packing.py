@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_cp_trainer.sequence.batch import IGNORE
+from hf_cp_trainer.plan.batch import IGNORE
 
 TOKEN_KEYS = ("input_ids", "labels", "loss_mask", "token_type_ids", "mm_token_type_ids")
 PADDED_WITH_MINUS_ONE = ("image_position_ids", "video_position_ids")

@@ -16,7 +16,7 @@ from hf_cp_trainer.data.conversation import MEDIA, Message
 from hf_cp_trainer.data.decoding import MediaError
 from hf_cp_trainer.data.frames import LazyFrames, ShapeOnly
 from hf_cp_trainer.data.packing import TOKEN_KEYS
-from hf_cp_trainer.sequence.batch import Inputs
+from hf_cp_trainer.plan.batch import Inputs
 
 _UNUSED_KEYS = ("video_metadata", "attention_mask")
 

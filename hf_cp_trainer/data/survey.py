@@ -13,7 +13,7 @@ from hf_cp_trainer.data.collator import ChatCollator, TooLongError
 from hf_cp_trainer.data.conversation import Cut, RowError
 from hf_cp_trainer.data.files import ExampleId, Rows
 from hf_cp_trainer.data.workers import in_spans, map_in_processes
-from hf_cp_trainer.sequence.batch import IGNORE
+from hf_cp_trainer.plan.batch import IGNORE
 
 ROWS_AT_ONCE = 32  # for a worker process
 MIN_TASKS = 128  # into which rows with media are divided, so that a few long videos go to different workers

@@ -1,58 +1,57 @@
-"""Errors that every rank raises together, so that none is left waiting in a collective."""
+"""Agreement between ranks: small named records, and errors that every rank raises together.
 
-from collections.abc import Iterator, Sequence
+Each exchange is one all-gather of a fixed size, which carries an error flag beside the record.
+So a rank that has failed can join whichever exchange the others reach next, and none is left waiting.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from types import TracebackType
+from typing import Self, TypeVar
 
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.errors import is_shareable
 
+Record = TypeVar("Record", bound=tuple[int, ...])  # a `NamedTuple` of integers and booleans
+MOST_FIELDS = 7
 _ON_EVERY_RANK = "_cp_on_every_rank"
 
 
-def agree(group: Group, error: BaseException | None = None, offers: Sequence[int] = (0, 0)) -> list[int]:
-    """Meet the other ranks. If any brings an error, all raise. Otherwise return the least of each of two `offers`."""
-    fine, *least = group.least([error is None, *offers])
-    if fine:
-        return least
-    reports = group.gather_objects(error and (f"{type(error).__name__}: {error}", isinstance(error, ValueError)))
-    if error is None:
-        rank, (message, _) = next((rank, report) for rank, report in enumerate(reports) if report)
-        error = ValueError(f"Rank {rank} of this group failed with {message}")
-    vars(error)[_ON_EVERY_RANK] = all(is_value_error for _, is_value_error in filter(None, reports))
-    raise error
-
-
-def is_value_error_on_every_rank(error: BaseException) -> bool:
-    """Whether the other ranks of the group are known to be handling a `ValueError` at the same place."""
-    return vars(error).get(_ON_EVERY_RANK, False)
-
-
 class Rendezvous:
-    """A block in which the ranks meet once. Up to the meeting, an error on one rank is raised on all.
+    """A block in which the ranks exchange a record. An error before that is raised on every rank.
 
-    The ranks meet when the block calls `meet`, or on an error. So the code before `meet` must not wait for the group.
+    The code before the exchange must not wait for the group in any other way.
     """
 
     def __init__(self, group: Group) -> None:
-        self.group, self.has_met = group, False
+        self.group = group
+        self.has_exchanged = False
 
-    def meet(self, offers: Sequence[int] = (0, 0)) -> list[int]:
-        """Return the least of the ranks' offers."""
-        self.has_met = True
-        return agree(self.group, offers=offers)
+    def all_gather(self, record: Record) -> list[Record]:
+        """Return each rank's record. Raise if another rank has failed."""
+        self.has_exchanged = True
+        kind: Callable[..., Record] = type(record)
+        return [kind(*values) for values in _exchange(self.group, record)]
+
+    def minimum(self, record: Record) -> Record:
+        """Return the minimum over the ranks of each field. So a boolean field is true if it is on every rank."""
+        kind: Callable[..., Record] = type(record)
+        return kind(*map(min, zip(*self.all_gather(record), strict=True)))
 
     def check(self) -> None:
-        """Raise if another rank has failed. Right after it, the block may wait for the group."""
-        self.meet()
-        self.has_met = False
+        """Raise if another rank has failed. Right after it, the block may wait for the group once."""
+        self.has_exchanged = True
+        _exchange(self.group, ())
+        self.has_exchanged = False
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error is not None and not self.has_met and is_shareable(error):
-            agree(self.group, error)
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is not None and not self.has_exchanged and is_shareable(error):
+            _exchange(self.group, (), error)
 
 
 @contextmanager
@@ -60,4 +59,30 @@ def together(group: Group) -> Iterator[None]:
     """Run a block that does not communicate. If it fails on one rank, it fails on all."""
     with Rendezvous(group) as rendezvous:
         yield
-        rendezvous.meet()
+        rendezvous.check()
+
+
+def barrier(group: Group) -> None:
+    """Wait for all ranks."""
+    _exchange(group, ())
+
+
+def is_value_error_on_every_rank(error: BaseException) -> bool:
+    """Whether the other ranks of the group are known to be handling a `ValueError` at the same place."""
+    return bool(vars(error).get(_ON_EVERY_RANK))
+
+
+def _exchange(group: Group, values: tuple[int, ...], error: BaseException | None = None) -> list[list[int]]:
+    """All-gather an error flag and the values. Raise on every rank if any has an error."""
+    unused = [0] * (MOST_FIELDS - len(values))
+    gathered = group.all_gather_ints([error is not None, *values, *unused])
+    if not any(has_failed for has_failed, *_ in gathered):
+        return [of_rank[1 : 1 + len(values)] for of_rank in gathered]
+
+    own_report = None if error is None else (f"{type(error).__name__}: {error}", isinstance(error, ValueError))
+    reports = {rank: report for rank, report in enumerate(group.all_gather_object(own_report)) if report}
+    if error is None:
+        rank = min(reports)
+        error = ValueError(f"Rank {rank} of this group failed with {reports[rank][0]}")
+    vars(error)[_ON_EVERY_RANK] = all(is_value_error for _, is_value_error in reports.values())
+    raise error

@@ -14,7 +14,7 @@ from hf_cp_trainer.compat.torch import tree_flatten, tree_leaves, tree_map_only
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.on_host import OnHost
 from hf_cp_trainer.distributed.randomness import share_random_state
-from hf_cp_trainer.tensors import as_bytes, pad_rows
+from hf_cp_trainer.tensors import as_bytes, pad_first_axis
 
 SAMPLED_BYTES, SAMPLED_RUN = 2**26, 61
 PIECE = 2**26  # elements of a host tensor that pass through the device at a time
@@ -40,7 +40,7 @@ def fingerprint(batches: list[Any], samples: bool = False) -> int:
             data = as_bytes((_sample(values) if samples else values).contiguous())
             data = data if data.storage_offset() % 8 == 0 else data.clone()
             whole = len(data) // (8 * FOLD) * 8 * FOLD
-            blocks = (data[:whole], pad_rows(data[whole:], 8 * FOLD))
+            blocks = (data[:whole], pad_first_axis(data[whole:], 8 * FOLD))
             sums = [
                 block.view(torch.int64).view(-1, FOLD).sum(axis) for block in blocks if len(block) for axis in (0, 1)
             ]

@@ -1,26 +1,34 @@
-"""Process groups, and the differentiable collectives on them.
-
-Every backward here is the true adjoint: a value that all ranks receive gets the sum of their gradients.
-"""
+"""Process groups, and the collectives on them."""
 
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import all_gather_flat, reduce_scatter_flat
-from hf_cp_trainer.tensors import as_bytes, dense, inverse, linear_map, pad_rows, upload
+from hf_cp_trainer.tensors import as_bytes, dense, linear_map, pad_first_axis, upload
 
-Pending = Callable[[], Tensor]  # waits for a transfer and returns what arrived
+T = TypeVar("T")
+Pending = Callable[[], Tensor]  # waits for a transfer, and returns what has arrived
 
 
 @dataclass(frozen=True)
 class Group:
-    """Ranks that communicate. With one rank, every collective is the identity."""
+    """Ranks that communicate. With one rank, every collective is the identity.
+
+    The backward of a differentiable collective is its adjoint: a value that all ranks receive gets the sum of their
+    gradients.
+
+    Args:
+        device: Where this rank's tensors lie.
+        handle: torch's process group, unless the rank is alone.
+        rank: This rank's number in the group.
+        size: The number of ranks.
+    """
 
     device: torch.device
     handle: dist.ProcessGroup | None = None
@@ -28,110 +36,85 @@ class Group:
     size: int = 1
 
     @classmethod
-    def of(cls, handle: Any, device: torch.device) -> "Group":
+    def of(cls, handle: object, device: torch.device) -> "Group":
+        assert isinstance(handle, dist.ProcessGroup)
         return cls(device, handle, dist.get_rank(handle), dist.get_world_size(handle))
 
+    def connect(self, all_to_all: bool = False) -> None:
+        """Run a small collective. NCCL connects a group at its first use, and each pair of ranks at theirs."""
+        self.all_reduce_min([0])
+        if all_to_all:
+            self.all_to_all_async(torch.zeros(self.size, device=self.device))()
+
+    # Differentiable collectives
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Return `[ranks, ...]`: each rank's `x`."""
+        return x[None] if self.size == 1 else linear_map(x, self._all_gather, self.reduce_scatter)
+
+    def all_gather_uneven(self, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
+        """Return each rank's `x`, where rank r's has the length `counts[r]`."""
+        most = max(counts)
+        gathered = self.all_gather(pad_first_axis(x, most)).flatten(0, 1)
+        values_and_padding = [size for count in counts for size in (count, most - count)]
+        return list(gathered.split(values_and_padding)[::2])
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Return the sum of the ranks' `x`."""
+        return x if self.size == 1 else linear_map(x, self._all_reduce, self._all_reduce)
+
+    def mark_replicated(self, x: Tensor) -> Tensor:
+        """Return `x`, which all ranks have. Its gradient is averaged over them, so that each gets all of it."""
+        if self.size == 1 or not x.requires_grad:
+            return x
+        return linear_map(x, lambda y: y.view_as(y), lambda grad: self._all_reduce(grad) / self.size)
+
+    # Collectives on tensors, outside autograd
+
+    def all_to_all_async(
+        self, x: Tensor, send_counts: list[int] | None = None, receive_counts: list[int] | None = None
+    ) -> Pending:
+        """Send the next `send_counts[r]` entries of `x` to each rank r. Without counts, the parts are equal."""
+        if self.size == 1:
+            return lambda: x
+        x = dense(x)
+        out = x.new_empty(len(x) if receive_counts is None else sum(receive_counts), *x.shape[1:])
+        work = dist.all_to_all_single(out, x, receive_counts, send_counts, group=self.handle, async_op=True)
+        return _pending(out, [work])
+
     @property
-    def can_sort(self) -> bool:
-        """Whether the backend has what `start_sorting` needs: an all-to-all of separate tensors."""
+    def has_chunked_all_to_all(self) -> bool:
+        """Whether the backend has the all-to-all of separate tensors that `all_to_all_chunks_async` needs."""
         if self.device.type == "cpu":
             return torch.__version__ >= "2.14"
         return self.device.type == "cuda" and dist.get_backend(self.handle) != "gloo"
 
-    def all_gather(self, x: Tensor) -> Tensor:
-        """`[...]` to `[ranks, ...]`."""
-        return x[None] if self.size == 1 else linear_map(x, self._gather, self.reduce_scatter)
-
-    def all_gather_rows(self, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
-        """Return each rank's `x`, where rank r's has `counts[r]` rows."""
-        most = max(counts)
-        rows = self.all_gather(pad_rows(x, most)).flatten(0, 1)
-        return list(rows.split([size for count in counts for size in (count, most - count)])[::2])
-
-    def all_to_all(self, x: Tensor, receive: list[int] | None = None, send: list[int] | None = None) -> Tensor:
-        """Send `x[r]`, or the next `send[r]` rows, to each rank r. Return what each rank sent here."""
-        if self.size == 1:
-            return x
-        return linear_map(x, lambda y: self._start(y, receive, send)(), lambda y: self._start(y, send, receive)())
-
-    def route(self, x: Tensor, leaving: Sequence[Tensor], origins: Tensor) -> Tensor:
-        """Send `x[leaving[r]]` to each rank r. Row i of the result is the next that rank `origins[i]` sent here.
-
-        The indices are host tensors.
-        """
-        x = x.index_select(0, upload(torch.cat(list(leaving)), x.device))
-        x = self.all_to_all(x, origins.bincount(minlength=self.size).tolist(), list(map(len, leaving)))
-        is_in_order = bool((origins.diff() >= 0).all())
-        return x if is_in_order else x.index_select(0, upload(inverse(origins.argsort(stable=True)), x.device))
-
-    def sum(self, x: Tensor) -> Tensor:
-        return x if self.size == 1 else linear_map(x, self._sum, self._sum)
-
-    def repeated(self, x: Tensor) -> Tensor:
-        """Mark a value that all ranks have, so that each gets its whole gradient and not `size` times a part."""
-        if self.size == 1 or not x.requires_grad:
-            return x
-        return linear_map(x, lambda y: y.view_as(y), lambda y: self._sum(y) / self.size)
-
-    # The rest is not differentiable.
-
-    def connect(self, all_to_all: bool = False) -> None:
-        """Run a small collective. NCCL connects a group at its first use, and each pair of ranks at theirs."""
-        self.least([0])
-        if all_to_all:
-            self.start_all_to_all(torch.zeros(self.size, device=self.device))()
-
-    def start_all_to_all(self, x: Tensor) -> Pending:
-        return self._start(x, None, None)
-
-    def start_sorting(self, x: Tensor, back: bool = False) -> Pending:
-        """The same for a row's zigzag chunks, which arrive in the row's order with no copy. `back` undoes it."""
+    def all_to_all_chunks_async(self, x: Tensor, sent: list[list[int]], received: list[list[int]]) -> Pending:
+        """Send the chunks `sent[r]` of `x` to each rank r, and put its chunks at `received[r]`. All have one size."""
         x = dense(x)
-        out, size = torch.empty_like(x), self.size
-        dealt, ordered = (list(y.view(2 * size, -1)) for y in ((out, x) if back else (x, out)))
-        halves = (dealt[::2], ordered[:size]), (dealt[1::2], ordered[: size - 1 : -1])
-        return _pending(
-            out, [dist.all_to_all(*(half if back else half[::-1]), group=self.handle, async_op=True) for half in halves]
-        )
+        out = torch.empty_like(x)
+        num_chunks = self.size * len(sent[0])
+        inputs = x.view(num_chunks, -1).unbind()
+        outputs = out.view(num_chunks, -1).unbind()
+        works = [
+            dist.all_to_all([outputs[i] for i in places], [inputs[i] for i in chunks], group=self.handle, async_op=True)
+            for chunks, places in zip(zip(*sent, strict=True), zip(*received, strict=True), strict=True)
+        ]
+        return _pending(out, works)
 
-    def start_shift(self, x: Tensor) -> Pending:
-        """Send `x` to the next rank, and receive the previous rank's."""
-        receive, send = ([len(x) * (r == (self.rank + to) % self.size) for r in range(self.size)] for to in (-1, 1))
-        return self._start(x, receive, send)
+    def send_to_next_async(self, x: Tensor) -> Pending:
+        """Send `x` to the next rank of a ring, and receive the previous rank's."""
+        send_counts = [0] * self.size
+        receive_counts = [0] * self.size
+        send_counts[(self.rank + 1) % self.size] = len(x)
+        receive_counts[(self.rank - 1) % self.size] = len(x)
+        return self.all_to_all_async(x, send_counts, receive_counts)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """Return the sum over the ranks of `x[rank]`."""
         out = x.new_empty(x.shape[1:])
         reduce_scatter_flat(out.view(-1), x.contiguous().view(-1), group=self.handle)
         return out
-
-    def least(self, values: Sequence[int]) -> list[int]:
-        """Return the minimum over the ranks of each value."""
-        return self.start_least(values)()
-
-    def start_least(self, values: Sequence[int]) -> Callable[[], list[int]]:
-        """The same. Only a rank that asks for the result waits for its device."""
-        if self.size == 1:
-            return lambda: list(values)
-        tensor = upload(torch.tensor(values, dtype=torch.int64, device="cpu"), self.device)
-        dist.all_reduce(tensor, dist.ReduceOp.MIN, group=self.handle)
-        return tensor.tolist
-
-    def all_equal(self, value: int) -> bool:
-        least, negated_most = self.least([value, -value])
-        return least == -negated_most
-
-    def all_true(self, value: bool) -> bool:
-        return bool(self.least([value])[0])
-
-    def gather_ints(self, value: int) -> list[int]:
-        return self.all_gather(torch.tensor(value, device=self.device)).tolist()
-
-    def gather_objects(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.handle)
-        return values
 
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
         """Return rank `source`'s `x` on this group's device. `x` may be overwritten."""
@@ -140,37 +123,72 @@ class Group:
             dist.broadcast(as_bytes(x), group=self.handle, group_src=source)
         return x
 
-    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+    # Collectives on Python values. The host waits for their results.
+
+    def all_reduce_min(self, values: Sequence[int]) -> list[int]:
+        """Return the minimum over the ranks of each value."""
+        return self.all_reduce_min_async(values)()
+
+    def all_reduce_min_async(self, values: Sequence[int]) -> Callable[[], list[int]]:
+        """The same. Only a rank that asks for the result waits for its device."""
+        if self.size == 1:
+            return lambda: list(values)
+        tensor = self._on_device(values)
+        dist.all_reduce(tensor, dist.ReduceOp.MIN, group=self.handle)
+        return tensor.tolist
+
+    def all_equal(self, value: int) -> bool:
+        least, negated_most = self.all_reduce_min([value, -value])
+        return least == -negated_most
+
+    def all_true(self, value: bool) -> bool:
+        return bool(self.all_reduce_min([value])[0])
+
+    def all_gather_ints(self, values: Sequence[int]) -> list[list[int]]:
+        """Return each rank's values. All ranks must give the same number of them."""
+        if self.size == 1:
+            return [list(values)]
+        gathered: list[list[int]] = self._all_gather(self._on_device(values)).tolist()
+        return gathered
+
+    def all_gather_int(self, value: int) -> list[int]:
+        return [values[0] for values in self.all_gather_ints([value])]
+
+    def all_gather_object(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.handle)
+        return values
+
+    def broadcast_object(self, value: T, source: int = 0) -> T:
         is_source = self.rank == source
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
         size = int(self.broadcast(torch.tensor(len(data)), source))
         data = self.broadcast(data if is_source else data.new_empty(size), source)
         return value if is_source else pickle.loads(data.cpu().numpy().tobytes())
 
-    def _start(self, x: Tensor, receive: list[int] | None, send: list[int] | None) -> Pending:
-        if self.size == 1:
-            return lambda: x
-        x = dense(x)
-        out = x.new_empty(len(x) if receive is None else sum(receive), *x.shape[1:])
-        return _pending(out, [dist.all_to_all_single(out, x, receive, send, group=self.handle, async_op=True)])
+    def _on_device(self, values: Sequence[int]) -> Tensor:
+        return upload(torch.tensor(values, dtype=torch.int64, device="cpu"), self.device)
 
-    def _gather(self, x: Tensor) -> Tensor:
+    def _all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size, *x.shape)
         all_gather_flat(out.view(-1), x.contiguous().view(-1), group=self.handle)
         return out
 
-    def _sum(self, x: Tensor) -> Tensor:
+    def _all_reduce(self, x: Tensor) -> Tensor:
         x = x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(x, group=self.handle)
         return x
 
 
-def _pending(out: Tensor, works: list[Any]) -> Pending:
+def _pending(out: Tensor, works: list[dist.Work | None]) -> Pending:
+    """The result lets go of both buffers as early as it can."""
     arriving = [out]
 
     def wait() -> Tensor:
-        while works:  # let go of both buffers as early as possible
-            works.pop().wait()
+        while works:
+            if work := works.pop():
+                work.wait()
         return arriving.pop()
 
     return wait

@@ -1,5 +1,5 @@
-"""Preparing a model, opening a step and running one call. Nothing here knows `Trainer`, Accelerate's loops or TRL.
+"""The engine: preparing a model, opening a step, and running a forward call with the decoder sharded.
 
-An `Engine` lives for the job, a `ShardedModel` for the model, a `Step` for one forward and backward, a `Call` for one
-call of the model, and a `DecoderCall` for one call of its decoder. `adapters` lists every change to the model.
+Read it from the top down: `engine` opens a step, `forward` runs a call, and `decoder` shards the sequences.
+`patches` lists every change to the user's model. The engine knows nothing of `Trainer`, Accelerate or TRL.
 """

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import tree_leaves
-from hf_cp_trainer.distributed.mesh import Mesh
+from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.cross_attention import check_not_packed
+from hf_cp_trainer.engine.job import Job
 from hf_cp_trainer.engine.shards import WHOLE_KEYS, token_axis
-from hf_cp_trainer.engine.step import Job, Step
+from hf_cp_trainer.engine.step import Step
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.model.introspection import is_custom, parameters
 from hf_cp_trainer.model.parts import ModelParts, vocabulary
-from hf_cp_trainer.sequence.batch import Inputs, check_range
-from hf_cp_trainer.sequence.documents import Documents
+from hf_cp_trainer.plan.batch import Inputs, check_range
+from hf_cp_trainer.plan.segments import Segments
 
 LOSS_ROUNDING = 1e-6  # by which the ranks' copies of one loss may differ
 CACHE_KEYS = ("cache", "past_key_values", "cache_params")
@@ -51,7 +51,7 @@ def without_empty_cache(inputs: Inputs, is_first_call: bool) -> Inputs:
 
 
 def check_decoder_call(
-    parts: ModelParts, job: Job, forward: Callable[..., Any], inputs: Inputs, documents: Documents, scores_padding: bool
+    parts: ModelParts, job: Job, forward: Callable[..., Any], inputs: Inputs, segments: Segments, scores_padding: bool
 ) -> None:
     decoder, name = parts.decoder, type(parts.decoder).__name__
     if inputs.get("input_ids") is not None and not is_custom(decoder):
@@ -60,10 +60,10 @@ def check_decoder_call(
         raise UnsupportedError(f"With `layerdrop`, the ranks would skip different layers of {name}. Set it to 0.")
     if inputs.get("output_attentions") or getattr(parts.config, "output_attentions", False):
         raise UnsupportedError("Context parallelism never forms the attention weights. Turn `output_attentions` off.")
-    check_not_packed(inputs, documents)
+    check_not_packed(inputs, segments)
     read = parameters(forward).keys() - {"deepstack_visual_embeds", *WHOLE_KEYS}
     for key in filter(read.__contains__, inputs):
-        if any(isinstance(x, Tensor) and token_axis(key, x, documents) is None for x in tree_leaves(inputs[key])):
+        if any(isinstance(x, Tensor) and token_axis(key, x, segments) is None for x in tree_leaves(inputs[key])):
             raise UnsupportedError(
                 f"{name} takes `{key}`, which has no value per token and so cannot be sharded. {USE_TRAINER}"
             )
@@ -74,20 +74,17 @@ def check_decoder_call(
         )
 
 
-def start_loss_check(loss: Tensor, shows_shards: bool, mesh: Mesh) -> Callable[[], None]:
+def start_loss_check(loss: Tensor, lockstep: Group, group_size: int) -> Callable[[], None]:
     """Compare the loss between the ranks of each CP group. Only the function that is returned waits for the device.
 
     The user's code inside the decoder or a tower sees one rank's tokens or media items.
     If it collects them for the loss, the ranks' losses differ, and none is the batch's.
-    `shows_shards` says whether this rank has such code.
     """
-    value = loss.detach().float().sum().to(mesh.device)
-    gathered = mesh.world.all_gather(torch.stack([value, torch.full_like(value, shows_shards)]))
+    gathered = lockstep.all_gather(loss.detach().float().sum().to(lockstep.device))
 
     def finish() -> None:
-        losses, flags = gathered.cpu().view(mesh.replicas.size, mesh.peers.size, 2).unbind(-1)
-        spreads = losses.amax(1) - losses.amin(1)
-        if flags.any() and (spreads > LOSS_ROUNDING * losses.abs().amax(1)).any():
+        losses = gathered.cpu().view(-1, group_size)
+        if (losses.amax(1) - losses.amin(1) > LOSS_ROUNDING * losses.abs().amax(1)).any():
             raise UnsupportedError(
                 "The ranks of a CP group have different losses. A forward hook or a module of yours, inside the "
                 "decoder or a tower, sees only one rank's share of the batch, and the loss is built from what it "

@@ -5,35 +5,35 @@ from typing import Any
 
 import torch
 
-from hf_cp_trainer.engine.step import Job
+from hf_cp_trainer.engine.job import Job
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.model.parts import ModelParts
-from hf_cp_trainer.sequence.batch import MEDIA_STATES, Inputs
-from hf_cp_trainer.sequence.documents import Documents
+from hf_cp_trainer.plan.batch import MEDIA_STATES, Inputs
+from hf_cp_trainer.plan.segments import Segments
 
 ROW_MASK = "full_text_row_masked_out_mask"
 MEDIA_MASKS = ("cross_attention_mask", ROW_MASK)  # [rows, 1, tokens, ...]
 
 
-def check_not_packed(inputs: Inputs, documents: Documents) -> None:
-    if documents.packed and inputs.get(MEDIA_STATES) is not None:
+def check_not_packed(inputs: Inputs, segments: Segments) -> None:
+    if segments.is_packed and inputs.get(MEDIA_STATES) is not None:
         raise UnsupportedError(
             "This model's text attends to all the images of its row, so packed documents would see each other's. "
             "Pad the rows that have images, instead of packing them."
         )
 
 
-def with_same_layers(
-    forward: Callable[..., Any], inputs: Inputs, documents: Documents, parts: ModelParts, job: Job
+def with_zero_media_states(
+    forward: Callable[..., Any], inputs: Inputs, segments: Segments, parts: ModelParts, job: Job
 ) -> Inputs:
-    """A batch without media skips the cross-attention layers, which FSDP2 gathers for all replicas together.
+    """For a batch without media, when another replica's has some. It then attends to zeros, which change nothing.
 
-    So if another replica has media, this one attends to zeros, which change nothing.
+    It would otherwise skip the cross-attention layers, which FSDP2 gathers for all replicas together.
     """
-    has_none = inputs.get(MEDIA_STATES) is None
-    if ROW_MASK not in parameters(forward) or job.mesh.lockstep(parts.model).all_true(has_none) or not has_none:
+    if ROW_MASK not in parameters(forward):
         return inputs
-    rows, length = documents.real.shape
+    batch_size, length = segments.shape
     zero = torch.zeros((), dtype=job.dtype or parts.outer.dtype, device=job.mesh.device)
-    return inputs | {MEDIA_STATES: zero.repeat(rows, 1, parts.width), ROW_MASK: zero.repeat(rows, 1, length, 1)}
+    states = zero.repeat(batch_size, 1, parts.width)
+    return inputs | {MEDIA_STATES: states, ROW_MASK: zero.repeat(batch_size, 1, length, 1)}

@@ -1,239 +1,201 @@
-"""The decoder's edge: whole rows go in, this rank's tokens run through the layers, and whole rows come out."""
+"""The decoder's edge: the whole batch goes in, this rank's shard runs through the layers, and the batch comes out."""
 
-from collections.abc import Callable, Container, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.distributed.fsdp import FSDPModule
 
 from hf_cp_trainer.compat.liger import is_liger_code
-from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced, checkpoints_wrapped, rng_forked
-from hf_cp_trainer.compat.transformers import without_offload
-from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.engine.adapters import DECODER_ADAPTERS, applied
+from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced
+from hf_cp_trainer.distributed.mesh import is_sharded
+from hf_cp_trainer.engine.call import Call
 from hf_cp_trainer.engine.checks import check_decoder_call, without_empty_cache
-from hf_cp_trainer.engine.cross_attention import with_same_layers
-from hf_cp_trainer.engine.shards import settled, shard_inputs, unshard_output, whole_positions, with_defaults
-from hf_cp_trainer.engine.step import Findings
+from hf_cp_trainer.engine.cross_attention import with_zero_media_states
+from hf_cp_trainer.engine.probing import probed
+from hf_cp_trainer.engine.sharded_model import Findings, ShardedModel
+from hf_cp_trainer.engine.shards import batch_positions, settled, shard_inputs, unshard_output, with_defaults
 from hf_cp_trainer.errors import UnsupportedError, announce
 from hf_cp_trainer.layers.attention.interface import prepare_schedules
 from hf_cp_trainer.layers.context import Budget, ShardContext
+from hf_cp_trainer.layers.patch import Function, Undoable
 from hf_cp_trainer.loss.logits.graph import Lazy, Shard
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits
 from hf_cp_trainer.memory.measurement import Workload
-from hf_cp_trainer.memory.offload import Offload, checkpoint_on_host
-from hf_cp_trainer.memory.planner import MemoryPlan
+from hf_cp_trainer.memory.planner import MemoryOffer
 from hf_cp_trainer.memory.release import release
-from hf_cp_trainer.model.introspection import trainable
-from hf_cp_trainer.model.parts import ModelParts, decoder_modules, vocabulary
-from hf_cp_trainer.model.probe import PROBE_ROWS, PROBE_TOKENS, changing_hooks, probe
-from hf_cp_trainer.sequence.batch import MEDIA_STATES, OWN_KEYS, Inputs, documents_of, has_media, tokens_of
-from hf_cp_trainer.sequence.documents import Documents, real_tokens
-from hf_cp_trainer.sequence.zigzag import Zigzag
-
-if TYPE_CHECKING:
-    from hf_cp_trainer.engine.call import Call
-    from hf_cp_trainer.engine.sharded_model import ShardedModel
+from hf_cp_trainer.model.introspection import named, trainable
+from hf_cp_trainer.model.parts import ModelParts, vocabulary
+from hf_cp_trainer.model.users_code import has_hook
+from hf_cp_trainer.plan.batch import MEDIA_STATES, OWN_KEYS, Inputs, media_keys, segments_of, tokens_of
+from hf_cp_trainer.plan.boundaries import non_padding_tokens
+from hf_cp_trainer.plan.shard_plan import ShardPlan
 
 
-@dataclass(frozen=True)
-class DecoderCall:
-    """One call of the decoder. A call of the model may make several."""
+class DecoderRecord(NamedTuple):
+    """What the ranks agree on as the decoder begins. Each field's minimum holds for all."""
 
-    model: "ShardedModel"
-    context: ShardContext
-    plan: MemoryPlan
-    input_ids: Tensor | None  # of the whole rows
-
-    def checkpoints_planned(self) -> AbstractContextManager:
-        """Make activation checkpointing follow the plan, and recompute a layer in the context of its first run."""
-        around = partial(self._checkpoint, Offload(self.context.cp.device))
-        return checkpoints_wrapped(self.model.parts.find(decoder_modules), around)
-
-    def _checkpoint(
-        self, offload: Offload, module: nn.Module, given: Any, function: Callable, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        measurement = self.plan.measurement
-        if module in self.plan.not_recomputed:
-            return (measurement.not_recomputed(function) if measurement else function)(*args, **kwargs)
-        plain, function = _on_device(given), self.context.bind(function)
-        offloads = plain is not given or module in self.plan.offloaded
-        if measurement:
-            offloaded = sum(x.nbytes for x in args[:1]) if offloads else 0
-            function = measurement.recomputed(module, function, self.context.budget, offloaded)
-        with offload.layer() if offloads else nullcontext():
-            return plain(partial(self._inside_step, function), *args, **kwargs)
-
-    def _inside_step(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.model.step is None:
-            raise UnsupportedError(
-                "A checkpointed layer is recomputed after its context-parallel step has ended. Run the backward "
-                "inside the step, or through `accelerator.backward`."
-            )
-        return function(*args, **kwargs)
-
-    @contextmanager
-    def noise_at_full_length(self) -> Iterator[None]:
-        """NEFTune scales its noise by the row's length, and draws it from the generator that the ranks share."""
-        table = self.model.parts.embedding
-        if self.input_ids is None or table is None or not table.training:
-            yield
-            return
-        ready = [self.context.layout.shard(table(self.input_ids))]
-        with calls_replaced(table, lambda ids: ready.pop() if ready else call_with_hooks(table, ids)):
-            yield
+    kept_bytes: int  # these three are the rank's `MemoryOffer`
+    layers_not_recomputed: int
+    layers_kept_gathered: int
+    can_shard_logits: bool
+    lacks_media_states: bool  # for cross-attention
 
 
-def _on_device(given: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a checkpoint function that does not offload: the one given, unless that does."""
-    if isinstance(given, partial) and given.func is checkpoint_on_host:
-        return partial(checkpoint, **given.keywords)
-    return without_offload(given)
+def shard_decoder(decoder: nn.Module, call: Call) -> Undoable:
+    """Make the decoder's `forward` run on this rank's shard."""
+    forward = call.model.forwards[decoder]
+
+    @wraps(forward)
+    def sharded(*args: Any, **kwargs: Any) -> Any:
+        inputs = named(forward, args, kwargs)
+        assert inputs is not None
+        return run_decoder(call, forward, inputs)
+
+    return patched(decoder, "forward", wraps(forward)(torch.compiler.disable(sharded)))
 
 
-def run_decoder(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> Any:
-    model, step = call.entry.model, call.entry.step
-    parts, job = model.parts, step.job
-    inputs, documents = _read(call, forward, inputs)
-    rows, length = documents.real.shape
-    layout = Zigzag(rows, length, job.mesh.cp.size, job.mesh.cp.rank)
-    workload = Workload.of(parts, job.config, layout, documents, inputs, has_media(call.batch.inputs))
-    plan = step.memory.plan(parts, workload, call.entry.rendezvous.meet)
-    shards_logits = model.agree_on_sharded_logits() or call.loss_only
+def run_decoder(call: Call, forward: Function, inputs: Inputs) -> Any:
+    """Shard the inputs, run the layers, and return the output as one process would have it."""
+    model, parts, step = call.model, call.parts, call.step
+    inputs, plan = _read_inputs(call, forward, inputs)
 
-    inputs = with_same_layers(forward, settled(inputs), documents, parts, job)
-    with _probed(model, forward) as positions_skip_padding:
-        positions = whole_positions(inputs.get("position_ids"), documents, positions_skip_padding, job.mesh.device)
-        inputs = with_defaults(forward, inputs, documents, positions)
-        budget = Budget(plan.kept_bytes, plan.keeps_mlps)
-        context = _context(call, layout, documents, positions, frozenset(inputs), budget)
-        local = _joining_backward(parts, shard_inputs(inputs, context, step))
-        call.entry.merge.has_ended = True
-        if call.frees_rows:
-            _free_whole_rows(call, inputs)
-        with (
-            applied(DECODER_ADAPTERS, model, DecoderCall(model, context, plan, inputs.get("input_ids"))),
-            context.active(),
-            step.randomness.own(parts.decoder.training),
-        ):
-            prepare_schedules(local.get("attention_mask"), context)
-            output = forward(**local)
+    workload = Workload.of(parts, call.job.config, plan, inputs, has_media=bool(media_keys(call.batch.inputs)))
+    offer = step.memory.offer(parts, workload)
+    own_record = DecoderRecord(*offer, _can_shard_logits(model), inputs.get(MEDIA_STATES) is None)
+    agreed = call.rendezvous.minimum(own_record)
+    agreed_offer = MemoryOffer(agreed.kept_bytes, agreed.layers_not_recomputed, agreed.layers_kept_gathered)
+    call.memory = step.memory.plan(parts, workload, agreed_offer)
+
+    inputs = settled(inputs)
+    if own_record.lacks_media_states and not agreed.lacks_media_states:
+        inputs = with_zero_media_states(forward, inputs, plan.segments, parts, call.job)
+    with probed(model, forward) as positions_skip_padding:
+        positions = batch_positions(inputs.get("position_ids"), plan, positions_skip_padding)
+        inputs = with_defaults(forward, inputs, plan.segments, positions)
+        context = call.context = _make_context(call, plan, positions, inputs)
+        local_inputs = _joining_backward(parts, shard_inputs(inputs, plan, call.job, step.exits))
+        call.merge.has_ended = True
+        if call.frees_gathered_inputs:
+            _free_gathered_inputs(call, inputs)
+        with model.applying(model.patches.decoder, call), context.active(), step.randomness.own(parts.decoder.training):
+            prepare_schedules(local_inputs.get("attention_mask"), context)
+            output = forward(**local_inputs)
     _name_kernels(model, context)
-    whole_hidden = partial(_sharded_hidden, call, context) if shards_logits else context.gather
-    return unshard_output(output, context, whole_hidden, type(parts.decoder).__name__)
+
+    stays_sharded = agreed.can_shard_logits or call.returns_only_loss
+    unshard_hidden = partial(_sharded_hidden, call, context) if stays_sharded else plan.all_gather
+    return unshard_output(output, plan, unshard_hidden, type(parts.decoder).__name__)
 
 
-def _free_whole_rows(call: "Call", inputs: Inputs) -> None:
-    """The model's frames still name the features, and any real rows. A described family reads neither again."""
-    entry = call.entry
-    entry.merge.table.sources.clear()
-    if entry.model.parts.family.towers and entry.model.findings.towers.shared and entry.step.job.mesh.cp.size > 1:
-        rows = (inputs.get("inputs_embeds"), *(inputs.get("deepstack_visual_embeds") or ()))
-        release(x for x in rows if type(x) is Tensor)
-
-
-def _name_kernels(model: "ShardedModel", context: ShardContext) -> None:
-    if model.findings.kernels:
-        return
-    kinds = [f"{kind}: {', '.join(sorted(names))}" for kind, names in context.kernels.items()]
-    has_liger = any(is_liger_code(module.forward) for module in model.parts.layers.modules())
-    model.findings.kernels = "; ".join(kinds + ["others: Liger"] * has_liger) or "the model's own"
-    if context.cp.device.type != "cpu":
-        announce(f"Kernels for {model.findings.kernels}.")
-
-
-def _read(call: "Call", forward: Callable[..., Any], inputs: Inputs) -> tuple[Inputs, Documents]:
-    """Return the decoder's checked inputs and their documents, which are the batch's unless the model changed them."""
-    parts, is_first = call.entry.model.parts, not call.entry.rendezvous.has_met
+def _read_inputs(call: Call, forward: Function, inputs: Inputs) -> tuple[Inputs, ShardPlan]:
+    """Return the decoder's checked inputs and their plan. It is the call's, unless the model changed the tokens."""
+    parts, plan = call.parts, call.plan
+    is_first_call = not call.rendezvous.has_exchanged
     if parts.family.embed:
         inputs = dict(parts.family.embed(parts.decoder, inputs))
-    inputs, documents = without_empty_cache(inputs, is_first), call.batch.documents
-    tokens, mask = tokens_of(inputs), inputs.get("attention_mask")
+    inputs = without_empty_cache(inputs, is_first_call)
+    tokens = tokens_of(inputs)
     assert tokens is not None
-    if not is_first:
-        documents = documents_of(inputs)
-    elif documents.real.shape != tokens.shape[:2]:
-        if documents.packed or call.loss_only:
-            raise UnsupportedError(
-                f"The batch has {tuple(documents.real.shape)} tokens, but {type(parts.decoder).__name__} got "
-                f"{tuple(tokens.shape[:2])}. A merge that changes the length belongs in `prepare_model_inputs_for_cp`, "
-                "which must also return the expanded `labels`."
-            )
-        documents = documents_of(inputs)
-    elif isinstance(mask, Tensor):  # the model may have hidden more tokens
-        documents = replace(documents, real=real_tokens({"attention_mask": mask}, documents.real.shape))
-    inputs = {key: value for key, value in inputs.items() if key not in OWN_KEYS}  # the documents hold what they say
-    check_decoder_call(parts, call.entry.step.job, forward, inputs, documents, _scores_padding(call))
-    return inputs, documents
+    has_other_shape = plan.segments.shape != tokens.shape[:2]
+    if is_first_call and has_other_shape and (plan.segments.is_packed or call.returns_only_loss):
+        raise UnsupportedError(
+            f"The batch has {plan.segments.shape} tokens, but {type(parts.decoder).__name__} got "
+            f"{tuple(tokens.shape[:2])}. A merge that changes the length belongs in `prepare_model_inputs_for_cp`, "
+            "which must also return the expanded `labels`."
+        )
+    if has_other_shape or not is_first_call:
+        plan = ShardPlan.of(plan.cp, segments_of(inputs), call.job.layout)
+    elif isinstance(mask := inputs.get("attention_mask"), Tensor):
+        non_padding = non_padding_tokens({"attention_mask": mask}, plan.segments.shape)
+        if not non_padding.equal(plan.segments.non_padding):  # the model has hidden more tokens
+            plan = replace(plan, segments=replace(plan.segments, non_padding=non_padding))
+    inputs = {key: value for key, value in inputs.items() if key not in OWN_KEYS}  # the segments hold what they say
+    check_decoder_call(parts, call.job, forward, inputs, plan.segments, _scores_padding(call))
+    return inputs, plan
 
 
-def _scores_padding(call: "Call") -> bool:
+def _scores_padding(call: Call) -> bool:
     return call.loss is not None and call.loss.scores_padding
 
 
-def _context(
-    call: "Call", layout: Zigzag, documents: Documents, positions: Tensor, keys: frozenset[str], budget: Budget
-) -> ShardContext:
-    model, job = call.entry.model, call.entry.step.job
-    ulysses, ring = job.attention_groups(model.parts)
+def _can_shard_logits(model: ShardedModel) -> bool:
+    """Whether the head may run after the model's call has ended. DDP and a model's own FSDP2 must see it inside."""
+    job, mesh, head = model.job, model.job.mesh, model.parts.head
+    if head is None or not job.config.shard_logits or not vocabulary(head) or is_sharded(head):
+        return False
+    is_ddp = mesh.cp.size == 1 and mesh.world.size > 1
+    if not job.fsdp and (is_ddp or isinstance(model.parts.model, FSDPModule) or mesh.tp_size > 1):
+        return False
+    return not any(map(has_hook, head.modules()))  # a hook expects all the logits, during the call
+
+
+def _make_context(call: Call, plan: ShardPlan, positions: Tensor, inputs: Inputs) -> ShardContext:
+    ulysses, ring = call.job.attention_groups(call.parts)
+    reads_only_targets = call.returns_only_loss and call.model.findings.reads_only_targets
     return ShardContext(
-        layout, documents, job.mesh.cp, ulysses, ring, job.config,
+        plan,
+        ulysses,
+        ring,
+        call.job.config,
         positions=positions,
-        query_scale=model.parts.family.query_scale,
-        passed_keys=keys,
-        padding_matters=_scores_padding(call) or not (call.loss_only and model.findings.reads_only_targets),
-        gather_keys=job.gather_keys,
-        budget=budget,
-    )  # fmt: skip
-
-
-@contextmanager
-def _probed(model: "ShardedModel", forward: Callable[..., Any]) -> Iterator[bool]:
-    """Refuse a decoder that would not be exact, in its first call. Yield whether its own positions skip padding."""
-    parts, mesh, findings = model.parts, model.job.mesh, model.findings
-    if findings.positions_skip_padding is not None:
-        yield findings.positions_skip_padding
-        return
-    skips_padding = _probe(model, forward, ())
-    with changing_hooks(parts.decoder.modules() if mesh.cp.size > 1 else ()) as hooks:
-        yield skips_padding
-    if not mesh.lockstep(parts.model).all_true(not hooks):  # they are a part of the model, so probe again with them
-        skips_padding = _probe(model, forward, hooks)
-    findings.positions_skip_padding = skips_padding
-
-
-def _probe(model: "ShardedModel", forward: Callable[..., Any], hooks: Container[Callable]) -> bool:
-    device, real = model.job.mesh.device, torch.ones(PROBE_ROWS, PROBE_TOKENS, dtype=torch.bool)
-    alone = Group(device)
-    context = ShardContext(
-        Zigzag(PROBE_ROWS, PROBE_TOKENS), Documents(real, ~real), alone, alone, alone, model.job.config,
-        query_scale=model.parts.family.query_scale, probing=True,
-    )  # fmt: skip
-    with context.active(), rng_forked(device):
-        return probe(model.parts, forward, device, hooks)
-
-
-def _joining_backward(parts: ModelParts, local: Inputs) -> Inputs:
-    """Another replica's batch may have media. Then its backward runs through the layers, and so must this one."""
-    idle = {
-        key: x for key in ("inputs_embeds", MEDIA_STATES) if (x := local.get(key)) is not None and not x.requires_grad
-    }
-    if idle and torch.is_grad_enabled() and any(map(trainable, parts.towers().values())):
-        return local | {key: x.detach().requires_grad_() for key, x in idle.items()}
-    return local
-
-
-def _sharded_hidden(call: "Call", context: ShardContext, hidden: Tensor) -> Tensor:
-    model, layout = call.entry.model, context.layout
-    if hidden.ndim != 3:
-        return context.gather(hidden)
-    findings = model.findings if call.loss_only else Findings()  # other calls say nothing of the model's own needs
-    findings.reads_only_targets = True
-    shard = Shard(
-        context, hidden, vocabulary(model.parts.head), partial(setattr, findings, "reads_only_targets", False)
+        input_ids=inputs.get("input_ids"),
+        query_scale=call.parts.family.query_scale,
+        passed_keys=frozenset(inputs),
+        padding_matters=_scores_padding(call) or not reads_only_targets,
+        gather_keys=call.job.gather_keys,
+        budget=Budget(call.memory.kept_bytes, call.memory.keeps_mlps),
     )
-    return ShardedLogits.of(Lazy.of(shard, (layout.rows, layout.length), 2))
+
+
+def add_noise_before_sharding(embedding: nn.Module, call: Call) -> Undoable:
+    """NEFTune scales its noise by the sequence's length, and draws it from the generator that the ranks share."""
+    input_ids = call.context.input_ids
+    if input_ids is None or not (embedding.training and hasattr(embedding, "neftune_noise_alpha")):
+        return nullcontext()
+    ready = [call.context.plan.layout.shard(embedding(input_ids))]
+    return calls_replaced(embedding, lambda ids: ready.pop() if ready else call_with_hooks(embedding, ids))
+
+
+def _joining_backward(parts: ModelParts, inputs: Inputs) -> Inputs:
+    """Another replica's batch may have media. Then its backward runs through the layers, and so must this one's."""
+    if not (torch.is_grad_enabled() and any(map(trainable, parts.towers().values()))):
+        return inputs
+    features = {key: inputs.get(key) for key in ("inputs_embeds", MEDIA_STATES)}
+    frozen = {key: x for key, x in features.items() if x is not None and not x.requires_grad}
+    return inputs | {key: x.detach().requires_grad_() for key, x in frozen.items()}
+
+
+def _free_gathered_inputs(call: Call, inputs: Inputs) -> None:
+    """The model's frames still name the features and the embeddings. A family that we know reads neither again."""
+    call.merge.table.sources.clear()
+    if call.parts.family.towers and call.model.findings.towers.shared and call.job.mesh.cp.size > 1:
+        tensors = (inputs.get("inputs_embeds"), *(inputs.get("deepstack_visual_embeds") or ()))
+        release(x for x in tensors if type(x) is Tensor)
+
+
+def _name_kernels(model: ShardedModel, context: ShardContext) -> None:
+    """Note which kernels the first call has run, and say so on a GPU."""
+    if model.findings.kernels:
+        return
+    kinds = [f"{kind}: {', '.join(sorted(names))}" for kind, names in context.kernels.items()]
+    if any(is_liger_code(module.forward) for module in model.parts.layers.modules()):
+        kinds.append("others: Liger")
+    model.findings.kernels = "; ".join(kinds) or "the model's own"
+    if context.device.type != "cpu":
+        announce(f"Kernels for {model.findings.kernels}.")
+
+
+def _sharded_hidden(call: Call, context: ShardContext, hidden: Tensor) -> Tensor:
+    """Return the last hidden state with the whole batch's shape. Each rank still holds only its own tokens'."""
+    if hidden.ndim != 3:
+        return context.plan.all_gather(hidden)
+    findings = call.model.findings if call.returns_only_loss else Findings()  # other calls say nothing of its needs
+    findings.reads_only_targets = True
+    on_read = partial(setattr, findings, "reads_only_targets", False)
+    shard = Shard(context, hidden, vocabulary(call.parts.head), on_read)
+    return ShardedLogits.of(Lazy.of(shard, context.plan.segments.shape, 2))

@@ -14,16 +14,19 @@ from hf_cp_trainer.compat.torch import gradient_hooks
 from hf_cp_trainer.distributed.attendance import begin_stage
 from hf_cp_trainer.distributed.randomness import RankRandomness
 from hf_cp_trainer.engine.checks import start_loss_check
-from hf_cp_trainer.engine.fsdp.gradients import average_gradients
+from hf_cp_trainer.engine.job import Job
+from hf_cp_trainer.engine.patches import PATCHES
 from hf_cp_trainer.engine.sharded_model import ShardedModel
-from hf_cp_trainer.engine.step import Job, Step
+from hf_cp_trainer.engine.step import Step
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.transformer_engine import check_transformer_engine
 from hf_cp_trainer.memory.planner import MemoryPlanner, TrainableStats
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
+from hf_cp_trainer.plan.boundaries import SegmentCache
 from hf_cp_trainer.tensors import on_one_thread
+from hf_cp_trainer.weights.gradients import average_gradients
 
 
 class Engine:
@@ -34,6 +37,10 @@ class Engine:
     with engine.step(model):
         model(**batch).loss.backward()
     ```
+
+    Attributes:
+        open_step: The step that is running, if any.
+        segments: A trainer that reads its batches ahead puts their segments here, so that no call reads them again.
     """
 
     def __init__(self, job: Job) -> None:
@@ -43,17 +50,19 @@ class Engine:
             wait_for_gloo_at_exit()
         self.job = job
         self.memory = MemoryPlanner(job.config, job.mesh, job.dtype)
+        self.segments = SegmentCache()
         self.open_step: Step | None = None
         self._models: dict[nn.Module, ShardedModel] = {}
         self._examined: WeakSet[nn.Module] = WeakSet()
-        self._open: list[ShardedModel] = []
         self._randomness = RankRandomness(job.mesh)
         self._is_connected = False
+
+    # Models
 
     def prepare(self, model: nn.Module) -> ShardedModel:
         """Find the model's parts, and refuse it if it cannot be exact. It changes only during a step."""
         if model not in self._models:
-            self._models[model] = ShardedModel(model, self.job)
+            self._models[model] = ShardedModel(model, self.job, PATCHES)
         return self._models[model]
 
     @property
@@ -83,23 +92,13 @@ class Engine:
             self._examined.add(model)
         return model in self._models and next(model.parameters()).device.type == self.job.mesh.device.type
 
-    def start_loss_check(self, loss: Tensor) -> Callable[[], None]:
-        """Begin to check that a loss is the whole batch's. The function that is returned raises if it is not."""
-        if self.open_step is None or self.job.mesh.cp.size == 1:
-            return lambda: None
-        return start_loss_check(loss, any(x.findings.shows_shards for x in self._open), self.job.mesh)
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Make the open step's models ordinary ones for a while."""
-        with ExitStack() as stack:
-            for model in self._open[::-1]:
-                stack.enter_context(model.paused())
-            yield
+    # Steps
 
     @contextmanager
     def step(self, *models: nn.Module, training: bool = True, name: tuple[int, ...] = ()) -> Iterator[Step]:
-        """Shard the rows in every call of the models, forward and backward. Inside an open step, it joins that one.
+        """Shard the sequences in every call of the models, forward and backward.
+
+        Inside an open step, it joins that one.
 
         Args:
             models: The trained model, then any others.
@@ -109,24 +108,43 @@ class Engine:
         if self.open_step is not None:
             yield self.open_step
             return
+        mesh = self.job.mesh
         if training and not self._is_connected:
-            self.job.mesh.connect()
+            mesh.connect()
             self._is_connected = True
         if name != self._randomness.name:
-            self._randomness = RankRandomness(self.job.mesh, name)
+            self._randomness = RankRandomness(mesh, name)
+        trained = models[0]
+        sharded_models = [self.prepare(model) for model in dict.fromkeys(models)]
+        weights = trainable(trained) if training else []
         with ExitStack() as exits:
-            exits.enter_context(on_one_thread(self.job.mesh.device))
-            step = Step(self.job, models[0], training, self._randomness, self.memory, exits)
-            weights = trainable(models[0]) if training else []
+            exits.enter_context(on_one_thread(mesh.device))
             exits.enter_context(self.memory.step(TrainableStats.of(weights)))
+            parts = [model.parts for model in sharded_models]
+            step = Step(parts, training, self._randomness, self.memory, self.segments, exits)
             exits.enter_context(patched(self, "open_step", step))
-            exits.enter_context(patched(self, "_open", [self.prepare(model) for model in dict.fromkeys(models)]))
-            for sharded in self._open:
-                exits.enter_context(sharded.during(step))
-            may_accumulate_whole = self.memory.holds_whole_gradients and not any(map(gradient_hooks, weights))
-            if weights and isinstance(models[0], FSDPModule) and not may_accumulate_whole:
-                models[0].set_requires_gradient_sync(True)
-            exits.callback(begin_stage, self.job.mesh.cp)
+            for model in sharded_models:
+                exits.enter_context(model.during(step))
+            may_stay_unsharded = self.memory.holds_unsharded_gradients and not any(map(gradient_hooks, weights))
+            if weights and isinstance(trained, FSDPModule) and not may_stay_unsharded:
+                trained.set_requires_gradient_sync(True)
+            exits.callback(begin_stage, mesh.cp)
             yield step
-        for model in models if training else ():
-            average_gradients(model, self.job.mesh.cp)
+        for module in models if training else ():
+            average_gradients(module, mesh.cp)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Make the open step's models ordinary ones for a while."""
+        with ExitStack() as stack:
+            for parts in reversed(self.open_step.models if self.open_step else []):
+                stack.enter_context(self._models[parts.model].paused())
+            yield
+
+    def start_loss_check(self, loss: Tensor) -> Callable[[], None]:
+        """Begin to check that a loss is the whole batch's. The function that is returned raises if it is not."""
+        step = self.open_step
+        if step is None or not self._models[step.trained].findings.users_code_sees_shards:
+            return lambda: None
+        mesh = self.job.mesh
+        return start_loss_check(loss, mesh.lockstep(step.trained), mesh.peers.size)

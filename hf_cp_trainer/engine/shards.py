@@ -1,6 +1,7 @@
 """From the decoder's whole inputs to this rank's shard of them, and from its outputs back to whole rows."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,45 +10,49 @@ from torch import Tensor
 
 from hf_cp_trainer.compat.torch import gradient_hooks, tree_leaves, tree_map_only
 from hf_cp_trainer.engine.cross_attention import MEDIA_MASKS
-from hf_cp_trainer.engine.step import Step
+from hf_cp_trainer.engine.job import Job
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
-from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.media.lazy_rows import LazyRows
 from hf_cp_trainer.model.introspection import accepts, is_library_code, parameters
-from hf_cp_trainer.sequence.batch import FILLS, MEDIA_STATES, Inputs
-from hf_cp_trainer.sequence.documents import Documents
-from hf_cp_trainer.sequence.zigzag import Zigzag
+from hf_cp_trainer.plan.batch import FILLS, MEDIA_STATES, Inputs
+from hf_cp_trainer.plan.layout import Layout
+from hf_cp_trainer.plan.segments import NONE, Segments
+from hf_cp_trainer.plan.shard_plan import ShardPlan
 from hf_cp_trainer.tensors import upload
 
 WHOLE_KEYS = ("logits_to_keep", MEDIA_STATES)  # that every rank gets as they are
+_FILLS = FILLS | {"visual_pos_masks": False}
 
 
-def token_axis(name: str, x: Tensor, documents: Documents) -> int | None:
+def token_axis(name: str, x: Tensor, segments: Segments) -> int | None:
     if name == "position_ids":
         return x.ndim - 1
     if name in MEDIA_MASKS:
         return 2 if x.ndim == 4 else None
-    return 1 if x.shape[:2] == documents.real.shape and name not in WHOLE_KEYS else None
+    return 1 if x.shape[:2] == segments.shape and name not in WHOLE_KEYS else None
 
 
-def with_defaults(forward: Callable[..., Any], inputs: Inputs, documents: Documents, positions: Tensor) -> Inputs:
+def with_defaults(forward: Callable[..., Any], inputs: Inputs, segments: Segments, positions: Tensor) -> Inputs:
     """Spell out what the decoder would otherwise work out from the tokens that it sees."""
     defaults = {"position_ids": positions, "use_cache": False}
     if inputs.get("attention_mask") is None:  # without one, transformers reads the zigzag's jump as a boundary
-        defaults["attention_mask"] = torch.ones_like(documents.real, dtype=torch.long, device=positions.device)
+        defaults["attention_mask"] = torch.ones_like(segments.non_padding, dtype=torch.long, device=positions.device)
     defaults = {key: value for key, value in defaults.items() if accepts(forward, key)}
     if "logits_to_keep" in parameters(forward):  # a decoder that drops early tokens itself would drop the wrong ones
         defaults["logits_to_keep"] = None
     return inputs | defaults
 
 
-def whole_positions(given: Tensor | None, documents: Documents, skip_padding: bool, device: torch.device) -> Tensor:
-    """`[..., rows, length]`: those that were given, or else the ones that the model would count itself."""
-    rows, length = documents.real.shape
-    if given is None:
-        given = (documents.real.cumsum(1) - 1).clamp(min=0) if skip_padding else torch.arange(length) - documents.first
-    positions = torch.atleast_2d(given.to(device))
-    return positions.expand(*positions.shape[:-2], rows, -1).contiguous()
+def batch_positions(given: Tensor | None, plan: ShardPlan, skip_padding: bool) -> Tensor:
+    """Return `[..., batch, length]` positions: those that were given, or else the ones that the model would count."""
+    segments = plan.segments
+    batch_size, length = segments.shape
+    if given is None and skip_padding:
+        given = (segments.non_padding.cumsum(1) - 1).clamp(min=0)
+    elif given is None:
+        given = torch.arange(length) - segments.begin
+    positions = torch.atleast_2d(given.to(plan.cp.device))
+    return positions.expand(*positions.shape[:-2], batch_size, -1).contiguous()
 
 
 def settled(inputs: Inputs) -> Inputs:
@@ -60,17 +65,13 @@ def settled(inputs: Inputs) -> Inputs:
     return inputs | {key: tree_map_only(LazyRows, partial(settle, key), inputs[key]) for key in has_lazy}
 
 
-def shard_inputs(inputs: Inputs, context: ShardContext, step: Step) -> Inputs:
-    layout, local = context.layout, dict(inputs)
-    if (features := inputs.get("deepstack_visual_embeds")) is not None:  # one row for each visual token
-        visual = inputs["visual_pos_masks"].reshape(layout.rows, layout.length, -1)[..., 0]
-        by_rank = _by_rank(layout, (visual.flatten().cumsum(0).view_as(visual) - 1).where(visual, -1).cpu(), fill=-1)
-        wanted = [places[places >= 0] for places in by_rank]
-        local["deepstack_visual_embeds"] = [
-            x.own_rows(wanted) if isinstance(x, LazyRows) else x.index_select(0, upload(wanted[layout.rank], x.device))
-            for x in features
-        ]
-    if layout.size == 1:
+def shard_inputs(inputs: Inputs, plan: ShardPlan, job: Job, step_exits: ExitStack) -> Inputs:
+    """Return this rank's shard of each input that has a value for each token."""
+    layout = plan.layout
+    local = dict(inputs)
+    if inputs.get("deepstack_visual_embeds") is not None:
+        local["deepstack_visual_embeds"] = _shard_deepstack(inputs, layout)
+    if layout.cp_size == 1:
         return local
     if isinstance(masks := inputs.get("attention_mask"), Mapping):  # by kind of layer; a recurrent one's is the padding
         local["attention_mask"] = {
@@ -78,47 +79,56 @@ def shard_inputs(inputs: Inputs, context: ShardContext, step: Step) -> Inputs:
             for kind, x in masks.items()
         }
 
-    found = {key: token_axis(key, x, context.documents) for key, x in inputs.items() if isinstance(x, Tensor)}
+    found = {key: token_axis(key, x, plan.segments) for key, x in inputs.items() if isinstance(x, Tensor)}
     axes = {key: axis for key, axis in found.items() if axis is not None}
-    fills = FILLS | {"visual_pos_masks": False}
-    # Torch shards private copies of the integer tensors, in place and outside autograd. It gets whole chunks, because
-    # torch 2.11 lists the index in Python. The other tensors are sharded here, by the same index.
-    buffers = {
-        key: layout.pad(inputs[key], axis, fills.get(key)).unflatten(axis, (layout.chunks, -1))
-        for key, axis in axes.items()
-        if not inputs[key].is_floating_point()
-    }
-    index = torch.arange(layout.chunks, device=context.cp.device)[None].clone()
-    step.exits.enter_context(step.job.buffers_sharded([*buffers.values(), index], [*map(axes.__getitem__, buffers), 1]))
-    if index[0].tolist() != [layout.rank, layout.chunks - 1 - layout.rank]:
-        raise UnsupportedError("Torch's context-parallel load balancing is turned off. Leave it on.")
-    for key, axis in axes.items():
-        if key in buffers:
-            local[key] = buffers[key].flatten(axis, axis + 1)
-        elif isinstance(inputs[key], LazyRows):
-            places = torch.arange(layout.rows * layout.length).view(layout.rows, -1)
-            local[key] = inputs[key].own_rows(_by_rank(layout, places)).unflatten(0, (layout.rows, -1))
-        else:
-            local[key] = layout.shard(inputs[key], axis, fills.get(key))
+    integer_axes = {key: axis for key, axis in axes.items() if not inputs[key].is_floating_point()}
+    local |= _shard_by_torch(inputs, integer_axes, plan, job, step_exits)
+    for key, axis in axes.items():  # in the same order on every rank, since fetching features communicates
+        if isinstance(inputs[key], LazyRows):
+            flat_indices = torch.arange(layout.batch_size * layout.length).view(layout.batch_size, -1)
+            local[key] = inputs[key].own_rows(layout.all_shards(flat_indices)).unflatten(0, layout.local_shape)
+        elif key not in integer_axes:  # torch resizes its buffers outside autograd, so these are sharded here
+            local[key] = layout.shard(inputs[key], axis, _FILLS.get(key))
     return local
 
 
-def _by_rank(layout: Zigzag, x: Tensor, fill: int | None = None) -> list[Tensor]:
-    """Each rank's part of `[rows, length]`, flat."""
-    return list(layout.pad(x, fill=fill).flatten()[layout.addresses])
+def _shard_by_torch(inputs: Inputs, axes: dict[str, int], plan: ShardPlan, job: Job, step_exits: ExitStack) -> Inputs:
+    """Let `context_parallel` shard private copies of the inputs in place, until the step ends.
+
+    It is shown whole chunks and not tokens, because torch 2.11 lists its index in Python.
+    """
+    cp = plan.cp
+    buffers = {key: plan.layout.for_torch(inputs[key], axis, _FILLS.get(key)) for key, axis in axes.items()}
+    chunk_numbers = torch.arange(2 * cp.size, device=cp.device)[None].clone()
+    step_exits.enter_context(job.buffers_sharded([*buffers.values(), chunk_numbers], [*axes.values(), 1]))
+    if chunk_numbers[0].tolist() != [cp.rank, 2 * cp.size - 1 - cp.rank]:
+        raise UnsupportedError("Torch's context-parallel load balancing is turned off. Leave it on.")
+    return {key: buffers[key].flatten(axis, axis + 1) for key, axis in axes.items()}
 
 
-def unshard_output(output: Any, context: ShardContext, whole_hidden: Callable[[Tensor], Tensor], owner: str) -> Any:
-    """Return the decoder's output as one process would have it. `whole_hidden` does that for the last hidden state."""
-    hidden, layout = output if isinstance(output, Tensor) else output[0], context.layout
-    done = {id(hidden): whole_hidden(hidden)}
+def _shard_deepstack(inputs: Inputs, layout: Layout) -> list[Tensor]:
+    """Return this rank's part of DeepStack's features, which have an entry for each visual token."""
+    is_visual = inputs["visual_pos_masks"].reshape(layout.batch_size, layout.length, -1)[..., 0]
+    numbers = (is_visual.flatten().cumsum(0).view_as(is_visual) - 1).where(is_visual, NONE).cpu()
+    wanted = [shard[shard != NONE] for shard in layout.all_shards(numbers, fill=NONE)]
+    return [
+        x.own_rows(wanted) if isinstance(x, LazyRows) else x.index_select(0, upload(wanted[layout.rank], x.device))
+        for x in inputs["deepstack_visual_embeds"]
+    ]
 
-    def unshard(name: Any, x: Tensor) -> Tensor:
-        if id(x) not in done and layout.size > 1:
-            if x.ndim == 2 and len(x) == layout.rows * layout.local:  # router logits
-                done[id(x)] = context.gather(x.unflatten(0, (layout.rows, -1))).flatten(0, 1)
-            elif x.shape[:2] == (layout.rows, layout.local):
-                done[id(x)] = _refusing_hooks(context.gather(x), x, name)
+
+def unshard_output(output: Any, plan: ShardPlan, unshard_hidden: Callable[[Tensor], Tensor], owner: str) -> Any:
+    """Return the decoder's output as one process would have it. `unshard_hidden` handles the last hidden state."""
+    layout = plan.layout
+    hidden = output if isinstance(output, Tensor) else output[0]
+    done = {id(hidden): unshard_hidden(hidden)}
+
+    def unshard(name: str, x: Tensor) -> Tensor:
+        if id(x) not in done and layout.cp_size > 1:
+            if x.ndim == 2 and len(x) == layout.num_local_tokens:  # router logits
+                done[id(x)] = plan.all_gather(x.unflatten(0, layout.local_shape)).flatten(0, 1)
+            elif x.shape[:2] == layout.local_shape:
+                done[id(x)] = _refusing_hooks(plan.all_gather(x), x, name)
             else:
                 raise UnsupportedError(
                     f"{owner} returns `{name}`, which has no value per token and so cannot be put together from the "

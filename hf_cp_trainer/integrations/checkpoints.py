@@ -15,12 +15,14 @@ from transformers import Trainer
 from hf_cp_trainer.compat.accelerate import adapters_saved_with
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import rotation_put_off
-from hf_cp_trainer.distributed.agreement import agree, together
+from hf_cp_trainer.distributed.agreement import barrier, together
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.errors import announce
-from hf_cp_trainer.integrations.checkpoint_files import (
+from hf_cp_trainer.integrations.output_folder import REPLACED, adapter_in, checkpoints_in, full_model_in, set_aside
+from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
+from hf_cp_trainer.weights.checkpoint_files import (
     FSDP_WEIGHTS,
     MODEL_WEIGHTS,
     OPTIMIZER_STATE,
@@ -29,9 +31,7 @@ from hf_cp_trainer.integrations.checkpoint_files import (
     newest,
     other_trained_weights,
 )
-from hf_cp_trainer.integrations.optimizers import FACTORED
-from hf_cp_trainer.integrations.output_folder import REPLACED, adapter_in, checkpoints_in, full_model_in, set_aside
-from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
+from hf_cp_trainer.weights.optimizers import FACTORED
 
 STATE, UNFINISHED = "trainer_state.json", "checkpoint-is-incomplete.txt"  # both are `Trainer`'s
 OWN_FILES = (
@@ -138,7 +138,7 @@ class PortableCheckpoints(Trainer):
         # With sharded state dicts, `Trainer` would write nothing.
         with patched(plugin, "state_dict_type", StateDictType.FULL_STATE_DICT) if plugin else nullcontext():
             super().save_model(output_dir, _internal_call)
-        agree(world)  # so that every rank can read the files
+        barrier(world)  # so that every rank can read the files
 
     def _cp_set_earlier_model_aside(self, folder: Path) -> None:
         """`from_pretrained` would load an earlier run's weights in place of ours, or its adapter on top of them."""
@@ -187,7 +187,7 @@ class PortableCheckpoints(Trainer):
             super()._load_best_model()
             return
         load_weights(Path(self.state.best_model_checkpoint), self.model)
-        agree(self.accelerator.mesh.world)  # before the first rank deletes checkpoints
+        barrier(self.accelerator.mesh.world)  # before the first rank deletes checkpoints
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         source = newest(Path(checkpoint), OPTIMIZER_STATE) if checkpoint else None

@@ -105,7 +105,7 @@ class _Shared:
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Any:
         peers = _GROUPS[self.group_key]
-        paths, errors = zip(*peers.gather_objects((self.file and self.file.path, self.error)), strict=True)
+        paths, errors = zip(*peers.all_gather_object((self.file and self.file.path, self.error)), strict=True)
         if any(errors):
             raise ValueError(f"The collator failed on a rank that collates for this group:\n{max(errors)}")
         with together(peers):  # which also keeps the leader from closing the file too soon

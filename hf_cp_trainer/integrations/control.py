@@ -12,8 +12,8 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.engine.fsdp.mixing import MixingShardedAndWhole
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
+from hf_cp_trainer.weights.mixing import MixingShardedAndWhole
 
 FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
@@ -67,7 +67,7 @@ class AgreedControl(Trainer):
         return super()._determine_best_metric(self.accelerator.mesh.world.broadcast_object(metrics), trial)
 
     def _cp_agree(self) -> Any:
-        unset = self.accelerator.mesh.world.least([not getattr(self.control, flag) for flag in FLAGS])
+        unset = self.accelerator.mesh.world.all_reduce_min([not getattr(self.control, flag) for flag in FLAGS])
         for flag, is_unset in zip(FLAGS, unset, strict=True):
             setattr(self.control, flag, not is_unset)
         return self.control

@@ -14,8 +14,8 @@ from hf_cp_trainer.compat.trainer import steps_counted_over
 from hf_cp_trainer.distributed.batches import same_for_group
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.integrations.loaders import dispatching_by_replica
-from hf_cp_trainer.integrations.optimizers import optimizers_following
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
+from hf_cp_trainer.weights.optimizers import optimizers_following
 
 TOWER_STATES = ("image_hidden_states", "video_hidden_states", "audio_hidden_states")
 
@@ -44,7 +44,7 @@ class RowsOnly:
             x for x in parts if not (x.data_ptr() in self._marked if type(x) is Tensor else isinstance(x, ModelOutput))
         ] or list(parts)
         if self.count is None:
-            self.count = max(self.world.gather_ints(len(parts) - len(rows)))
+            self.count = max(self.world.all_gather_int(len(parts) - len(rows)))
         return (*rows, *({} for _ in range(self.count))) if len(rows) + self.count > 1 else rows[0]
 
 

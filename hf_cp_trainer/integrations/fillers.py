@@ -29,7 +29,7 @@ class FilledSteps(Trainer):
         mesh = self.accelerator.mesh
         self._cp_filler = None
         batches = same_for_group(mesh.peers, list(islice(epoch_iterator, num_batches)))
-        counts = self._cp_batch_counts = mesh.replicas.gather_ints(len(batches))
+        counts = self._cp_batch_counts = mesh.replicas.all_gather_int(len(batches))
         most = max(counts)
         if min(counts) < most:
             (filler,) = broadcast_batches(mesh.replicas, batches[-1:], source=counts.index(most))

@@ -33,20 +33,20 @@ from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.attendance import begin_stage
 from hf_cp_trainer.distributed.mesh import Mesh, is_sharded
 from hf_cp_trainer.engine.engine import Engine
-from hf_cp_trainer.engine.fsdp.checkpointing import Checkpointing
-from hf_cp_trainer.engine.fsdp.structure import match_first_rank
-from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us, unshard_weights
+from hf_cp_trainer.engine.job import Job
 from hf_cp_trainer.engine.sharded_model import ShardedModel
-from hf_cp_trainer.engine.step import Job
 from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.integrations import ddp_losses
-from hf_cp_trainer.integrations.clipping import are_clipped_by_shard, clip_sharded
 from hf_cp_trainer.integrations.collation import collating_for_group
 from hf_cp_trainer.integrations.finite import CheckedOptimizer
 from hf_cp_trainer.integrations.launch import check_precision, job_fsdp_plugin
-from hf_cp_trainer.integrations.optimizers import adapt_optimizer, optimizers_following
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
 from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.weights.checkpointing import Checkpointing
+from hf_cp_trainer.weights.clipping import are_clipped_by_shard, clip_sharded
+from hf_cp_trainer.weights.optimizers import adapt_optimizer, optimizers_following
+from hf_cp_trainer.weights.structure import match_first_rank
+from hf_cp_trainer.weights.usable import is_sharded_by_us, unshard_weights
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -217,7 +217,7 @@ class ReplicaAccelerator(Accelerator):
         def pad(x: Tensor) -> Tensor:
             if not isinstance(x, ShardedLogits) or not -x.ndim <= dim < x.ndim:
                 return Accelerator.pad_across_processes(self, x, dim, pad_index, pad_first)
-            missing = max(self.mesh.world.gather_ints(x.shape[dim])) - x.shape[dim]
+            missing = max(self.mesh.world.all_gather_int(x.shape[dim])) - x.shape[dim]
             sides = [0, 0] * (x.ndim - 1 - dim % x.ndim) + ([missing, 0] if pad_first else [0, missing])
             return F.pad(x, sides, value=pad_index) if missing else x
 
@@ -251,7 +251,7 @@ class ReplicaAccelerator(Accelerator):
         return recursively_apply(lambda x: x / copies if x.is_floating_point() else x // copies, total)
 
     def _gather_objects(self, items: Any, kept: int | None = None) -> list[Any]:
-        return [item for replicas in self.mesh.replicas.gather_objects(items)[:kept] for item in replicas]
+        return [item for replicas in self.mesh.replicas.all_gather_object(items)[:kept] for item in replicas]
 
     def _gather_replicas(self, x: Tensor, kept: int | None = None) -> Tensor:
         ddp_losses.note("gathered")
@@ -259,8 +259,8 @@ class ReplicaAccelerator(Accelerator):
         if replicas.size == 1:
             return x
         x = torch.atleast_1d(x.detach())
-        counts = replicas.gather_ints(len(x))  # an epoch's last batches may differ in size
-        return torch.cat(replicas.all_gather_rows(x, counts)[:kept])
+        counts = replicas.all_gather_int(len(x))  # an epoch's last batches may differ in size
+        return torch.cat(replicas.all_gather_uneven(x, counts)[:kept])
 
 
 def _is_apart(model: nn.Module, trained: nn.Module) -> bool:

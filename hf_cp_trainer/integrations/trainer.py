@@ -1,7 +1,7 @@
 """The engine as a `Trainer`. Each override calls `super()`, so the class combines with other trainers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -21,7 +21,6 @@ from hf_cp_trainer.compat.transformers import unsum_replicated_gradients
 from hf_cp_trainer.config import ContextParallelConfig, config_or_default
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.batches import like
-from hf_cp_trainer.engine.call import REQUEST, Request
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.integrations.checkpoints import PortableCheckpoints
 from hf_cp_trainer.integrations.control import AgreedControl
@@ -41,11 +40,11 @@ from hf_cp_trainer.integrations.replicas import ReplicaAccelerator, without_comp
 from hf_cp_trainer.integrations.resuming import ExactResume
 from hf_cp_trainer.integrations.stopping import StopTokens
 from hf_cp_trainer.integrations.trl import with_trl_support
-from hf_cp_trainer.loss.scale import COUNT, LossScale, count_targets
-from hf_cp_trainer.media.merge import MERGE_HOOK
+from hf_cp_trainer.media.merge_hook import MERGE_HOOK
 from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.model.parts import ModelParts
-from hf_cp_trainer.sequence.batch import OWN_KEYS, Conventions, Inputs, has_tokens, parse_batch, targets_of
+from hf_cp_trainer.plan.batch import OWN_KEYS, Batch, Inputs, has_tokens, parse_batch, targets_of
+from hf_cp_trainer.plan.scale import COUNT, LossScale, count_targets
 from hf_cp_trainer.tensors import on_one_thread
 
 
@@ -148,9 +147,9 @@ class ContextParallelTrainer(
         """Return the context in which the model is sharded, and a copy of the batch, at its own length."""
         if not isinstance(inputs, Mapping):  # prompts, from which the trainer will make the batch
             return self._cp_step, inputs
-        with together(self.accelerator.mesh.world):
-            batch = self._prepare_input(dict(inputs))
-            batch = parse_batch(batch, self.sharded_model.parts.conventions).labelled if has_tokens(batch) else batch
+        batch = self._prepare_input(dict(inputs))
+        with suppress(ValueError):  # the model's call raises that on every rank
+            batch = self._cp_parse(batch).labelled if has_tokens(batch) else batch
         return self._cp_step, like(inputs, batch)
 
     @contextmanager
@@ -180,10 +179,9 @@ class ContextParallelTrainer(
         if compute_loss.__func__ is not Trainer.compute_loss:
             return compute_loss(model, inputs, return_outputs, num_items_in_batch)
         inputs = {key: value for key, value in inputs.items() if key != "skip_logits"}  # Liger's
-        if self.accelerator.engine.open_step and model in (self.model, self.model_wrapped):
-            inputs[REQUEST] = Request(
-                self._cp_missing_scale(inputs), self._cp_uses_models_loss() and not return_outputs
-            )
+        if (step := self.accelerator.engine.open_step) and model in (self.model, self.model_wrapped):
+            step.loss_scale = self._cp_missing_scale(inputs)
+            step.reads_only_loss = self._cp_uses_models_loss() and not return_outputs
         with self._cp_smoothing_next_tokens(inputs):
             return compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
@@ -223,10 +221,9 @@ class ContextParallelTrainer(
     def _get_num_items_in_batch(self, batch_samples: list[Inputs], device: torch.device) -> Any:
         """Count the scored tokens: in training those of the optimizer step, and in evaluation this replica's own."""
         mesh, step = self.accelerator.mesh, self.accelerator.engine.open_step
-        conventions = self.sharded_model.parts.conventions
         batches = [batch for batch in batch_samples if isinstance(batch, Mapping)]
-        with together(mesh.world), on_one_thread(mesh.device):
-            read = [_read_labels(batch, conventions) for batch in batches]
+        with together(mesh.world), on_one_thread(mesh.device), self.accelerator.engine.segments.filling():
+            read = list(map(self._cp_read_labels, batches))
         has_targets = any(targets is not None for _, targets in read)
         counted = [
             targets
@@ -240,6 +237,19 @@ class ContextParallelTrainer(
             scale = LossScale.given(sum(map(count_targets, counted)))
         is_wanted = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
         return scale.as_count(device) if has_targets and is_wanted else None
+
+    def _cp_parse(self, inputs: Mapping[str, Any]) -> Batch:
+        return parse_batch(inputs, self.sharded_model.parts.conventions, self.accelerator.engine.segments)
+
+    def _cp_read_labels(self, inputs: Mapping[str, Any]) -> tuple[Tensor | None, Tensor | None]:
+        """Return a batch's labels as `compute_loss` will get them, and those that are scored."""
+        if not has_tokens(inputs):
+            labels = _labels(inputs)
+            is_shifted = labels is not None and self.sharded_model.parts.conventions.shifts(inputs)
+            return labels, targets_of(inputs) if is_shifted else labels
+        batch = self._cp_parse(inputs)
+        labels = _labels(batch.labelled)
+        return labels, labels if batch.targets is None else batch.targets
 
     def floating_point_ops(self, inputs: Any) -> Any:
         parts = self.sharded_model.parts
@@ -270,13 +280,3 @@ def _parameters_beyond_embeddings(parts: ModelParts) -> int:
 def _labels(inputs: Mapping[str, Any]) -> Tensor | None:
     labels = inputs.get("labels", inputs.get("shift_labels"))
     return labels if isinstance(labels, Tensor) else None
-
-
-def _read_labels(inputs: Mapping[str, Any], conventions: Conventions) -> tuple[Tensor | None, Tensor | None]:
-    """Return a batch's labels as `compute_loss` will get them, and those that are scored."""
-    if not has_tokens(inputs):
-        labels = _labels(inputs)
-        return labels, targets_of(inputs) if labels is not None and conventions.shifts(inputs) else labels
-    batch = parse_batch(inputs, conventions)
-    labels = _labels(batch.labelled)
-    return labels, labels if batch.targets is None else batch.targets

@@ -1,34 +1,33 @@
-"""What the layers need to know about one call of the decoder, and how they find it again when they are recomputed."""
+"""What the layers need to know about one call of the decoder, and how they find it."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from hf_cp_trainer.compat.torch import saving_hook, tensor_version, unseen_by_selective_checkpoint
+from hf_cp_trainer.compat.torch import saving_hook
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.sequence.documents import Documents
-from hf_cp_trainer.sequence.pieces import Pieces
-from hf_cp_trainer.sequence.zigzag import Zigzag
+from hf_cp_trainer.plan.shard_plan import ShardPlan
 
 T = TypeVar("T")
-FUSED_TOKENS = 2048  # a shard up to this length would not repay the compiler's time
+P = ParamSpec("P")
 
 
 @dataclass
 class Budget:
-    """The bytes that are left for outputs that outlive checkpointing."""
+    """The bytes that are left for outputs that are kept through activation checkpointing."""
 
     left: int = 0
     covers_mlps: bool = False  # after every attention's output, there is room for those of `normed_mlps`
 
     def spend(self, size: int) -> bool:
+        """Take `size` bytes if they are left, and return whether they were."""
         fits = size <= self.left
         if fits:
             self.left -= size
@@ -37,42 +36,59 @@ class Budget:
 
 @dataclass(frozen=True, eq=False)
 class ShardContext:
-    """One call of the decoder: which tokens this rank holds, where the documents lie, and which ranks hold the rest."""
+    """One call of the decoder as its layers see it: the plan, and how attention is to run.
 
-    layout: Zigzag
-    documents: Documents
-    cp: Group
-    ulysses: Group  # the part of `cp` that exchanges tokens for attention heads
-    ring: Group  # the part of `cp` that passes keys and values around
+    Args:
+        plan: Where the tokens lie.
+        ulysses: The part of the CP group that exchanges tokens for attention heads.
+        ring: The part of the CP group that passes keys and values around.
+        config: The user's options.
+        positions: The `position_ids` of the whole batch.
+        input_ids: Those of the whole batch, if the decoder is given any.
+        query_scale: The family's factor on the queries, for a layer that scales them by their place.
+        passed_keys: The decoder's own keyword arguments, which reach attention unused.
+        padding_matters: Whether anything reads the outputs at padding tokens.
+        gather_keys: The ring all-gathers keys and values, instead of passing them from rank to rank.
+        probing: Attention and recurrent layers act on each token alone, for the probe.
+        budget: For outputs that are kept through checkpointing.
+        kernels: Collects which kernels each kind of layer has run.
+    """
+
+    plan: ShardPlan
+    ulysses: Group
+    ring: Group
     config: ContextParallelConfig
-    positions: Tensor | None = None  # those of the whole rows
+    positions: Tensor | None = None
+    input_ids: Tensor | None = None
     query_scale: Callable[[nn.Module, Tensor], Tensor | None] | None = None
-    passed_keys: frozenset[str] = frozenset()  # the decoder's own keyword arguments, which reach attention unused
-    padding_matters: bool = True  # whether anything reads the outputs at padding
-    gather_keys: bool = False  # the ring all-gathers keys and values, instead of passing them from rank to rank
-    probing: bool = False  # attention and recurrent layers act on each token alone
+    passed_keys: frozenset[str] = frozenset()
+    padding_matters: bool = True
+    gather_keys: bool = False
+    probing: bool = False
     budget: Budget = field(default_factory=Budget)
-    kernels: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # what each kind of layer ran
-    _cache: dict[Hashable, Any] = field(default_factory=dict)
+    kernels: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def cp(self) -> Group:
+        return self.plan.cp
+
+    @property
+    def device(self) -> torch.device:
+        return self.plan.cp.device
 
     @property
     def fuses(self) -> bool:
         """Whether small operations are compiled into fused kernels."""
-        return self.cp.device.type == "cuda" and self.layout.rows * self.layout.local > FUSED_TOKENS
+        threshold = self.config.thresholds.fused_tokens
+        return self.config.fuses(self.device.type, self.plan.layout.num_local_tokens, threshold)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Compute something for the first layer that needs it, and share it with the others."""
         if key not in self._cache:
             self._cache[key] = make()
-        return self._cache[key]
-
-    @property
-    def pieces(self) -> Pieces:
-        return self.once("pieces", lambda: Pieces(self.layout, self.documents))
-
-    def gather(self, x: Tensor) -> Tensor:
-        """`[rows, local, ...]` to `[rows, length, ...]`."""
-        return self.layout.unshard(self.cp.all_gather(x))
+        value: T = self._cache[key]
+        return value
 
     @contextmanager
     def active(self, checkpoint: "Checkpoint | None" = None) -> Iterator[None]:
@@ -83,34 +99,34 @@ class ShardContext:
         finally:
             _ACTIVE.reset(token)
 
-    def bind(self, function: Callable[..., T]) -> Callable[..., T]:
+    def bind(self, function: Callable[P, T]) -> Callable[P, T]:
         """Return `function` for a checkpoint: it runs in this context, now and on whichever thread recomputes it."""
         checkpoint = Checkpoint()
 
-        def run(*args: Any, **kwargs: Any) -> T:
+        def run(*args: P.args, **kwargs: P.kwargs) -> T:
             try:
                 with self.active(checkpoint):
                     return function(*args, **kwargs)
             finally:
-                if checkpoint.recomputing:  # it may have stopped early
+                if checkpoint.is_recomputing:  # it may have stopped early
                     checkpoint.kept.clear()
-                checkpoint.recomputing = True
+                checkpoint.is_recomputing = True
 
         return run
 
 
 @dataclass
 class Checkpoint:
-    """One checkpointed call, and what its first run left for the second."""
+    """One checkpointed call of a layer, and what its first run has left for the recomputation."""
 
-    recomputing: bool = False
+    is_recomputing: bool = False
     kept: deque[Any] = field(default_factory=deque)
 
 
 class _Active(NamedTuple):
     context: ShardContext | None = None
     checkpoint: Checkpoint | None = None
-    saving_hook: Callable[..., Any] | None = None
+    saving_hook: object = None
 
 
 _NOTHING = _Active()
@@ -118,44 +134,21 @@ _ACTIVE: ContextVar[_Active] = ContextVar("shard", default=_NOTHING)
 
 
 def active_context() -> ShardContext | None:
+    """Return the context of the decoder that this thread is running, if that is sharded."""
     return _ACTIVE.get().context
 
 
-def context_for_fast_forms() -> ShardContext | None:
-    """`None` where a layer must run its own code: for the compiler, and inside a checkpoint that the model makes.
+def active_checkpoint() -> Checkpoint | None:
+    return _ACTIVE.get().checkpoint
 
-    That checkpoint's recomputation finds no context, and must save what its first run did.
+
+def context_for_fused_kernels() -> ShardContext | None:
+    """Return the active context, or `None` where a layer must run the model's own code.
+
+    That is under `torch.compile`, and inside a checkpoint that the model makes itself.
+    Such a checkpoint's recomputation finds no context, and must save the same tensors as its first run.
     """
     if torch.compiler.is_compiling():
         return None
     active = _ACTIVE.get()
     return active.context if saving_hook() is active.saving_hook else None
-
-
-def is_in_checkpoint() -> bool:
-    """Whether this code may run again, in a checkpoint of ours or of the model's."""
-    return _ACTIVE.get().checkpoint is not None or saving_hook() is not None
-
-
-def kept_through_checkpoint(compute: Callable[[], tuple[Tensor, T]], keeps: Callable[[int], bool]) -> tuple[Tensor, T]:
-    """Return `compute()`, outside autograd. A recomputation reuses it, if `keeps` allowed the tensor's bytes."""
-    checkpoint = _ACTIVE.get().checkpoint
-    kept = checkpoint.kept.popleft() if checkpoint and checkpoint.recomputing and checkpoint.kept else None
-    with unseen_by_selective_checkpoint():
-        x, rest = kept[1] if kept and tensor_version(kept[1][0]) == kept[0] else compute()
-    if checkpoint and not checkpoint.recomputing:
-        checkpoint.kept.append((tensor_version(x), (x, rest)) if keeps(x.nbytes) else None)
-    return x.detach(), rest  # not a view, so that the model may change it in place
-
-
-def in_shard(before: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that calls `replacement(context, original, ...)` in a sharded decoder, else `before`."""
-    original = getattr(before, "original", before)  # another model of the step may have wrapped it already
-
-    @torch.compiler.disable
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        context = active_context()
-        return replacement(context, original, *args, **kwargs) if context else before(*args, **kwargs)
-
-    wrapped.original = original  # type: ignore[attr-defined]
-    return wrapped

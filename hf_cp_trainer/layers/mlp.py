@@ -1,7 +1,6 @@
 """Running dense MLPs on a few tokens at a time, forward and backward."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import random_state, replayed
 from hf_cp_trainer.layers.chunks import ChunkGradients
+from hf_cp_trainer.layers.patch import Undoable
 from hf_cp_trainer.model.introspection import parameters, trainable
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.settings import Settings
@@ -18,13 +18,9 @@ from hf_cp_trainer.model.users_code import has_hook
 from hf_cp_trainer.tensors import spans
 
 
-@contextmanager
-def chunked_mlps(parts: ModelParts, size: int) -> Iterator[None]:
-    """Make dense MLPs that get more than `size` tokens hold the activations of only that many."""
-    with ExitStack() as stack:
-        for module in parts.find(mlps):
-            stack.enter_context(patched(module, "forward", partial(_mlp, module, module.forward, size)))
-        yield
+def chunk_mlp(module: nn.Module, size: int) -> Undoable:
+    """Make a dense MLP that gets more than `size` tokens hold the activations of only that many."""
+    return patched(module, "forward", partial(_mlp, module, module.forward, size))
 
 
 def mlps(parts: ModelParts) -> list[nn.Module]:

@@ -1,27 +1,15 @@
 """Rotary embeddings whose frequencies depend on the whole row."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import tree_leaves
 from hf_cp_trainer.layers.context import ShardContext, active_context
 from hf_cp_trainer.model.parts import ModelParts
-from hf_cp_trainer.tensors import upload
-
-
-@contextmanager
-def whole_sequence_rope(parts: ModelParts) -> Iterator[None]:
-    """Long and dynamic RoPE choose their frequencies from the largest position they see. Show them the true one."""
-    with ExitStack() as stack:
-        for module in parts.find(long_ropes):
-            stack.enter_context(patched(module, "forward", partial(_rotate, module, module.forward)))
-        yield
 
 
 def long_ropes(parts: ModelParts) -> list[nn.Module]:
@@ -29,9 +17,10 @@ def long_ropes(parts: ModelParts) -> list[nn.Module]:
     return [module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
 
 
-def _rotate(
+def rotate_by_document_length(
     module: nn.Module, forward: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kw: Any
 ) -> Any:
+    """Long and dynamic RoPE choose their frequencies from the largest position they see. Show them the true one."""
     context, result = active_context(), None
     if context is None or context.probing:
         return forward(x, position_ids, *args, **kw)
@@ -49,11 +38,11 @@ def _rotate(
 def _largest_positions(context: ShardContext, config: Any) -> tuple[list[int], Tensor]:
     """Return the documents' distinct largest positions, and which of them each local token's document has."""
     assert context.positions is not None
-    positions = context.positions.cpu().long().view(-1, *context.documents.real.shape).amax(0)
-    ids = context.documents.ids * context.documents.packed
+    positions = context.positions.cpu().long().view(-1, *context.plan.segments.shape).amax(0)
+    ids = context.plan.segments.ids * context.plan.segments.is_packed
     tops = positions.new_zeros(int(ids.max()) + 1).scatter_reduce_(0, ids.flatten(), positions.flatten(), "amax")
     groups = [config.rope_parameters, *(v for v in config.rope_parameters.values() if isinstance(v, dict))]
     limits = [group.get("original_max_position_embeddings") or config.max_position_embeddings for group in groups]
     short = tops + 1 < min(*limits, config.max_position_embeddings)  # these all get the same frequencies
     distinct, choice = tops.where(~short, (tops * short).max()).unique(return_inverse=True)
-    return distinct.tolist(), upload(context.layout.shard(choice[ids]), context.cp.device)
+    return distinct.tolist(), context.plan.local(choice[ids])

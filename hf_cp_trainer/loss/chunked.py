@@ -14,8 +14,8 @@ from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths
 from hf_cp_trainer.loss.logits.chunks import WIDE_ELEMENTS
 from hf_cp_trainer.loss.logits.evaluate import Share
 from hf_cp_trainer.loss.logits.graph import Lazy, Map, Rows
-from hf_cp_trainer.sequence.batch import check_range
-from hf_cp_trainer.tensors import pad_rows, spans, upload
+from hf_cp_trainer.plan.batch import check_range
+from hf_cp_trainer.tensors import pad_first_axis, spans, upload
 
 Transform = Callable[[Tensor], Tensor]
 FUSED_ELEMENTS = 2**27  # the logits that the compiled softmax sees at once: enough rows to fill a GPU
@@ -36,14 +36,16 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int) -> Tensor |
         return None
     # A rank with no target still scores one ignored token, so that every rank has the same gradients to reduce.
     count = max(1, len(share.mine))
-    own = upload(pad_rows(share.own(targets), count, ignore), share.cp.device)
+    own = upload(pad_first_axis(share.own(targets), count, ignore), share.cp.device)
     score = partial(_score_chunk, steps, ignore, share.context.fuses)
     size, learns = share.context.config.loss_chunk_tokens, logits.node.sample.requires_grad
 
     def run(leaves: dict[int, Tensor], weights: list[Tensor]) -> Tensor:
-        return _ChunkedLoss.apply(projection, score, own, size, learns, pad_rows(leaves[0], count)[None], *weights)
+        return _ChunkedLoss.apply(
+            projection, score, own, size, learns, pad_first_axis(leaves[0], count)[None], *weights
+        )
 
-    return share.cp.sum(share.with_heads(run, share.leaves()))
+    return share.cp.all_reduce(share.with_heads(run, share.leaves()))
 
 
 def _score_chunk(

@@ -14,10 +14,11 @@ from hf_cp_trainer.compat.transformers import has_standard_loss, loss_function_r
 from hf_cp_trainer.loss.chunked import summed_cross_entropy
 from hf_cp_trainer.loss.logits.graph import Lazy
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits
-from hf_cp_trainer.loss.scale import COUNT, LossScale
 from hf_cp_trainer.model.introspection import named
 from hf_cp_trainer.model.parts import ModelParts, vocabulary
-from hf_cp_trainer.sequence.batch import IGNORE, Batch, Inputs, check_range, labels_for, shift
+from hf_cp_trainer.plan.batch import IGNORE, Batch, Inputs, check_range, labels_for, shift
+from hf_cp_trainer.plan.scale import COUNT, LossScale
+from hf_cp_trainer.plan.shard_plan import ShardPlan
 
 
 class StandardLoss:
@@ -26,18 +27,18 @@ class StandardLoss:
     A loss that the user's `forward` changes, or takes over other labels, is left to be scaled as `Trainer` does.
     """
 
-    def __init__(self, parts: ModelParts, batch: Batch, scale: LossScale) -> None:
-        assert parts.head is not None and batch.targets is not None
+    def __init__(self, parts: ModelParts, batch: Batch, plan: ShardPlan) -> None:
+        assert parts.head is not None and batch.targets is not None and plan.targets is not None
         self.parts, self.head, self.targets = parts, parts.head, batch.targets
-        self.scale = scale
+        self.scale = plan.scale
         self.is_custom, self.scored = bool(parts.custom), (batch.targets != IGNORE).sum()
         self.inputs = {key: value for key, value in batch.inputs.items() if key != COUNT or self.is_custom}
         if self.inputs.get("shift_labels") is not None:  # models compute no loss without `labels`
             self.inputs |= {"labels": labels_for(self.targets), "shift_labels": self.targets.contiguous()}
-        self._on_host = on_host = self.targets.cpu()
+        self._on_host = on_host = plan.targets
         if not self.is_custom and "ignore_index" not in self.inputs:
             check_range("labels", on_host[on_host != IGNORE], vocabulary(self.head))
-        self.scores_padding = bool(((on_host != IGNORE) & ~batch.documents.real).any())
+        self.scores_padding = bool(((on_host != IGNORE) & ~batch.segments.non_padding).any())
         self._own_labels = _mark(self.inputs["labels"])
         self._results: list[tuple[Tensor, object]] = []  # each loss, and its mark if it is this batch's mean
 

@@ -1,7 +1,7 @@
 """Attention in the towers that would call it once for each image or frame."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
@@ -20,20 +20,28 @@ from hf_cp_trainer.compat.transformers import attention_of, attention_replaced
 from hf_cp_trainer.layers.attention.kernels.base import Scores
 from hf_cp_trainer.layers.attention.kernels.choice import Problem
 from hf_cp_trainer.model.introspection import is_custom, named, parameters
+from hf_cp_trainer.model.parts import ModelParts
 
 BY_LENGTH = "flash_by_length"  # with "flash" in the name, a tower passes its items' boundaries instead of looping
 # cuDNN is left out: it takes 0.1 s to plan for each new number or size of images.
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+def attention_loops(parts: ModelParts) -> list[nn.Module]:
+    return list(filter(loops_over_items, parts.tower_modules()))
+
+
 @contextmanager
-def attending_by_length(modules: Iterable[nn.Module]) -> Iterator[None]:
+def attend_by_length(module: nn.Module, _: object = None) -> Iterator[None]:
+    """Make one attention module call `_attend_by_length`, through a config of its own."""
+    if not loops_over_items(module):  # its config has changed since it was found
+        yield
+        return
     with ExitStack() as stack:
-        for module in filter(loops_over_items, modules):
-            stack.enter_context(patched(module, "config", copy.copy(module.config)))
-            stack.enter_context(attention_replaced(module.config, BY_LENGTH))
-            if "max_seqlen" in parameters(module.forward):
-                stack.enter_context(patched(module, "forward", partial(_without_longest, module.forward)))
+        stack.enter_context(patched(module, "config", copy.copy(module.config)))
+        stack.enter_context(attention_replaced(module.config, BY_LENGTH))
+        if "max_seqlen" in parameters(module.forward):
+            stack.enter_context(patched(module, "forward", partial(_without_longest, module.forward)))
         yield
 
 

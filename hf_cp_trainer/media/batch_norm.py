@@ -51,10 +51,10 @@ def _normalize(norm: Any, stock: Callable[[Tensor], Tensor], cp: Group, input: T
         return stock(input)
     x, weight = input.float().movedim(1, -1), float(working[cp.rank])
     rows = x.flatten(0, -2)
-    total = cp.sum(weight * torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
+    total = cp.all_reduce(weight * torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
     count = total[-1].detach()
     mean = total[:-1] / count
-    variance = cp.sum(weight * (rows - mean).square().sum(0)) / count
+    variance = cp.all_reduce(weight * (rows - mean).square().sum(0)) / count
     if norm.training and norm.running_mean is not None:
         norm.num_batches_tracked += 1
         rate = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum

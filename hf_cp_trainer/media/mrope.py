@@ -12,26 +12,26 @@ from hf_cp_trainer.compat.torch import tree_map_only
 from hf_cp_trainer.distributed.batches import fingerprint
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.model.introspection import named, parameters
-from hf_cp_trainer.sequence.batch import Batch
-from hf_cp_trainer.sequence.documents import Documents
+from hf_cp_trainer.plan.batch import Batch
+from hf_cp_trainer.plan.segments import Segments
 
 TEXT_KEYS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "mm_token_type_ids"}
 
 
 def prepare_mrope(modules: Sequence[nn.Module], batch: Batch) -> tuple[Batch, AbstractContextManager]:
     """Return the batch to call the model with, and the context in which it computes each document's positions."""
-    owner = _owner(modules, batch.inputs, batch.documents)
+    owner = _owner(modules, batch.inputs, batch.segments)
     if owner is None:
         return batch, nullcontext()
     mask = batch.inputs.get("attention_mask", torch.ones_like(batch.inputs["input_ids"]))
-    by_document = _by_document(owner, batch.documents, batch.inputs["position_ids"])
+    by_document = _by_document(owner, batch.segments, batch.inputs["position_ids"])
     return batch.with_inputs({"attention_mask": mask}, without={"position_ids"}), by_document
 
 
-def _owner(modules: Sequence[nn.Module], batch: Mapping[str, Any], documents: Documents) -> nn.Module | None:
+def _owner(modules: Sequence[nn.Module], batch: Mapping[str, Any], segments: Segments) -> nn.Module | None:
     """Return the module that must compute mRoPE for a flattened batch with media, whose positions only count tokens."""
     positions = batch.get("position_ids")
-    flattened = documents.packed or (len(documents.real) == 1 and bool(documents.real.all()))
+    flattened = segments.is_packed or (len(segments.non_padding) == 1 and bool(segments.non_padding.all()))
     if positions is None or positions.ndim != 2 or batch.get("input_ids") is None or not flattened:
         return None
 
@@ -41,8 +41,8 @@ def _owner(modules: Sequence[nn.Module], batch: Mapping[str, Any], documents: Do
         return owner if any(isinstance(batch.get(key), Tensor) for key in keys) else None
 
     if owner := given_media("compute_3d_position_ids"):
-        return owner if documents.packed or bool((positions.cpu() == documents.offsets).all()) else None
-    if documents.packed and (owner := given_media("get_rope_index")):
+        return owner if segments.is_packed or bool((positions.cpu() == segments.offsets).all()) else None
+    if segments.is_packed and (owner := given_media("get_rope_index")):
         raise UnsupportedError(
             f"{type(owner).__name__} has no `compute_3d_position_ids`, so its mRoPE positions cannot be computed for "
             "each packed document. Give 3-row `position_ids`, or do not pack."
@@ -51,11 +51,11 @@ def _owner(modules: Sequence[nn.Module], batch: Mapping[str, Any], documents: Do
 
 
 @contextmanager
-def _by_document(model: nn.Module, documents: Documents, text_positions: Tensor) -> Iterator[None]:
+def _by_document(model: nn.Module, segments: Segments, text_positions: Tensor) -> Iterator[None]:
     """Make the model compute mRoPE positions as if each document were a row of its own."""
     original: Any = model.compute_3d_position_ids
-    tokens = documents.real.flatten().nonzero()[:, 0]
-    sizes = documents.ids.flatten()[tokens].unique_consecutive(return_counts=True)[1]
+    tokens = segments.non_padding.flatten().nonzero()[:, 0]
+    sizes = segments.ids.flatten()[tokens].unique_consecutive(return_counts=True)[1]
 
     def compute(*args: Any, **kwargs: Any) -> Tensor:
         arguments = named(original, args, kwargs) or {}
@@ -71,8 +71,8 @@ def _by_document(model: nn.Module, documents: Documents, text_positions: Tensor)
             positions = original(**arguments)
         if positions is None:
             return text_positions
-        flat = positions.new_zeros(len(positions), documents.real.numel())
-        return flat.index_copy_(1, index, positions[:, mask]).unflatten(1, documents.real.shape)
+        flat = positions.new_zeros(len(positions), segments.non_padding.numel())
+        return flat.index_copy_(1, index, positions[:, mask]).unflatten(1, segments.shape)
 
     with patched(model, "compute_3d_position_ids", compute):
         yield

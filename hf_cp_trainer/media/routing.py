@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.plan.route import Route
 from hf_cp_trainer.tensors import upload
 
 ZERO = -1  # the number of a row of zeros
@@ -40,10 +40,7 @@ class Encoded:
     counts: Sequence[int]
 
     def __call__(self, wanted: Sequence[Tensor]) -> Tensor:
-        cp, ends = self.cp, torch.tensor(list(accumulate(self.counts)))
-        made = range(sum(self.counts[: cp.rank]), int(ends[cp.rank]))
-        leaving = [rows.take(_places_within(rows, made)) - made.start for rows in wanted]
-        return cp.route(self.local, leaving, torch.bucketize(wanted[cp.rank], ends, right=True))
+        return Route.fetch(self.cp, self.counts, wanted)(self.local)
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Encoding this rank's run of the media items, a chunk at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import wraps
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,12 +13,13 @@ from transformers import PreTrainedModel
 
 from hf_cp_trainer.compat.torch import in_backward
 from hf_cp_trainer.compat.transformers import full_masks_kept, input_gradients_unforced
-from hf_cp_trainer.config import CHUNK_VALUES
 from hf_cp_trainer.distributed.on_host import uploaded
+from hf_cp_trainer.layers.patch import Undoable
 from hf_cp_trainer.media.outputs import joined, map_rows
 from hf_cp_trainer.model.families import Items
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.settings import Settings
+from hf_cp_trainer.tensors import ceil_div
 
 
 def balance(costs: Sequence[int], ranks: int) -> list[int]:
@@ -39,13 +40,9 @@ def media_values(arguments: Mapping[str, Any]) -> int:
     return sum(x.numel() for x in arguments.values() if isinstance(x, Tensor) and x.is_floating_point())
 
 
-def fits_one_chunk(arguments: Mapping[str, Any]) -> bool:
-    return media_values(arguments) <= CHUNK_VALUES
-
-
-def chunk_count(items: Items, arguments: Mapping[str, Any], run: range) -> int:
+def chunk_count(items: Items, arguments: Mapping[str, Any], run: range, chunk_values: int) -> int:
     share = media_values(arguments) * sum(items.costs[run.start : run.stop]) // max(1, sum(items.costs))
-    return max(1, min(len(run), -(-share // CHUNK_VALUES)))
+    return max(1, min(len(run), ceil_div(share, chunk_values)))
 
 
 def encode_run(
@@ -59,7 +56,9 @@ def encode_run(
     """Return the output for a run of items. Of several chunks, a tower that learns keeps nothing for backward."""
 
     def encode_chunk(start: int, stop: int) -> Any:
-        with frozen_keeping_nothing(towers):
+        with ExitStack() as stack:
+            for tower in towers:  # a recomputation runs after the call's own patches are undone
+                stack.enter_context(keep_nothing_if_frozen(tower))
             output = encode(**uploaded({**arguments, **items.take(start, stop)}))
         return map_rows(joined, [output], items.outputs)
 
@@ -79,14 +78,10 @@ def encode_run(
     return map_rows(joined, outputs, items.outputs)
 
 
-@contextmanager
-def frozen_keeping_nothing(towers: Iterable[nn.Module]) -> Iterator[None]:
+def keep_nothing_if_frozen(tower: nn.Module, _: object = None) -> Undoable:
     """Checkpointing would make a frozen tower keep activations. Autograd stays on, for what a hook may bring in."""
-    with ExitStack() as stack:
-        for tower in towers:
-            if isinstance(tower, PreTrainedModel) and not trainable(tower):
-                stack.enter_context(input_gradients_unforced(tower))
-        yield
+    is_frozen = isinstance(tower, PreTrainedModel) and not trainable(tower)
+    return input_gradients_unforced(tower) if is_frozen else nullcontext()
 
 
 def masked_as_a_whole(encode: Callable[..., Any], arguments: Mapping[str, Any], modules: list[nn.Module]) -> Callable:

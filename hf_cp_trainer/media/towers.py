@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ from hf_cp_trainer.media.encoders import Encoder, encoders, projectors
 from hf_cp_trainer.media.lazy_rows import LazyRows, made_real, version_of
 from hf_cp_trainer.media.outputs import as_tensor, entry_sizes, map_rows, regrouped, tensors_of
 from hf_cp_trainer.media.routing import Encoded, RowTable
-from hf_cp_trainer.media.shares import balance, chunk_count, encode_run, fits_one_chunk, masked_as_a_whole
+from hf_cp_trainer.media.shares import balance, chunk_count, encode_run, masked_as_a_whole, media_values
 from hf_cp_trainer.model.families import Items
 from hf_cp_trainer.model.families.splitters import Arguments, Splitter, stacked
 from hf_cp_trainer.model.introspection import named, parameters
@@ -46,6 +46,12 @@ class TowerFindings:
     divisions: dict[Hashable, Splitter | None] = field(default_factory=dict)  # proven, or found wanting
     shared: set[str] = field(default_factory=set)  # the kinds of media whose work the ranks have shared
     changed_by_hooks: set[int] = field(default_factory=set)  # ids of encoders and projectors
+
+
+class TowerRecord(NamedTuple):
+    """What the ranks agree on once each has encoded its items."""
+
+    hooks_changed_nothing: bool
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,7 @@ class SharedTowers:
     stays_lazy: bool  # only libraries' code will meet the features
     input_ids: Tensor | None
     hidden: Container[str]  # keyword arguments that are not meant for the towers
+    chunk_values: int  # of pixels or sound, that a tower encodes at a time
     _running: list[str] = field(default_factory=list)  # the kinds of the encoders that are being called
     _functions: dict[int, Callable[..., Any]] = field(default_factory=dict)
     _assembled: list[_Assembled] = field(default_factory=list)
@@ -148,7 +155,9 @@ class SharedTowers:
             or runs_users_code(self._functions[id(encoder)])
         ):
             return None, USERS_CODE
-        if cp.size == 1 and (fits_one_chunk(own) or self.users.hooks(modules)):  # a hook expects all items at once
+        if cp.size == 1 and (
+            media_values(own) <= self.chunk_values or self.users.hooks(modules)
+        ):  # a hook expects all items at once
             return None, ""
         if split is None and not any(map(is_sharded, encoder.towers)):  # a trial would call its units unequally often
             split = self._division(encoder, function, arguments, own)
@@ -190,7 +199,7 @@ class SharedTowers:
         if is_idle := not run:  # encode the cheapest item and discard it, so that backward is the same everywhere
             run = range(cheapest := costs.index(min(costs)), cheapest + 1)
         in_one_call = norms or any(map(is_sharded, encoder.towers))
-        chunks = 1 if in_one_call else chunk_count(items, arguments, run)
+        chunks = 1 if in_one_call else chunk_count(items, arguments, run, self.chunk_values)
         self.step_exits.enter_context(statistics_summed(norms if cp.size > 1 else (), cp, _working(items, cp.size)))
         drops_layers = norms and cp.size > 1 and any(vars(module).get("layerdrop") for module in modules)
         hooked = [x for x in modules if x is not encoder.owner and not self._is_vouched_for(encoder)]
@@ -218,7 +227,7 @@ class SharedTowers:
         """For each rank and each part of the output, the numbers of rows in its entries."""
         entries = [[x] if isinstance(x, Tensor) else x for x in parts]
         own = [[] if is_idle else list(map(len, part)) for part in entries]
-        sizes, shapes = zip(*self.table.cp.gather_objects((own, [x[0].shape[1:] for x in entries])), strict=True)
+        sizes, shapes = zip(*self.table.cp.all_gather_object((own, [x[0].shape[1:] for x in entries])), strict=True)
         if other := next((x for x in shapes if x != shapes[0]), None):
             raise ValueError(
                 f"The ranks' {encoder.kind} features differ in shape beyond their first axis: {shapes[0]} and {other}. "
@@ -237,8 +246,8 @@ class SharedTowers:
         with Rendezvous(self.table.cp) as rendezvous, changing_hooks(hooked) as hooks:
             with self.randomness.own(self.parts.model.training), errors_heard_before(norms, rendezvous):
                 output = run()
-            is_unchanged, _ = rendezvous.meet([not hooks, 0])
-        if not is_unchanged:
+            agreed = rendezvous.minimum(TowerRecord(hooks_changed_nothing=not hooks))
+        if not agreed.hooks_changed_nothing:
             self.findings.changed_by_hooks.add(id(part))
             return None
         return output
@@ -250,7 +259,7 @@ class SharedTowers:
             source = Encoded(cp, x.flatten(0, -2), [count * x.shape[1:-1].numel() for count in counts])
             whole: Tensor = LazyRows.of(self.table, source, (sum(counts), *x.shape[1:]), x.dtype)
         else:
-            whole = torch.cat(cp.all_gather_rows(x[: counts[cp.rank]], counts))
+            whole = torch.cat(cp.all_gather_uneven(x[: counts[cp.rank]], counts))
         if not isinstance(own, Tensor):
             return whole.split(entry_sizes(items, [size for rank in sizes for size in rank]))
         if whole.ndim == 3:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hf_cp_trainer.config import CHUNK_VALUES, ContextParallelConfig
+from hf_cp_trainer.config import ContextParallelConfig, Thresholds
 from hf_cp_trainer.layers.attention.tiles import TILE_VALUES
-from hf_cp_trainer.layers.attention.ulysses import MOST_AT_ONCE
 from hf_cp_trainer.layers.fast.gated_mlp import normed_mlps
 from hf_cp_trainer.layers.sparse import indexers, is_sparse
 from hf_cp_trainer.model.parts import ModelParts, config_size
@@ -130,7 +129,9 @@ def _layer_bytes(
     config, inner = parts.config, parts.find(_widest_product)
     largest, prefetched, *_ = *sorted(parts.find(layer_sizes).values(), reverse=True), 0
     residual = tokens * parts.width * (_residual_streams(parts) + max(_stacked_blocks(parts)))
-    activations = max(12 * min(residual, MOST_AT_ONCE), 10 * residual)  # fewer once Ulysses takes turns
+    activations = max(
+        12 * min(residual, Thresholds.exchanged_query_values), 10 * residual
+    )  # fewer once Ulysses takes turns
     expert = config_size(config, "moe_intermediate_size") or config_size(config, "intermediate_size")
     routed = (expert + parts.width) * config_size(config, "num_experts_per_tok")
     mlp = (7 * inner + 3 * routed) // 2 * min(tokens, options.mlp_chunk_tokens)
@@ -201,6 +202,6 @@ def _media_bytes(parts: ModelParts, tokens: float, cp: int) -> _Media:
     width, depth = first(vision, "embed_dim", "hidden_size") or 1024, first(vision, "depth", "num_hidden_layers") or 24
     streams = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
     values = 3 * patch**2 * (first(vision, "temporal_patch_size") or 1)
-    at_once = min(patches / cp, CHUNK_VALUES / values)
+    at_once = min(patches / cp, Thresholds.tower_chunk_values / values)
     chunk = 2 * at_once * (values + width * depth)
     return _Media(chunk, chunk * (at_once == patches / cp), 2 * tokens / cp * parts.width * streams)

@@ -8,14 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_cp_trainer.config import ContextParallelConfig
-from hf_cp_trainer.layers.context import FUSED_TOKENS, Budget
+from hf_cp_trainer.layers.context import Budget
 from hf_cp_trainer.layers.recurrent import scan_functions
 from hf_cp_trainer.memory.allocator import Allocator
 from hf_cp_trainer.memory.estimate import UNLIMITED
 from hf_cp_trainer.model.parts import ModelParts
-from hf_cp_trainer.sequence.batch import MEDIA_STATES
-from hf_cp_trainer.sequence.documents import Documents
-from hf_cp_trainer.sequence.zigzag import Zigzag
+from hf_cp_trainer.plan.batch import MEDIA_STATES
+from hf_cp_trainer.plan.shard_plan import ShardPlan
 
 SCAN_CHUNK = 256  # a scan that runs on each document alone pads it by up to this many tokens
 
@@ -37,18 +36,17 @@ class Workload:
         cls,
         parts: ModelParts,
         config: ContextParallelConfig,
-        layout: Zigzag,
-        documents: Documents,
+        plan: ShardPlan,
         inputs: Mapping[str, Any],
         has_media: bool,
     ) -> "Workload":
         """`inputs` are the decoder's."""
-        tokens = layout.rows * layout.local
+        tokens = plan.layout.num_local_tokens
         scanned_tokens = tokens
         if parts.find(scan_functions):
-            scanned_tokens += (int(documents.ids[-1, -1]) + 1) * SCAN_CHUNK // layout.size
+            scanned_tokens += (len(plan.segments.cu_seqlens) - 1) * SCAN_CHUNK // plan.cp.size
         states = inputs.get(MEDIA_STATES)
-        is_fused = tokens > FUSED_TOKENS
+        is_fused = tokens > config.thresholds.fused_tokens
         is_chunked = tokens > config.mlp_chunk_tokens
         return cls((is_fused, is_chunked, has_media), tokens, scanned_tokens, 0 if states is None else states.numel())
 

@@ -6,7 +6,7 @@ and what was measured then bounds the needs of later batches.
 """
 
 import gc
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -34,10 +34,8 @@ from hf_cp_trainer.memory.estimate import (
 from hf_cp_trainer.memory.measurement import Measurement, Profile, Workload
 from hf_cp_trainer.model.parts import ModelParts, decoder_modules
 
-MOST_WHOLE_GRADIENTS = 2**29  # elements that may wait, unsharded, for the end of an accumulation
 SPENDABLE_IN_FIXED_SEGMENTS = 0.7  # in place of `SPENDABLE`: batches of changing lengths fragment them
 MEASURED_AGAIN_FROM = 1.1  # times the size of the batch that was measured
-Meet = Callable[[Sequence[int]], Sequence[int]]  # gives the least of the ranks' offers
 
 
 @dataclass(frozen=True)
@@ -53,11 +51,12 @@ class TrainableStats:
         return cls(sum(x.numel() for x in weights), sum(grad.nbytes for grad in grads if not grad.is_cpu))
 
 
-class Offer(NamedTuple):
-    """What one rank has room for."""
+class MemoryOffer(NamedTuple):
+    """What one rank has room for. All ranks follow the least of each field."""
 
-    kept_bytes: int = 0  # for outputs that outlive checkpointing
-    upgrades: int = 0  # first the layers that skip recomputation, then those that also stay gathered
+    kept_bytes: int = 0  # for outputs that are kept through checkpointing
+    layers_not_recomputed: int = 0
+    layers_kept_gathered: int = 0  # until backward; only once no layer is recomputed
 
 
 @dataclass(frozen=True)
@@ -83,19 +82,20 @@ class MemoryPlanner:
         self._nccl_bytes = NCCL_BYTES if mesh.world.size > 1 else 0
         self._profiles: dict[Hashable, Profile] = {}
         self._measurement: Measurement | None = None  # that waits for its backward
+        self._measurement_of_call: Measurement | None = None  # that the last offer began
         self._spendable = SPENDABLE
         self._cache_bytes: int | None = None  # that the allocator holds beyond the tensors, as in other streams' caches
         self._trainable = TrainableStats()
         self._calls = 0  # with gradients, in this step
         self._most_calls = 0  # in any step
-        self._first_offer = Offer()  # of this step
+        self._first_offer = MemoryOffer()  # of this step
         self._has_logged = False
 
     @contextmanager
     def step(self, trainable: TrainableStats) -> Iterator[None]:
         self._trainable = trainable
         self._calls = 0
-        self._first_offer = Offer()
+        self._first_offer = MemoryOffer()
         yield
         self._most_calls = max(self._calls, self._most_calls)
         if self.allocator is not None:
@@ -103,27 +103,27 @@ class MemoryPlanner:
             self._keep_room_for_nccl(self.allocator)
 
     @property
-    def holds_whole_gradients(self) -> bool:
+    def holds_unsharded_gradients(self) -> bool:
         """Whether an accumulation may save itself the reduction after each micro-batch."""
-        return not self.is_lean and self._trainable.elements <= MOST_WHOLE_GRADIENTS
+        return not self.is_lean and self._trainable.elements <= self.config.thresholds.unsharded_gradient_values
 
-    def plan(self, parts: ModelParts, workload: Workload, meet: Meet) -> MemoryPlan:
-        """Plan one call of the decoder. Every rank must call it, and all follow the one that has the least room."""
-        is_recomputing = torch.is_grad_enabled() and any(map(is_checkpointed, parts.find(decoder_modules)))
+    def offer(self, parts: ModelParts, workload: Workload) -> MemoryOffer:
+        """Return what this rank has room for in one call of the decoder. `plan` must follow."""
         self._calls += torch.is_grad_enabled()
-        measurement = None
-        if self.is_lean or not is_recomputing:
-            offer = Offer()
-        elif self.allocator is None:
-            offer = Offer(UNLIMITED)
-        elif self._calls == 1:
-            profile = self._profile(parts, workload)
-            measurement = self._begin_measurement(self.allocator, profile, workload)
-            offer = self._first_offer = self._offer(self.allocator, parts, profile, workload)
-        else:
-            offer = Offer(self._first_offer.kept_bytes if self._calls <= self._most_calls else 0)
-        agreed = Offer(*meet(offer))
+        self._measurement_of_call = None
+        if self.is_lean or not _is_recomputing(parts):
+            return MemoryOffer()
+        if self.allocator is None:
+            return MemoryOffer(UNLIMITED)
+        if self._calls > 1:
+            return MemoryOffer(self._first_offer.kept_bytes if self._calls <= self._most_calls else 0)
+        profile = self._profile(parts, workload)
+        self._measurement_of_call = self._begin_measurement(self.allocator, profile, workload)
+        self._first_offer = self._measured_offer(self.allocator, parts, profile, workload)
+        return self._first_offer
 
+    def plan(self, parts: ModelParts, workload: Workload, agreed: MemoryOffer) -> MemoryPlan:
+        """Return the plan for that call, from the least of the ranks' offers."""
         layers = list(parts.layers.children())
         last_first = layers[::-1]
         token_bytes = self._itemsize(parts) * workload.tokens
@@ -131,17 +131,17 @@ class MemoryPlanner:
         kept_bytes = agreed.kept_bytes
         if self.config.keep_attention:
             kept_bytes = UNLIMITED
-        elif agreed.upgrades:  # every rank has counted the outputs of the other layers
-            kept_bytes = sum(outputs[layer] for layer in last_first[agreed.upgrades :])
-        keeps_all = agreed.upgrades > 0 or kept_bytes >= sum(outputs.values())
+        elif agreed.layers_not_recomputed:  # every rank has counted the outputs of the other layers
+            kept_bytes = sum(outputs[layer] for layer in last_first[agreed.layers_not_recomputed :])
+        keeps_all = agreed.layers_not_recomputed > 0 or kept_bytes >= sum(outputs.values())
         offloaded = self._layers_to_offload(token_bytes * parts.find(checkpoint_width) // len(layers))
         plan = MemoryPlan(
             kept_bytes,
             keeps_mlps=keeps_all and self.config.keep_attention is None,
-            not_recomputed=last_first[: agreed.upgrades],
-            gathered=last_first[: max(0, agreed.upgrades - len(layers))],
-            offloaded=layers[:offloaded] if is_recomputing else (),
-            measurement=measurement,
+            not_recomputed=last_first[: agreed.layers_not_recomputed],
+            gathered=last_first[: agreed.layers_kept_gathered],
+            offloaded=layers[:offloaded] if offloaded and _is_recomputing(parts) else (),
+            measurement=self._measurement_of_call,
         )
         if self.allocator is not None and agreed.kept_bytes:
             self._log(plan, len(layers), keeps_all)
@@ -153,9 +153,11 @@ class MemoryPlanner:
             self._profiles[key] = Profile(parts)
         return self._profiles[key]
 
-    def _offer(self, allocator: Allocator, parts: ModelParts, profile: Profile, workload: Workload) -> Offer:
+    def _measured_offer(
+        self, allocator: Allocator, parts: ModelParts, profile: Profile, workload: Workload
+    ) -> MemoryOffer:
         if profile.lean_rise is None:
-            return Offer()
+            return MemoryOffer()
         itemsize = self._itemsize(parts)
         last_first = list(parts.layers.children())[::-1]
         weights = {layer: itemsize * count for layer, count in parts.find(layer_sizes).items()}
@@ -172,12 +174,13 @@ class MemoryPlanner:
         for_cache = free - (self._cache_bytes or 0)
         spare = int(min(for_tensors, for_cache) - self._nccl_bytes - profile.lean_rise.bound(workload))
         if self._most_calls > 1:  # the first call cannot know how long the others' sequences are
-            return Offer(max(0, spare) // self._most_calls)
+            return MemoryOffer(max(0, spare) // self._most_calls)
 
         outputs = self._output_bytes(parts, workload)
         costs = [max(0, saved[layer] - outputs[layer]) for layer in last_first]
         costs += [weights[layer] for layer in last_first if isinstance(layer, FSDPModule)]
-        return Offer(max(0, spare), affordable(costs, spare - sum(outputs.values())))
+        count = affordable(costs, spare - sum(outputs.values()))
+        return MemoryOffer(max(0, spare), min(count, len(last_first)), max(0, count - len(last_first)))
 
     def _output_bytes(self, parts: ModelParts, workload: Workload) -> dict[nn.Module, int]:
         """Return, for each layer, the outputs that may outlive its checkpoint."""
@@ -233,3 +236,7 @@ class MemoryPlanner:
 def affordable(costs: Iterable[float], spare: float) -> int:
     """How many of the first costs fit."""
     return sum(total <= spare for total in accumulate(costs))
+
+
+def _is_recomputing(parts: ModelParts) -> bool:
+    return torch.is_grad_enabled() and any(map(is_checkpointed, parts.find(decoder_modules)))

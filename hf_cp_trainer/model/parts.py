@@ -12,7 +12,7 @@ from hf_cp_trainer.compat.transformers import has_standard_loss, shifts_labels
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.model.families import Family, family_of
 from hf_cp_trainer.model.introspection import is_custom, is_peft_code, modeling_files, parameters
-from hf_cp_trainer.sequence.batch import Conventions
+from hf_cp_trainer.plan.batch import Conventions
 
 T = TypeVar("T")
 

@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch import nn
 from hf_cp_trainer.compat.torch import forward_hooks
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.model.introspection import LIBRARIES, is_custom
+from hf_cp_trainer.model.parts import ModelParts, decoder_modules
 
 _KNOWN_PACKAGES = frozenset({*LIBRARIES, *sys.stdlib_module_names, "hf_cp_trainer"})
 
@@ -24,12 +26,22 @@ class UsersCode:
     assigned: frozenset[nn.Module] = frozenset()  # a `forward`
 
     @classmethod
-    def find(cls, modules: Iterable[nn.Module], group: Group) -> "UsersCode":
+    def on_this_rank(cls, modules: Sequence[nn.Module]) -> "UsersCode":
+        return cls(frozenset(filter(has_hook, modules)), frozenset(filter(_has_forward, modules)))
+
+    @classmethod
+    def on_any_rank(cls, modules: Sequence[nn.Module], group: Group) -> "UsersCode":
         """Every rank of the group must call it."""
-        modules = list(modules)
-        is_stock = iter(group.least([not has(x) for has in (has_hook, _has_forward) for x in modules]))
-        hooked = frozenset(x for x in modules if not next(is_stock))
-        return cls(hooked, frozenset(x for x in modules if not next(is_stock)))
+
+        def on_any(has: Callable[[nn.Module], bool]) -> frozenset[nn.Module]:
+            is_stock = group.all_reduce_min([not has(module) for module in modules])
+            return frozenset(module for module, stock in zip(modules, is_stock, strict=True) if not stock)
+
+        return cls(on_any(has_hook), on_any(_has_forward))
+
+    def digest(self, modules: Sequence[nn.Module]) -> int:
+        """Return a hash that is equal between ranks that have code in the same of these modules."""
+        return zlib.crc32(bytes((module in self.hooked) + 2 * (module in self.assigned) for module in modules))
 
     def hooks(self, modules: Iterable[nn.Module]) -> bool:
         return not self.hooked.isdisjoint(modules)
@@ -50,9 +62,10 @@ def runs_users_code(function: Any) -> bool:
     )
 
 
-def has_users_code(module: nn.Module) -> bool:
-    """Whether this rank has a hook, an assigned `forward` or a class of the user's anywhere in the module."""
-    return any(has_hook(x) or _has_forward(x) or is_custom(x) for x in module.modules())
+def has_users_code_inside(parts: ModelParts) -> bool:
+    """Whether this rank has a hook, an assigned `forward` or a class of the user's in the decoder or a tower."""
+    modules = [*parts.find(decoder_modules), *parts.find(ModelParts.tower_modules)]
+    return any(has_hook(x) or _has_forward(x) or is_custom(x) for x in modules)
 
 
 def has_hook(module: nn.Module) -> bool:

@@ -200,7 +200,7 @@ def _check_known(settings: Mapping[str, Any], processor: Any) -> None:
     parts = [processor, *(getattr(processor, name, None) for name in getattr(processor, "get_attributes", list)())]
     known = set(_LOADING_OPTIONS)
     for part in parts:
-        known |= {*dir(part), *parameters(part.__init__)}
+        known |= {*dir(part), *parameters(type(part))}
         known |= {*getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())}
     for name in settings:
         if name not in known and not any(hasattr(part, name) for part in parts):

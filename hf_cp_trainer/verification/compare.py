@@ -19,7 +19,7 @@ from hf_cp_trainer.config import ContextParallelConfig, config_or_default
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.integrations.trainer import ContextParallelTrainer
 from hf_cp_trainer.model.introspection import parameters
-from hf_cp_trainer.sequence.batch import IGNORE, Conventions, Inputs, labels_for, parse_batch, targets_of
+from hf_cp_trainer.plan.batch import IGNORE, Conventions, Inputs, labels_for, parse_batch, targets_of
 from hf_cp_trainer.verification.ranks import RankError, run_ranks
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 2e-5, 1e-3
@@ -117,15 +117,15 @@ def _outer(model: nn.Module) -> Any:
 def _apart(model: nn.Module, batch: Mapping[str, Any]) -> list[Inputs]:
     """Rewrite the batch for the plain model, with each packed document on its own."""
     parsed = parse_batch(batch, Conventions(own_padding_mask="padding_mask" in parameters(_outer(model).forward)))
-    plain, documents = dict(parsed.inputs), parsed.documents
+    plain, documents = dict(parsed.inputs), parsed.segments
     if (targets := plain.pop("shift_labels", None)) is not None:
         plain["labels"] = labels_for(targets)
-    if not documents.packed:
+    if not documents.is_packed:
         return [plain]
     per_token = {key: x for key, x in plain.items() if isinstance(x, Tensor)}
-    if any(x.shape[:2] != documents.real.shape for x in per_token.values()):
+    if any(x.shape[:2] != documents.shape for x in per_token.values()):
         raise ValueError("The batch is packed and has media. Give `reference`: the same documents as unpacked batches.")
-    chosen = [(documents.ids == number) & documents.real for number in documents.ids.unique()]
+    chosen = [(documents.ids == number) & documents.non_padding for number in documents.ids.unique()]
     return [plain | {key: x[tokens][None] for key, x in per_token.items()} for tokens in chosen]
 
 

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hf_cp_trainer.layers.sparse.indexer import needs_left_padding
 from hf_cp_trainer.model.introspection import parameters
-from hf_cp_trainer.sequence.batch import IGNORE, Inputs
+from hf_cp_trainer.plan.batch import IGNORE, Inputs
 
 TEXT_TOKENS = (61, 50)  # of each row
 

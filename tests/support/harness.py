@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zoo import FAMILIES, VOCAB
 
 from hf_cp_trainer import ContextParallelConfig, ContextParallelTrainer
+from hf_cp_trainer.config import Thresholds
 from hf_cp_trainer.verification.ranks import run_ranks
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 2e-5, 2e-4
@@ -61,6 +62,14 @@ def on_gpu(function):
     """Make `run` start this function's ranks on the GPU."""
     function.on_gpu = True
     return function
+
+
+def thresholds(**changes):
+    """Options with other thresholds, so that a small job takes a large one's paths."""
+    return {"thresholds": Thresholds(**changes)}
+
+
+FUSED = thresholds(fusing_devices=("cpu", "cuda"), fused_tokens=0, fused_tower_values=0)
 
 
 def world_size():

@@ -8,7 +8,8 @@ from zoo import FAMILIES
 
 from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.engine.engine import Engine
-from hf_cp_trainer.engine.step import Job
+from hf_cp_trainer.engine.job import Job
+from hf_cp_trainer.plan.layout import Layout
 
 CHECKPOINTING = {
     "transformers": {"activation_checkpointing": True},
@@ -49,6 +50,13 @@ def check_scenario(name, scenario, dp=1, **kwargs):
         row, apart = pack([2, 7, 23, 1, 55])
         batches = [row] * dp
     check(build, batches, apart, dp=dp, **kwargs)
+
+
+class Contiguous(Layout):
+    """Rank r holds the r-th part of each sequence. It is all that a new layout needs."""
+
+    def deal_chunks(self):
+        return torch.arange(self.cp_size)[:, None]
 
 
 def make_engine(dp=1, **options):

@@ -10,7 +10,7 @@ from transformers import Trainer
 from hf_cp_trainer.compat.trl import models_loaded_on_host
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
-from hf_cp_trainer.loss.scale import LossScale
+from hf_cp_trainer.plan.scale import LossScale
 
 
 class TrlSupport(Trainer):

@@ -5,8 +5,8 @@ from typing import Any
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.distributed.batches import same_for_group
-from hf_cp_trainer.integrations.optimizers import optimizers_following
 from hf_cp_trainer.integrations.trl.base import TrlSupport
+from hf_cp_trainer.weights.optimizers import optimizers_following
 
 
 class ReferenceSupport(TrlSupport):

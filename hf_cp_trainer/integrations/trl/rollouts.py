@@ -17,9 +17,9 @@ from hf_cp_trainer.compat.trl import completions_sent_by
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.batches import broadcast_keeping_devices
 from hf_cp_trainer.distributed.randomness import share_random_state
-from hf_cp_trainer.engine.fsdp.usable import reshard, running_alone_if_it_fits
 from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.integrations.trl.base import TrlSupport
+from hf_cp_trainer.weights.usable import reshard, running_alone_if_it_fits
 
 T = TypeVar("T")
 

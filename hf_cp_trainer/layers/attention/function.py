@@ -10,7 +10,7 @@ from hf_cp_trainer.layers.attention.kernels.lse import with_lse_gradient
 from hf_cp_trainer.layers.attention.schedule import Schedule
 from hf_cp_trainer.layers.attention.ulysses import Ulysses
 from hf_cp_trainer.layers.attention.window import Window, suits_window
-from hf_cp_trainer.layers.context import kept_through_checkpoint
+from hf_cp_trainer.layers.keeping import kept_through_checkpoint
 
 
 def attend_across_ranks(

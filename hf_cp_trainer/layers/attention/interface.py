@@ -1,13 +1,12 @@
 """The attention function that the decoder runs during a step."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from hf_cp_trainer.compat.torch import tree_leaves
 from hf_cp_trainer.compat.transformers import attention_replaced
@@ -21,12 +20,12 @@ from hf_cp_trainer.layers.attention.schedule import Schedule
 from hf_cp_trainer.layers.attention.tiles import Operands
 from hf_cp_trainer.layers.attention.transformer_engine import attend_with_transformer_engine
 from hf_cp_trainer.layers.context import ShardContext, active_context
+from hf_cp_trainer.layers.patch import Undoable
 from hf_cp_trainer.layers.sparse.attention import Chosen, attend_to_tokens
 from hf_cp_trainer.layers.sparse.compressed import Compressed
 from hf_cp_trainer.layers.sparse.latent import Latent
 from hf_cp_trainer.model.introspection import parameters
-from hf_cp_trainer.sequence.batch import MEDIA_STATES
-from hf_cp_trainer.tensors import upload
+from hf_cp_trainer.plan.batch import MEDIA_STATES
 
 ATTENTION_NAME = "context_parallel"
 HARMLESS_TENSORS = frozenset({"input_ids", "position_ids", "cache_position"})
@@ -34,7 +33,7 @@ HARMLESS_TENSORS = frozenset({"input_ids", "position_ids", "cache_position"})
 
 def schedule_of(mask: Mask, context: ShardContext) -> Schedule:
     if mask.schedule is None or (active_context() is context and mask.schedule.context is not context):
-        mask.schedule = Schedule(mask.spans(context.documents, context.cp.device), context)
+        mask.schedule = Schedule(mask.key_ranges(context.plan.segments, context.device), context)
     return mask.schedule
 
 
@@ -46,13 +45,9 @@ def prepare_schedules(masks: Any, context: ShardContext) -> None:
                 schedule_of(mask, context)
 
 
-@contextmanager
-def attention_across_ranks(configs: Iterable[Any]) -> Iterator[None]:
-    """Make the modules that have these configs call `attention`, with a `Mask`."""
-    with ExitStack() as stack:
-        for config in configs:
-            stack.enter_context(attention_replaced(config, ATTENTION_NAME))
-        yield
+def use_sharded_attention(config: PreTrainedConfig, _: object) -> Undoable:
+    """Make the modules that have this config call `attention`, with a `Mask`."""
+    return attention_replaced(config, ATTENTION_NAME)
 
 
 @torch.compiler.disable
@@ -105,7 +100,7 @@ def _joins_no_tokens(module: nn.Module, query: Tensor, mask: Any) -> bool:
     if (context := active_context()) is None or isinstance(mask, Mask | Chosen):
         return False
     if mask is None and not getattr(module, "is_causal", True):
-        return query.shape[:2] == (context.layout.rows, context.layout.local)
+        return query.shape[:2] == context.plan.layout.local_shape
     return MEDIA_STATES in context.passed_keys and MEDIA_STATES in parameters(type(module).forward)
 
 
@@ -136,7 +131,7 @@ def _checked_context(module: nn.Module, query: Tensor, key: Any, mask: Any, kwar
         raise UnsupportedError(
             f"{name} gives attention `{unknown[0]}`, which context parallelism does not support. {USE_TRAINER}"
         )
-    if (query.shape[0], query.shape[2]) != (context.layout.rows, context.layout.local):
+    if (query.shape[0], query.shape[2]) != context.plan.layout.local_shape:
         raise UnsupportedError(
             f"{name} attends over other tokens than the decoder's input, such as learned prefixes or several streams. "
             + USE_TRAINER
@@ -181,12 +176,14 @@ def _query_factor(module: nn.Module, context: ShardContext) -> Tensor | None:
     assert context.query_scale is not None
 
     def numbers() -> Tensor:
-        documents = context.documents  # an unpacked row's left padding counts, as it does on one process
-        whole = documents.offsets.clamp(min=0) if documents.packed else torch.arange(context.layout.length)[None]
-        return upload(context.layout.shard(whole), context.cp.device)
+        documents = context.plan.segments  # an unpacked row's left padding counts, as it does on one process
+        whole = (
+            documents.offsets.clamp(min=0) if documents.is_packed else torch.arange(context.plan.layout.length)[None]
+        )
+        return context.plan.local(whole)
 
     true = context.query_scale(module, context.once("token numbers", numbers))
-    used = context.query_scale(module, torch.arange(context.layout.local, device=context.cp.device))
+    used = context.query_scale(module, torch.arange(context.plan.layout.local_length, device=context.device))
     return None if true is None or used is None else (true / used)[:, None, :, None]
 
 

@@ -9,8 +9,9 @@ from torch.nn import functional as F
 from transformers.masking_utils import causal_mask_function
 
 from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.layers.attention.schedule import KeyRanges, Schedule
 from hf_cp_trainer.layers.context import active_context
-from hf_cp_trainer.sequence.documents import Documents, left_padding
+from hf_cp_trainer.plan.segments import Segments, left_padding
 
 MaskFunction = Callable[[Any, Any, Any, Any], Any]  # (row, head, query, key) -> whether the query sees the key
 CHECKED_QUERIES, CHECKED_BLOCKS = 24, 512
@@ -24,16 +25,16 @@ class Mask:
     def __init__(self, function: MaskFunction, shape: tuple[int, ...], padding: Tensor | None, is_local: bool) -> None:
         self.function, self.shape, self.padding = function, shape, padding
         self.is_local = is_local  # made inside the decoder, from tensors that were already sharded
-        self.schedule: Any = None
+        self.schedule: Schedule | None = None
 
-    def spans(self, documents: Documents, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Return `[rows, length]` host tensors: each token sees the columns from `low` up to, not including, `high`."""
-        rows, length = documents.real.shape
+    def key_ranges(self, segments: Segments, device: torch.device) -> KeyRanges:
+        """Return the keys that each token sees, or refuse a mask that is no single range of them."""
+        rows, length = segments.shape
         if self.function is causal_mask_function:
-            return documents.first, torch.arange(1, length + 1).expand(rows, -1)
+            return KeyRanges(segments.begin, torch.arange(1, length + 1).expand(rows, -1))
         column = torch.arange(length, device=device).expand(rows, -1)
-        first, end, real = (x.to(device) for x in (documents.first, documents.end, documents.real))
-        sees = self._in_columns(documents, device)
+        first, end, real = (x.to(device) for x in (segments.begin, segments.end, segments.non_padding))
+        sees = self._in_columns(segments, device)
 
         # Padding is never a key, whatever the function says of it. In the search, the next real token stands in.
         following = F.pad(column.where(real, length).flip(1).cummin(1).values.flip(1), (0, 1), value=length)
@@ -54,7 +55,7 @@ class Mask:
                 f"The attention mask ({self.name()}) does not give each token one unbroken range of keys, so context "
                 "parallelism cannot express it. Train this model with `transformers.Trainer`."
             )
-        return low.cpu(), high.cpu()
+        return KeyRanges(low.cpu(), high.cpu())
 
     def _checked_pairs(self, length: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield queries and keys: a few queries with all keys, and the first tokens of all blocks with each other."""
@@ -70,10 +71,10 @@ class Mask:
             near = firsts[start : start + CHECKED_BLOCKS]
             yield near.repeat_interleave(len(near)), near.repeat(len(near))
 
-    def _in_columns(self, documents: Documents, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+    def _in_columns(self, segments: Segments, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
         """Return the mask function over `[rows, n]` columns of the whole rows."""
-        row = torch.arange(len(documents.real), device=device)[:, None]
-        origin = torch.zeros_like(documents.first, device=device)
+        row = torch.arange(len(segments.non_padding), device=device)[:, None]
+        origin = torch.zeros_like(segments.begin, device=device)
         if any(isinstance(value, Tensor) and value.ndim > 1 for value in _captured(self.function)):
             if self.is_local:
                 raise UnsupportedError(
@@ -82,7 +83,7 @@ class Mask:
                 )
         else:
             # Count from each document's start, as if it ran alone. Chunked masks subtract the left padding they saw.
-            origin = (torch.arange(origin.shape[1]) - documents.offsets).to(device)
+            origin = (torch.arange(origin.shape[1]) - segments.offsets).to(device)
             if self.padding is not None:
                 origin = origin - left_padding(self.padding)[:, None]
 

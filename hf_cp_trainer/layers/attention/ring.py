@@ -12,7 +12,7 @@ from hf_cp_trainer.layers.attention.kernels.base import Forward, Gradients
 from hf_cp_trainer.layers.attention.kernels.choice import Launch
 from hf_cp_trainer.layers.attention.kernels.lse import merge_into
 from hf_cp_trainer.layers.attention.schedule import Schedule
-from hf_cp_trainer.tensors import pad_rows
+from hf_cp_trainer.tensors import pad_first_axis
 
 
 def ring_forward(schedule: Schedule, launches: list[list[Launch]], q: Tensor, k: Tensor, v: Tensor) -> Forward:
@@ -55,9 +55,9 @@ def ring_backward(
             for total, grad in zip((dq[at], dkv[span, :, :width], dkv[span, :, width:]), grads, strict=True):
                 total += grad
         if every is None:  # a block's gradient follows it around the ring, and so comes home
-            arriving = ring.start_shift(dkv.add_(arriving()) if arriving else dkv)
+            arriving = ring.send_to_next_async(dkv.add_(arriving()) if arriving else dkv)
     dkv = arriving() if arriving else ring.reduce_scatter(every)  # type: ignore[arg-type]
-    dkv = pad_rows(dkv[: schedule.key_counts[ring.rank]].to(k.dtype), len(k))
+    dkv = pad_first_axis(dkv[: schedule.key_counts[ring.rank]].to(k.dtype), len(k))
     return dq.to(q.dtype), dkv[..., :width], dkv[..., width:]
 
 
@@ -76,11 +76,11 @@ def _blocks(schedule: Schedule, k: Tensor, v: Tensor) -> Iterator[tuple[int, Ten
         yield 0, k, v
         return
     count = schedule.key_counts[ring.rank]
-    block = pad_rows(torch.cat([k[:count], v[:count]], -1), max(1, *schedule.key_counts))
+    block = pad_first_axis(torch.cat([k[:count], v[:count]], -1), max(1, *schedule.key_counts))
     every = ring.all_gather(block) if schedule.context.gather_keys else None
     for step in range(ring.size):
         source = (ring.rank - step) % ring.size
-        arriving = ring.start_shift(block) if every is None and step + 1 < ring.size else None
+        arriving = ring.send_to_next_async(block) if every is None and step + 1 < ring.size else None
         block = block if every is None else every[source]
         yield source, block[..., :width], block[..., width:]
         block = arriving() if arriving else block

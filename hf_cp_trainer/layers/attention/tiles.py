@@ -14,8 +14,9 @@ from torch.nn import functional as F
 from hf_cp_trainer.compat.torch import random_state, replayed
 from hf_cp_trainer.layers.attention.kernels.base import Scores
 from hf_cp_trainer.layers.attention.kernels.lse import NO_KEYS
-from hf_cp_trainer.layers.context import ShardContext, kept_through_checkpoint
+from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.fast.fusion import compiled
+from hf_cp_trainer.layers.keeping import kept_through_checkpoint
 
 Part = tuple[Tensor, Tensor]  # the output over some of the keys, and its log-sum-exp `[tokens, heads]`
 PER_QUERY = ("q", "band")
@@ -59,13 +60,8 @@ class Tiles:
         return _Tiled.apply(self, *operands)
 
     def spans(self) -> list[slice]:
-        """No tile crosses the edge of a chunk, so that its queries lie together in the row."""
-        layout = self.context.layout
-        return [
-            slice(chunk + start, chunk + min(start + self.size, layout.chunk))
-            for chunk in range(0, layout.rows * layout.local, layout.chunk)
-            for start in range(0, layout.chunk, self.size)
-        ]
+        """Return each tile's queries. They lie together in the sequence."""
+        return self.context.plan.layout.local_spans(self.size)
 
     def cut(self, x: Operands, span: slice) -> tuple[Operands, Seen]:
         seen = self.seen(span)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional as F
 from transformers.masking_utils import causal_mask_function
 
 from hf_cp_trainer.distributed.group import Group
@@ -18,6 +19,9 @@ from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.kernels.base import Scores
 from hf_cp_trainer.layers.attention.masks import Mask
 from hf_cp_trainer.layers.context import ShardContext
+from hf_cp_trainer.plan.layout import Zigzag
+from hf_cp_trainer.plan.segments import NONE
+from hf_cp_trainer.plan.shard_plan import ShardPlan
 from hf_cp_trainer.tensors import upload
 
 USE_AUTO = "Use `strategy='auto'`."
@@ -46,21 +50,22 @@ def attend_with_transformer_engine(
     for what in (what for what, needed in lacks.items() if needed):
         raise UnsupportedError(f"Transformer Engine's context parallelism does not support {what}. {USE_AUTO}")
     module = _module(context.cp, q.shape[1], k.shape[1], k.shape[2], v.shape[2], scores)
-    real = context.documents.real
-    if not context.documents.packed and not (real[:, 1:] & ~real[:, :-1]).any():  # no real token follows padding
+    real = context.plan.segments.non_padding
+    is_right_padded = not (real[:, 1:] & ~real[:, :-1]).any()
+    if isinstance(context.plan.layout, Zigzag) and is_right_padded and not context.plan.segments.is_packed:
         out = module(*(x.unflatten(0, (len(real), -1)).contiguous() for x in (q, k, v)))
         return out.view(len(q), -1, v.shape[2])
-    move = context.once("thd", partial(ByDocument, context))
-    parts = move.there(torch.cat([x.flatten(1) for x in (q, k, v)], 1)).split([x[0].numel() for x in (q, k, v)], 1)
+    thd = context.once("thd", partial(ThdLayout, context.plan))
+    parts = thd.route(torch.cat([x.flatten(1) for x in (q, k, v)], 1)).split([x[0].numel() for x in (q, k, v)], 1)
     out = module(
         *(part.unflatten(1, x.shape[1:]).contiguous() for part, x in zip(parts, (q, k, v), strict=True)),
         qkv_format="thd",
         attn_mask_type="padding_causal",
         pad_between_seqs=False,  # a document's padding counts as its last tokens, which no real one sees
-        **{f"cu_seqlens_{side}{kind}": move.edges for side in ("q", "kv") for kind in ("", "_padded")},
-        **{f"max_seqlen_{side}": move.longest for side in ("q", "kv")},
+        **{f"cu_seqlens_{side}{kind}": thd.cu_seqlens for side in ("q", "kv") for kind in ("", "_padded")},
+        **{f"max_seqlen_{side}": thd.max_seqlen for side in ("q", "kv")},
     )
-    return move.back(out.flatten(1)).unflatten(1, (-1, v.shape[2]))
+    return thd.route.adjoint(out.flatten(1)).unflatten(1, (-1, v.shape[2]))
 
 
 @cache
@@ -75,41 +80,30 @@ def _module(cp: Group, heads: int, key_heads: int, key_dim: int, value_dim: int,
     return module
 
 
-class ByDocument:
-    """Moves the real tokens to a layout in which each document is padded to 2·cp chunks and split in zigzag."""
+class ThdLayout:
+    """Transformer Engine's layout for packed sequences: each document is padded to 2·cp chunks, and split in zigzag.
 
-    def __init__(self, context: ShardContext) -> None:
-        self.cp, layout, real = context.cp, context.layout, context.documents.real
-        ranks, device = self.cp.size, self.cp.device
-        sizes = context.documents.ids[real].unique_consecutive(return_counts=True)[1]
-        chunks = -(-sizes // (2 * ranks))
-        edges = torch.nn.functional.pad(2 * chunks.cumsum(0), (1, 0))  # in one rank's tokens
-        self.edges, self.longest = upload((edges * ranks).int(), device), 2 * ranks * int(chunks.max())
-        self.lengths = layout.rows * layout.local, int(edges[-1])
+    Attributes:
+        route: Moves the non-padding tokens there from this rank's flattened shard. Its adjoint moves them back.
+        cu_seqlens: Of the padded documents.
+        max_seqlen: The longest of them.
+    """
+
+    def __init__(self, plan: ShardPlan) -> None:
+        cp, non_padding = plan.cp, plan.segments.non_padding
+        sizes = plan.segments.ids[non_padding].unique_consecutive(return_counts=True)[1]
+        chunk_lengths = (sizes + 2 * cp.size - 1) // (2 * cp.size)
+        local_starts = F.pad(2 * chunk_lengths.cumsum(0), (1, 0))  # of the documents, among one rank's tokens
+        self.cu_seqlens = upload((local_starts * cp.size).int(), cp.device)
+        self.max_seqlen = 2 * cp.size * int(chunk_lengths.max())
 
         document = torch.repeat_interleave(sizes)
-        offset, chunk = torch.arange(len(document)) - (sizes.cumsum(0) - sizes)[document], chunks[document]
-        late = offset // chunk >= ranks
-        to_rank = torch.where(late, 2 * ranks - 1 - offset // chunk, offset // chunk)
-        to_slot = edges[document] + late * chunk + offset % chunk
-        held = layout.holders[real]
-        from_rank, from_slot = held // self.lengths[0], held % self.lengths[0]
-
-        def side(rank: Tensor, slot: Tensor, peer: Tensor) -> tuple[Tensor, list[int]]:
-            """This rank's slots in the order of their peers, and how many each peer has."""
-            slot, peer = slot[rank == self.cp.rank], peer[rank == self.cp.rank]
-            return upload(slot[peer.argsort(stable=True)], device), peer.bincount(minlength=ranks).tolist()
-
-        self.sides = side(from_rank, from_slot, to_rank), side(to_rank, to_slot, from_rank)
-
-    def there(self, x: Tensor) -> Tensor:
-        return self._move(x, 0, 1)
-
-    def back(self, x: Tensor) -> Tensor:
-        """Padding gets zeros."""
-        return self._move(x, 1, 0)
-
-    def _move(self, x: Tensor, source: int, target: int) -> Tensor:
-        (leaving, send), (arriving, receive) = self.sides[source], self.sides[target]
-        x = self.cp.all_to_all(x.index_select(0, leaving), receive, send)
-        return x.new_zeros(self.lengths[target], x.shape[1]).index_copy(0, arriving, x)
+        offset = torch.arange(len(document)) - (sizes.cumsum(0) - sizes)[document]
+        chunk_length = chunk_lengths[document]
+        chunk = offset // chunk_length
+        is_late = chunk >= cp.size
+        rank = torch.where(is_late, 2 * cp.size - 1 - chunk, chunk)
+        place = local_starts[document] + is_late * chunk_length + offset % chunk_length
+        wanted = torch.full((cp.size, int(local_starts[-1])), NONE)
+        wanted[rank, place] = plan.layout.slots[non_padding.flatten()]
+        self.route = plan.fetch(list(wanted))

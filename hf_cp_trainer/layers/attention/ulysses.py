@@ -1,34 +1,43 @@
-"""Ulysses attention: an all-to-all exchanges tokens for heads, around the ring's attention of a block.
+"""Ulysses attention: an all-to-all exchanges tokens for heads, attention runs, and another exchanges them back.
 
-Each direction is one exchange for each stage: a group of a rank's heads. All of them start at once, so that a stage is
-computed while the next arrives and the previous leaves. For very long rows they take turns instead, to save memory.
+Between the two, a rank attends with its heads to one block of tokens, and through the ring to any others.
+
+A rank's heads may be cut into groups, each of which is a *stage* with its own exchanges.
+All stages start at once, so that one is computed while the next arrives and the previous leaves.
+For very long sequences they take turns instead, to save memory.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hf_cp_trainer.layers.attention.kernels.base import Forward, Scores
+from hf_cp_trainer.layers.attention.kernels.base import Scores
 from hf_cp_trainer.layers.attention.kernels.choice import Problem
 from hf_cp_trainer.layers.attention.kernels.lse import merge_into
 from hf_cp_trainer.layers.attention.ring import ring_backward, ring_forward
 from hf_cp_trainer.layers.attention.schedule import Schedule
-from hf_cp_trainer.layers.context import is_in_checkpoint
 from hf_cp_trainer.layers.heads import HeadSplit, head_groups
-from hf_cp_trainer.tensors import copy_into, dense
+from hf_cp_trainer.layers.keeping import is_in_checkpoint
+from hf_cp_trainer.tensors import ceil_div, copy_into, dense
 
 Arriving = Callable[[], list[Tensor]]  # waits for a transfer
-Work = Callable[..., Sequence[Tensor]]  # of a stage's number and its `[queries, heads of the stage, dim]` tensors
-OVERLAP_TOKENS = 16384  # shorter rows do not fill a GPU with half their heads
-MOST_AT_ONCE = 2**28  # elements of the queries that a rank exchanges before stages take turns
+StageWork = Callable[[int, list[Tensor]], Sequence[Tensor]]  # of its number and its `[queries, heads, dim]` tensors
+OVERLAP_TOKENS = 16384  # shorter sequences do not fill a GPU with half their heads
+
+
+class StageState(NamedTuple):
+    """What one stage's forward leaves for its backward."""
+
+    lse: Tensor
+    kernel_state: object
 
 
 class Trace(NamedTuple):
     """What a forward pass leaves for backward, beside its output."""
 
-    states: list[Any]  # each stage's log-sum-exp and kernel state
+    states: list[StageState]
     blocks: list[Tensor]  # each stage's q, k and v as they arrived, if they are to be saved in place of the inputs
 
 
@@ -37,103 +46,127 @@ class Ulysses:
 
     def __init__(self, schedule: Schedule, scores: Scores, q: Tensor, k: Tensor, v: Tensor) -> None:
         context = schedule.context
-        self.schedule, self.group, self.split = schedule, context.ulysses, HeadSplit(q.shape[1], context.ulysses.size)
-        heads, key_heads = self.split.each, self.split.share(k.shape[1])
-        overlaps = self.group.size > 1 and key_heads % 2 == 0 and context.layout.length >= OVERLAP_TOKENS
-        most = -(-heads // (context.config.head_groups or 1 + overlaps))
-        fitting = max(1, MOST_AT_ONCE // (len(q) * self.group.size * q.shape[2]))
-        self.stages = list(head_groups(heads, key_heads, min(most, fitting)))
+        self.schedule = schedule
+        self.group = context.ulysses
+        self.split = HeadSplit(q.shape[1], self.group.size)
+        self.head_counts = [x.shape[1] for x in (q, k, v)]
+
+        query_heads = self.split.each
+        key_heads = self.split.share(k.shape[1])
+        can_overlap = self.group.size > 1 and key_heads % 2 == 0 and context.plan.layout.length >= OVERLAP_TOKENS
+        num_groups = context.config.head_groups or (2 if can_overlap else 1)
+        values_per_head = len(q) * self.group.size * q.shape[2]
+        heads_at_once = max(1, context.config.thresholds.exchanged_query_values // values_per_head)
+        heads_per_stage = min(ceil_div(query_heads, num_groups), heads_at_once)
+        self.stages = list(head_groups(query_heads, key_heads, heads_per_stage))
         numbers = list(range(len(self.stages)))
-        self.turns = [numbers] if heads <= fitting else [[number] for number in numbers]
+        self.turns = [numbers] if query_heads <= heads_at_once else [[number] for number in numbers]
+
         problem = Problem(scores, self.stages[0][0].stop, (k.shape[-1], v.shape[-1]), q.dtype, q.device)
-        self.launches, self.counts = schedule.launches(problem), [x.shape[1] for x in (q, k, v)]
+        self.launches = schedule.launches(problem)
+
         # Backward need not exchange q, k and v again, if what arrives can be saved in their place and is no larger.
-        is_no_larger = len(self.turns) == 1 and all(count % self.group.size == 0 for count in self.counts)
+        is_no_larger = len(self.turns) == 1 and all(count % self.group.size == 0 for count in self.head_counts)
         has_own_keys = len({keys.start for _, keys in self.stages}) == len(self.stages)
         self.saves_blocks = self.group.size > 1 and is_no_larger and has_own_keys and not is_in_checkpoint()
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Trace]:
         trace = Trace([], [])
 
-        def attend(stage: int, *tensors: Tensor) -> list[Tensor]:
-            out, lse, state = ring_forward(self.schedule, self.launches, *tensors)
+        def attend(stage: int, qkv: list[Tensor]) -> list[Tensor]:
+            out, lse, kernel_state = ring_forward(self.schedule, self.launches, *qkv)
             if sinks is not None:
-                merge_into(out, lse, None, self._own(sinks, stage))
-            trace.states.append((lse, state))
-            trace.blocks.extend(tensors if self.saves_blocks else ())
+                merge_into(out, lse, None, self._sinks_of(stage, sinks))
+            trace.states.append(StageState(lse, kernel_state))
+            if self.saves_blocks:
+                trace.blocks.extend(qkv)
             return [out]
 
-        return self._on_heads(attend, [q, k, v], [q.shape[1]])[0], trace
+        (out,) = self._on_heads(attend, [q, k, v], result_heads=[q.shape[1]])
+        return out, trace
 
-    def lse(self, states: list[Any]) -> Tensor:
-        """Bring the log-sum-exp home, as `[this rank's tokens, heads]`."""
-        (arrived,) = self._start_to_tokens([torch.cat([lse for lse, _ in states]).T[..., None]])()
+    def lse(self, states: list[StageState]) -> Tensor:
+        """Return the log-sum-exp of this rank's own tokens, as `[tokens, heads]`."""
+        by_head = torch.cat([state.lse for state in states])
+        (arrived,) = self._start_to_tokens([by_head.T[..., None]])()
         return self.split.collect(arrived, self.split.heads)[..., 0]
 
     def backward(
-        self, dout: Tensor, out: Tensor, saved: Sequence[Tensor], sinks: Tensor | None, states: list[Any]
-    ) -> list[Any]:
-        """Return the gradients of q, k, v and the `sinks` if those learn."""
+        self, dout: Tensor, out: Tensor, saved: Sequence[Tensor], sinks: Tensor | None, states: list[StageState]
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Return the gradients of q, k, v, and of the `sinks` if those are given."""
         dsinks = dout.new_zeros(self.group.size, self.split.each, dtype=torch.float32)
 
-        def attend(stage: int, grad: Tensor, out: Tensor, *arrived: Tensor) -> Sequence[Tensor]:
-            q, k, v = arrived or saved[3 * stage : 3 * stage + 3]
-            result: Forward = (out, states[stage][0], states[stage][1])
+        def attend(stage: int, arrived: list[Tensor]) -> Sequence[Tensor]:
+            grad, out = arrived[:2]
+            q, k, v = saved[3 * stage : 3 * stage + 3] if self.saves_blocks else arrived[2:]
+            lse, kernel_state = states[stage]
             if sinks is not None:
-                share = (self._own(sinks, stage) - result[1]).exp()
-                dsinks[self.group.rank, self.stages[stage][0]] = -(share * (grad.float() * out).sum(-1).T).sum(1)
-            return ring_backward(self.schedule, self.launches, grad, q, k, v, result)
+                sink_weights = (self._sinks_of(stage, sinks) - lse).exp()
+                dsinks[self.group.rank, self.stages[stage][0]] = -(sink_weights * (grad.float() * out).sum(-1).T).sum(1)
+            return ring_backward(self.schedule, self.launches, grad, q, k, v, (out, lse, kernel_state))
 
-        local = self._on_heads(attend, [dout, out, *(() if self.saves_blocks else saved)], self.counts)
-        return [*local, None if sinks is None else dsinks.flatten()[: len(sinks)].to(sinks.dtype)]
+        exchanged = [dout, out] if self.saves_blocks else [dout, out, *saved]
+        dq, dk, dv = self._on_heads(attend, exchanged, result_heads=self.head_counts)
+        return dq, dk, dv, None if sinks is None else dsinks.flatten()[: len(sinks)].to(sinks.dtype)
 
-    def _on_heads(self, work: Work, tensors: list[Tensor], counts: list[int]) -> list[Tensor]:
-        """Do the work of each stage, and return its results, of `counts` heads, for this rank's tokens."""
+    def _on_heads(self, work: StageWork, tensors: list[Tensor], result_heads: list[int]) -> list[Tensor]:
+        """Exchange `tensors` for heads, do each stage's work, and return its results for this rank's tokens."""
         spread = [self.split.spread(x) for x in tensors]  # [ranks, tokens, a rank's heads, dim]
-        totals: dict[int, Tensor] = {}  # [tokens, ranks, a rank's heads, dim]
+        results: dict[int, Tensor] = {}  # [tokens, ranks, a rank's heads, dim]
         for turn in self.turns:
-            arriving = [self._start_to_heads([x[:, :, self._heads(at, x.shape[2])] for x in spread]) for at in turn]
-            leaving = [self._start_to_tokens(work(at, *wait())) for at, wait in zip(turn, arriving, strict=True)]
+            arriving = [
+                self._start_to_heads([x[:, :, self._heads_of(stage, x.shape[2])] for x in spread]) for stage in turn
+            ]
+            leaving = [self._start_to_tokens(work(stage, wait())) for stage, wait in zip(turn, arriving, strict=True)]
             for stage in turn:
-                self._place(totals, stage, leaving.pop(0)(), counts)
-        return [self.split.collect(totals[i].transpose(0, 1), count) for i, count in enumerate(counts)]
+                self._add_stage(results, stage, leaving.pop(0)(), result_heads)
+        return [self.split.collect(results[i].transpose(0, 1), count) for i, count in enumerate(result_heads)]
 
-    def _place(self, totals: dict[int, Tensor], stage: int, parts: list[Tensor], counts: list[int]) -> None:
-        for i, (part, count) in enumerate(zip(parts, counts, strict=True)):
-            part, share = part.transpose(0, 1), self.split.share(count)
-            heads = self._heads(stage, share)
+    def _add_stage(self, results: dict[int, Tensor], stage: int, parts: list[Tensor], result_heads: list[int]) -> None:
+        """Write a stage's heads into the results."""
+        for i, (part, count) in enumerate(zip(parts, result_heads, strict=True)):
+            part = part.transpose(0, 1)
+            heads_per_rank = self.split.share(count)
+            heads = self._heads_of(stage, heads_per_rank)
             if len(self.stages) == 1:
-                totals[i] = dense(part)
-            elif stage and heads == self._heads(stage - 1, share):  # a key head that several stages use
-                totals[i][:, :, heads] += part
+                results[i] = dense(part)
+            elif stage and heads == self._heads_of(stage - 1, heads_per_rank):  # a key head that several stages use
+                results[i][:, :, heads] += part
             else:
-                totals[i] = totals[i] if stage else part.new_empty(*part.shape[:2], share, part.shape[3])
-                copy_into(totals[i][:, :, heads], part)
+                if stage == 0:
+                    results[i] = part.new_empty(*part.shape[:2], heads_per_rank, part.shape[3])
+                copy_into(results[i][:, :, heads], part)
 
-    def _heads(self, stage: int, count: int) -> slice:
-        """A stage's part of a tensor of which a rank has `count` heads."""
+    def _heads_of(self, stage: int, heads_per_rank: int) -> slice:
+        """Return a stage's part of a tensor of which a rank has that many heads."""
         queries, keys = self.stages[stage]
-        return queries if count == self.split.each else keys
+        return queries if heads_per_rank == self.split.each else keys
 
-    def _own(self, sinks: Tensor, stage: int) -> Tensor:
-        return self.split.spread(sinks[None].float())[self.group.rank, :, self.stages[stage][0]].T  # [heads, 1]
+    def _sinks_of(self, stage: int, sinks: Tensor) -> Tensor:
+        """Return `[heads of the stage, 1]`."""
+        return self.split.spread(sinks[None].float())[self.group.rank, :, self.stages[stage][0]].T
 
     def _start_to_heads(self, parts: list[Tensor]) -> Arriving:
-        """`[ranks, this rank's tokens, heads of the stage, dim]` leaves, and `[queries, ...]` arrives."""
+        """Send `[ranks, this rank's tokens, heads, dim]` tensors in one buffer, and receive `[queries, heads, dim]`."""
+        route = self.schedule.route
         if self.group.size == 1:
-            return lambda: [self.schedule.line_up(x[0]).contiguous() for x in parts]
+            return lambda: [route.start(x[0])().contiguous() for x in parts]
         if len(self.turns) > 1 and len(parts) > 1:  # kernels could not index one buffer for all, and would copy it
             waits = [self._start_to_heads([x]) for x in parts]
             return lambda: [wait()[0] for wait in waits]
-        wait, shapes = self.schedule.start_to_block(_pack(parts)), [x.shape[-2:] for x in parts]
+        shapes = [x.shape[-2:] for x in parts]
+        wait = route.start(_pack(parts).flatten(0, 1))
         return lambda: _unpack(wait(), shapes)
 
     def _start_to_tokens(self, parts: Sequence[Tensor]) -> Arriving:
-        """The reverse."""
+        """The reverse. Tokens that were no queries get zeros."""
+        route = self.schedule.route
         if self.group.size == 1:
-            return lambda: [self.schedule.put_back(x)[None] for x in parts]
-        wait, shapes = self.schedule.start_to_ranks(_pack(parts)), [x.shape[-2:] for x in parts]
-        return lambda: _unpack(wait(), shapes)
+            return lambda: [route.start_adjoint(x)()[None] for x in parts]
+        shapes = [x.shape[-2:] for x in parts]
+        wait = route.start_adjoint(_pack(parts))
+        return lambda: _unpack(wait().unflatten(0, (self.group.size, -1)), shapes)
 
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:

@@ -4,8 +4,8 @@ The router's weights scale the narrow activations, not the outputs. So those are
 before the second product. Both ways between tokens and rows are gathers.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.transformers import apply_gate, grouped_experts_wrapped, grouped_linear, is_expert_parallel
-from hf_cp_trainer.layers.context import ShardContext, context_for_fast_forms
+from hf_cp_trainer.layers.context import ShardContext, context_for_fused_kernels
 from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths, fused
+from hf_cp_trainer.layers.patch import Undoable
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
 
@@ -26,18 +27,20 @@ def stacked_experts(parts: ModelParts) -> list[nn.Module]:
     return [module for module in parts.layers.modules() if {"has_gate", "is_transposed"} <= vars(module).keys()]
 
 
-@contextmanager
-def experts_in_few_passes(parts: ModelParts) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(grouped_experts_wrapped(_experts))
-        for module in parts.find(stacked_experts):
-            if is_liger_code(module.forward):  # whose kernels tune themselves for minutes
-                stack.enter_context(patched(module, "forward", type(module).forward.__get__(module)))
-        yield
+def fuse_experts(*_: object) -> Undoable:
+    return grouped_experts_wrapped(_experts)
+
+
+def liger_experts(parts: ModelParts) -> list[nn.Module]:
+    return [module for module in parts.find(stacked_experts) if is_liger_code(module.forward)]
+
+
+def restore_class_forward(module: nn.Module, _: object) -> Undoable:
+    return patched(module, "forward", MethodType(type(module).forward, module))
 
 
 def _experts(stock: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    context = context_for_fast_forms()
+    context = context_for_fused_kernels()
     if context is None or context.probing or kwargs or not _is_plain(module):
         return stock(module, *args, **kwargs)
     context.kernels["experts"].add("grouped products")

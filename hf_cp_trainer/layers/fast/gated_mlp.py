@@ -3,8 +3,8 @@
 The down projection would save that product, a quarter of all that a layer saves. Here backward makes it again.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -18,10 +18,12 @@ from torch.nn import functional as F
 from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import has_hooks
-from hf_cp_trainer.layers.context import Budget, context_for_fast_forms, kept_through_checkpoint
+from hf_cp_trainer.layers.context import Budget, context_for_fused_kernels
 from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths, run_fused
 from hf_cp_trainer.layers.fast.linear import are_plain_operands, is_plain_linear
+from hf_cp_trainer.layers.keeping import kept_through_checkpoint
 from hf_cp_trainer.layers.mlp import SavedEarly, mlps
+from hf_cp_trainer.layers.patch import Undoable
 from hf_cp_trainer.model.introspection import is_custom
 from hf_cp_trainer.model.parts import ModelParts
 
@@ -75,18 +77,14 @@ def _is_plain_activation(act: Any) -> bool:
     return is_stock and not (act.state_dict() or isinstance(act, nn.RReLU) or getattr(act, "inplace", False))
 
 
-@contextmanager
-def fusing_gated_mlps(parts: ModelParts) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module in parts.find(gated_mlps):
-            if _is_gated(type(module).forward):  # its class may have been patched since
-                forward = partial(_forward, module, module.forward, module in parts.find(normed_mlps))
-                stack.enter_context(patched(module, "forward", forward))
-        yield
+def fuse_gated_mlp(module: nn.Module, parts: ModelParts) -> Undoable:
+    if not _is_gated(type(module).forward):  # its class has been patched since it was found
+        return nullcontext()
+    return patched(module, "forward", partial(_forward, module, module.forward, module in parts.find(normed_mlps)))
 
 
 def _forward(module: Any, stock: Callable[..., Tensor], is_normed: bool, /, *args: Any, **kwargs: Any) -> Tensor:
-    context = context_for_fast_forms()
+    context = context_for_fused_kernels()
     if context is None or not context.fuses or kwargs or has_hooks(module.act_fn):
         return stock(*args, **kwargs)
     context.kernels["MLPs"].add("fused")

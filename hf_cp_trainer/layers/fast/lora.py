@@ -1,8 +1,6 @@
 """LoRA with no passes of its own over the activations: the base layer's product is added onto the adapter's."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from hf_cp_trainer.compat.python import defining_module, patched
+from hf_cp_trainer.compat.python import defining_module
 from hf_cp_trainer.compat.torch import in_selective_checkpoint
 from hf_cp_trainer.layers.fast.linear import are_plain_operands, are_plain_tensors, is_plain_linear
 from hf_cp_trainer.layers.mlp import SavedEarly
@@ -26,15 +24,7 @@ def lora_linears(parts: ModelParts) -> list[nn.Module]:
     ]
 
 
-@contextmanager
-def lora_in_one_pass(parts: ModelParts) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module in parts.find(lora_linears):
-            stack.enter_context(patched(module, "forward", partial(_forward, module, module.forward)))
-        yield
-
-
-def _forward(module: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def fused_lora_forward(module: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if torch.compiler.is_compiling() or args or kwargs or (name := _only_plain_adapter(module, x)) is None:
         return stock(x, *args, **kwargs)
     base, down, up, scale = module.base_layer, module.lora_A[name], module.lora_B[name], module.scaling[name]

@@ -1,8 +1,9 @@
 """transformers' norms and rotary embedding, which it spells out as several passes over memory in fp32."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import tree_map_only
-from hf_cp_trainer.layers.context import context_for_fast_forms
+from hf_cp_trainer.layers.context import context_for_fused_kernels
 from hf_cp_trainer.layers.fast.fusion import run_fused
+from hf_cp_trainer.layers.patch import Function, Undoable
 from hf_cp_trainer.model.parts import ModelParts, decoder_files
 
 ROTARY_FUNCTION = "apply_rotary_pos_emb"
@@ -29,16 +31,21 @@ def plain_norms(parts: ModelParts) -> list[nn.Module]:
     ]
 
 
-@contextmanager
-def fusing_norms_and_rope(parts: ModelParts) -> Iterator[None]:
-    with ExitStack() as stack:
-        for norm in parts.find(plain_norms):
-            stack.enter_context(patched(norm, "forward", partial(_run, "norms", type(norm).forward, norm)))
-        for file in parts.find(decoder_files):
-            rotate = vars(file).get(ROTARY_FUNCTION)
-            if rotate and file.__name__.startswith("transformers.") and not (_is_ours(rotate) or is_liger_code(rotate)):
-                stack.enter_context(patched(file, ROTARY_FUNCTION, partial(_run, "RoPE", rotate)))
-        yield
+def fused_norm_forward(norm: nn.Module, _: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return _run("norms", type(norm).forward, norm, *args, **kwargs)
+
+
+def rope_files(parts: ModelParts) -> list[ModuleType]:
+    """Return those of the decoder's modeling files that have transformers' rotary embedding."""
+    files = parts.find(decoder_files)
+    return [file for file in files if file.__name__.startswith("transformers.") and vars(file).get(ROTARY_FUNCTION)]
+
+
+def fuse_rope(file: ModuleType, _: object) -> Undoable:
+    rotate = vars(file)[ROTARY_FUNCTION]
+    if _is_ours(rotate) or is_liger_code(rotate):
+        return nullcontext()
+    return patched(file, ROTARY_FUNCTION, partial(_run, "RoPE", rotate))
 
 
 def _is_ours(function: Callable[..., Any]) -> bool:
@@ -47,14 +54,14 @@ def _is_ours(function: Callable[..., Any]) -> bool:
 
 
 def _run(kind: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    context = context_for_fast_forms()
+    context = context_for_fused_kernels()
     if context is None or not context.fuses or not args:
         return function(*args, **kwargs)
     context.kernels[kind].add("fused")
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     token_axes = [_token_axis(x) for x in tensors]
-    rows = context.layout.rows
-    if rows == 1 or not all(_can_join_rows(x, rows, context.layout.local) for x in tensors):
+    rows = context.plan.layout.batch_size
+    if rows == 1 or not all(_can_join_rows(x, rows, context.plan.layout.local_length) for x in tensors):
         return run_fused(function, token_axes, *args, **kwargs)
     # The compiler has other kernels for one sequence than for several. So the sequences are shown to it as one.
     args, kwargs = tree_map_only(Tensor, _joined_rows, (args, kwargs))

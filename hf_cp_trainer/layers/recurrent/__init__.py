@@ -4,8 +4,7 @@ Each of transformers' modeling files has its own copy of these functions and loo
 the copies in the decoder's files are wrapped. A layer that mixes tokens in any other way is refused by the probe.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,8 @@ from torch import nn
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import in_backward
 from hf_cp_trainer.errors import UnsupportedError
-from hf_cp_trainer.layers.context import ShardContext, in_shard
+from hf_cp_trainer.layers.context import ShardContext
+from hf_cp_trainer.layers.patch import Replacement, Undoable, when_sharded
 from hf_cp_trainer.layers.recurrent.convolution import convolve, convolve_as_module, is_causal_convolution
 from hf_cp_trainer.layers.recurrent.lightning import is_lightning_attention, lightning_attention
 from hf_cp_trainer.layers.recurrent.scan import SCANS, run_scan
@@ -40,27 +40,26 @@ MODULES: dict[Callable[[nn.Module], bool], Callable[..., Any]] = {  # whose `for
 }
 
 
-def scan_functions(parts: ModelParts) -> list[tuple[Any, str, Callable[..., Any]]]:
-    """What to wrap: a modeling file or a module, the name of its function, and the replacement."""
-    files, modules = parts.find(decoder_files), parts.find(layer_modules)
-    names = {file: vars(file) for file in files} | {module: vars(type(module)) for module in modules}
-    functions = [(owner, name, new) for owner in names for name, new in REPLACEMENTS.items() if names[owner].get(name)]
-    return functions + [
-        (x, "forward", partial(new, x)) for x in modules for is_one, new in MODULES.items() if is_one(x)
-    ]
+def scan_functions(parts: ModelParts) -> list[Replacement]:
+    """Return the decoder's convolutions and scans: functions of its modeling files, and methods of its modules."""
+    modules = parts.find(layer_modules)
+    attributes = {file: vars(file) for file in parts.find(decoder_files)} | {x: vars(type(x)) for x in modules}
+    found = []
+    for owner, names in attributes.items():
+        found += [Replacement(owner, name, new) for name, new in REPLACEMENTS.items() if names.get(name)]
+    for module in modules:
+        found += [
+            Replacement(module, "forward", partial(new, module)) for is_one, new in MODULES.items() if is_one(module)
+        ]
+    return found
 
 
-@contextmanager
-def exchanging(parts: ModelParts) -> Iterator[None]:
-    """Make the decoder's convolutions and scans communicate. Calls by any other model or thread pass through."""
-    with ExitStack() as stack:
-        for owner, name, replacement in parts.find(scan_functions):
-            stack.enter_context(patched(owner, name, _wrap(getattr(owner, name), replacement, parts.decoder)))
-        yield
+def exchange_between_ranks(replacement: Replacement, decoder: nn.Module) -> Undoable:
+    """Make one of `scan_functions` communicate. Calls by any other model or thread pass through."""
+    owner, name, function = replacement
+    before = getattr(owner, name)
 
-
-def _wrap(before: Callable[..., Any], replacement: Callable[..., Any], decoder: nn.Module) -> Callable[..., Any]:
-    def outside(*args: Any, **kwargs: Any) -> Any:
+    def without_context(*args: Any, **kwargs: Any) -> Any:
         if in_backward() and is_running(decoder.modules()):
             raise UnsupportedError(
                 "A recurrent layer is recomputed by a checkpoint that context parallelism does not know. Use "
@@ -68,5 +67,5 @@ def _wrap(before: Callable[..., Any], replacement: Callable[..., Any], decoder: 
             )
         return before(*args, **kwargs)
 
-    outside.original = getattr(before, "original", before)  # type: ignore[attr-defined]
-    return in_shard(outside, replacement)
+    vars(without_context)["original"] = getattr(before, "original", before)
+    return patched(owner, name, when_sharded(function, otherwise=without_context))

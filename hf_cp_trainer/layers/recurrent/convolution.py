@@ -12,8 +12,6 @@ from hf_cp_trainer.compat.python import defining_module
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.fast.fusion import fused
-from hf_cp_trainer.layers.halo import chunks_of, halo_of
-from hf_cp_trainer.tensors import upload
 
 
 def convolve(
@@ -26,22 +24,24 @@ def convolve(
     **kwargs: Any,
 ) -> Tensor:
     """Stand in for the model's convolution of `[rows, channels, local tokens]`, in the layers' own memory layout."""
-    layout, dilation = context.layout, kwargs.get("dilation", 1)
-    reach = (weight.shape[-1] - 1) * dilation
+    layout, dilation = context.plan.layout, kwargs.get("dilation", 1)
+    halo_size = (weight.shape[-1] - 1) * dilation
     function = context.once(("activation", activation), lambda: ACT2FN[activation or "linear"])
     stock = partial(original, weight=weight, bias=bias, activation=activation, **kwargs)
     if context.probing:
         if not defining_module(original).startswith("transformers."):
             ours = partial(_convolve, weight=weight, bias=bias, activation=function, dilation=dilation)
-            _check(stock, ours, x, reach)
+            _check(stock, ours, x, halo_size)
         return x * weight[:, -1:].to(x.dtype)
-    if reach == 0 or (layout.size == 1 and not context.documents.packed and not context.fuses):
+    if halo_size == 0 or (layout.cp_size == 1 and not context.plan.segments.is_packed and not context.fuses):
         return stock(x)
     context.kernels["convolutions"].add("fused" if context.fuses else "PyTorch")
-    chunks, offsets = chunks_of(context, x.transpose(1, 2)), context.once("offsets", lambda: _offsets(context))
-    halo = halo_of(context, chunks, reach).contiguous()
+    tokens = x.transpose(1, 2)
+    chunks = layout.split_into_chunks(tokens)
+    offsets = layout.split_into_chunks(context.plan.local_offsets)
+    halo = context.plan.halo(halo_size)(tokens.flatten(0, 1)).unflatten(0, (-1, halo_size)).contiguous()
     out = fused(context, _convolve, (1, None, 1), chunks, halo, offsets, weight, bias, function, dilation)
-    return out.view(layout.rows, layout.local, -1).transpose(1, 2)
+    return out.view(layout.batch_size, layout.local_length, -1).transpose(1, 2)
 
 
 def is_causal_convolution(module: nn.Module) -> bool:
@@ -68,16 +68,13 @@ def _convolve(
     return activation(total).to(x.dtype)
 
 
-def _check(stock: Callable[..., Tensor], ours: Callable[..., Tensor], x: Tensor, reach: int) -> None:
+def _check(stock: Callable[..., Tensor], ours: Callable[..., Tensor], x: Tensor, halo_size: int) -> None:
     """Code outside transformers might compute something else under the same name."""
     tokens = torch.arange(x.numel(), device=x.device).sin().to(x.dtype).view(len(x), x.shape[2], -1)
     offsets = torch.arange(x.shape[2], device=x.device)
-    want, got = stock(tokens.mT).mT.float(), ours(tokens, tokens.new_zeros(len(x), reach, x.shape[1]), offsets).float()
+    want, got = (
+        stock(tokens.mT).mT.float(),
+        ours(tokens, tokens.new_zeros(len(x), halo_size, x.shape[1]), offsets).float(),
+    )
     if want.shape != got.shape or (want - got).norm() > 0.03 * want.norm():
         raise UnsupportedError(f"The model's `causal_conv1d_fn` is not a plain causal convolution. {USE_TRAINER}")
-
-
-def _offsets(context: ShardContext) -> Tensor:
-    layout = context.layout
-    offsets = layout.columns[layout.rank] - layout.shard(context.documents.first)
-    return upload(offsets.view(-1, layout.chunk), context.cp.device)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.heads import HeadSplit
 from hf_cp_trainer.layers.recurrent.ssd import ssd_scan
-from hf_cp_trainer.tensors import dense, inverse, linear_map, upload
+from hf_cp_trainer.plan.route import Route
+from hf_cp_trainer.plan.shard_plan import ShardPlan
+from hf_cp_trainer.tensors import dense, linear_map, upload
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,8 @@ def run_scan(scan: Scan, context: ShardContext, original: Callable[..., Any], *a
         )
         return out[0] if scan.returns_state else out
 
-    takes_boundaries = _RESTARTS.get((function, context.cp.device.type))
-    if context.layout.size == 1 and not context.documents.packed and not takes_boundaries:
+    takes_boundaries = _RESTARTS.get((function, context.device.type))
+    if context.plan.layout.cp_size == 1 and not context.plan.segments.is_packed and not takes_boundaries:
         out = call({})
     else:
         tensors = {name: given[name] for name in known if given.get(name) is not None}
@@ -90,7 +93,7 @@ def run_scan(scan: Scan, context: ShardContext, original: Callable[..., Any], *a
 
 def _fastest(scan: Scan, context: ShardContext, original: Callable[..., Any], given: Mapping[str, Any]) -> Callable:
     """Choose between the model's function and ours, and say what runs."""
-    if scan.package in sys.modules and context.cp.device.type != "cpu":
+    if scan.package in sys.modules and context.device.type != "cpu":
         context.kernels["scans"].add(scan.package)
         return original
     is_stock = defining_module(original).startswith("transformers.")
@@ -119,19 +122,21 @@ def _split(
     def as_given(x: Tensor) -> Tensor:
         return x.movedim(1, -1) if scan.tokens_last else x
 
-    layout, cp = context.layout, context.cp
+    layout, cp = context.plan.layout, context.cp
     heads = tokens_second(tensors[scan.value]).shape[2]
     split = HeadSplit(heads, cp.size)
-    route = context.once("scan", lambda: _Route(context))
-    sizes = route.sizes
+    route = context.once("scan", partial(_route_to_heads, context.plan))
+    to_heads = partial(_send_to_heads, route)
+    to_tokens = partial(_send_to_tokens, route, cp.size)
+    sizes = context.plan.padded_segment_lengths
     parameters = {name: split.spread(tensors.pop(name)[None])[cp.rank, 0] for name in scan.per_head if name in tensors}
     lines = {}  # [1, all rows' tokens, this rank's heads, ...]
     for name, x in tensors.items():
         x = tokens_second(x).flatten(0, 1)
         if name in scan.shared:
-            lines[name] = cp.all_gather(x).flatten(0, 1).index_select(0, route.order)[None]
+            lines[name] = linear_map(x.expand(cp.size, *x.shape), to_heads, to_tokens)[None]
         else:
-            lines[name] = linear_map(split.spread(x), route.to_heads, route.to_tokens)[None]
+            lines[name] = linear_map(split.spread(x), to_heads, to_tokens)[None]
 
     def run(parts: Mapping[str, Tensor], **more: Tensor) -> Tensor:
         return tokens_second(call({name: as_given(x) for name, x in parts.items()} | parameters | more))
@@ -140,24 +145,24 @@ def _split(
         return run(parts, **_boundaries(scan, context, sizes))
 
     key = (function, cp.device.type)
-    if context.documents.packed and scan.boundaries and key not in _RESTARTS:
+    if context.plan.segments.is_packed and scan.boundaries and key not in _RESTARTS:
         _RESTARTS[key] = _restarts(scan, lines, sizes[0], fused)
     if _RESTARTS.get(key):  # also for a lone document, or the kernels would tune themselves again without boundaries
         out = fused(lines)
-    elif not context.documents.packed:
-        out = run({name: x[0].unflatten(0, (layout.rows, -1)) for name, x in lines.items()})
+    elif not context.plan.segments.is_packed:
+        out = run({name: x[0].unflatten(0, (layout.batch_size, -1)) for name, x in lines.items()})
     else:
         documents = zip(*(x.split(sizes, 1) for x in lines.values()), strict=True)
         out = torch.cat([run(dict(zip(lines, parts, strict=True))) for parts in documents], 1)
-    out = linear_map(out.flatten(0, 1), route.to_tokens, route.to_heads)
-    return as_given(split.collect(out, heads).unflatten(0, (layout.rows, -1)))
+    out = linear_map(out.flatten(0, 1), to_tokens, to_heads)
+    return as_given(split.collect(out, heads).unflatten(0, (layout.batch_size, -1)))
 
 
 def _boundaries(scan: Scan, context: ShardContext, sizes: list[int]) -> dict[str, Tensor]:
     def make() -> Tensor:
         ids = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))[None]
         edges = torch.tensor([0, *sizes]).cumsum(0)
-        return upload((ids if scan.boundaries == "seq_idx" else edges).int(), context.cp.device)
+        return upload((ids if scan.boundaries == "seq_idx" else edges).int(), context.device)
 
     return {scan.boundaries: context.once(scan.boundaries, make)} if scan.boundaries else {}
 
@@ -180,24 +185,17 @@ def _restarts(
     return bool(out[:, edge - 1].any() & ~out[:, edge:].any())
 
 
-class _Route:
-    """Between `[ranks, this rank's tokens, ...]` and all the rows' tokens in order, `[tokens, ...]`."""
+def _route_to_heads(plan: ShardPlan) -> Route:
+    """The scan runs over the layout's padding too, so that the tokens need no copy on their way back."""
+    return plan.to_heads(plan.cp, plan.layout.padded_slots.flatten())
 
-    def __init__(self, context: ShardContext) -> None:
-        self.cp, layout = context.cp, context.layout
-        received = layout.addresses.flatten()
-        self.order, self.back = upload(inverse(received), self.cp.device), upload(received, self.cp.device)
-        self.sizes = layout.pad(context.documents.ids).flatten().bincount().tolist()  # of the documents
-        self.sorts = layout.rows == 1 and self.cp.size > 1 and self.cp.can_sort
 
-    def to_heads(self, x: Tensor) -> Tensor:
-        if self.sorts:
-            return self.cp.start_sorting(x)().flatten(0, 1)
-        return self.cp.start_all_to_all(x)().flatten(0, 1).index_select(0, self.order)
+def _send_to_heads(route: Route, x: Tensor) -> Tensor:
+    """`[ranks, this rank's tokens, a rank's heads, ...]` to `[all tokens, this rank's heads, ...]`."""
+    return route.start(dense(x).flatten(0, 1))()
 
-    def to_tokens(self, x: Tensor) -> Tensor:
-        if self.sorts:
-            x = self.cp.start_sorting(x.unflatten(0, (self.cp.size, -1)), back=True)()
-        else:
-            x = self.cp.start_all_to_all(x.index_select(0, self.back).unflatten(0, (self.cp.size, -1)))()
-        return dense(x.transpose(0, 1)).transpose(0, 1)  # in memory, a token's heads lie together
+
+def _send_to_tokens(route: Route, ranks: int, x: Tensor) -> Tensor:
+    """The reverse. In the result's memory, a token's heads lie together."""
+    arrived = route.start_adjoint(x)().unflatten(0, (ranks, -1))
+    return dense(arrived.transpose(0, 1)).transpose(0, 1)

@@ -5,15 +5,13 @@ of queries, `attention` attends to its choice, `latent` keeps MLA's keys narrow,
 pooled keys.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.layers.context import ShardContext, in_shard
+from hf_cp_trainer.layers.context import ShardContext
+from hf_cp_trainer.layers.patch import Replacement
 from hf_cp_trainer.layers.sparse.attention import Chosen
 from hf_cp_trainer.layers.sparse.compressed import run_compressor, run_with_compressed_keys
 from hf_cp_trainer.layers.sparse.indexer import run_indexer
@@ -42,26 +40,21 @@ def _unwrapped(module: Any) -> list[nn.Module]:
     return [module.original_module, *module.modules_to_save.values()] if is_peft_code(module) else [module]
 
 
-def _replacements(parts: ModelParts) -> list[tuple[Any, str, Callable[..., Any]]]:
-    """A modeling file or a module, the name of its function, and what is called with that function instead."""
-    found: list[tuple[Any, str, Callable[..., Any]]] = [
-        (x, "forward", partial(run_indexer, x)) for x in indexers(parts)
-    ]
+def sparse_functions(parts: ModelParts) -> list[Replacement]:
+    """Return the methods and functions of a sparse decoder that look along the sequence."""
+    if not is_sparse(parts):
+        return []
+    found = [Replacement(x, "forward", partial(run_indexer, x)) for x in indexers(parts)]
     for attention in _owners(parts, "compressor"):
-        found += [(attention, "forward", run_with_compressed_keys)]
-        found += [(x, "forward", partial(run_compressor, x)) for x in _unwrapped(attention.compressor)]
-    found += [(x, "expand_kv", partial(left_latent, x)) for x in parts.find(layer_modules) if hasattr(x, "expand_kv")]
+        found.append(Replacement(attention, "forward", run_with_compressed_keys))
+        found += [Replacement(x, "forward", partial(run_compressor, x)) for x in _unwrapped(attention.compressor)]
+    for module in parts.find(layer_modules):
+        if hasattr(module, "expand_kv"):
+            found.append(Replacement(module, "expand_kv", partial(left_latent, module)))
     functions = {DENSE_MASK: _chosen} | {name: partial(pool, outputs) for name, outputs in POOLERS.items()}
-    files = parts.find(decoder_files)
-    return found + [(file, name, new) for file in files for name, new in functions.items() if name in vars(file)]
-
-
-@contextmanager
-def sparse_attention(parts: ModelParts) -> Iterator[None]:
-    with ExitStack() as stack:
-        for owner, name, replacement in parts.find(_replacements):
-            stack.enter_context(patched(owner, name, in_shard(getattr(owner, name), replacement)))
-        yield
+    for file in parts.find(decoder_files):
+        found += [Replacement(file, name, new) for name, new in functions.items() if name in vars(file)]
+    return found
 
 
 def _chosen(context: ShardContext, _: Any, config: Any, topk_indices: Tensor, *args: Any, **kwargs: Any) -> Chosen:

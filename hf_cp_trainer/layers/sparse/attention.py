@@ -28,15 +28,15 @@ class Chosen:
 
 def attend_to_tokens(context: ShardContext, chosen: Chosen, scores: Scores, x: Operands) -> Part:
     """`x` holds this rank's tokens."""
-    pieces, device = context.pieces, context.cp.device
+    pieces, device = context.plan.pieces, context.device
 
     def whole(table: Tensor) -> Tensor:
-        return context.gather(table.unflatten(0, (context.layout.rows, -1))).flatten(0, 1)
+        return context.plan.all_gather(table.unflatten(0, (context.plan.layout.batch_size, -1))).flatten(0, 1)
 
     def on_device() -> list[Tensor]:
         return [
             upload(y, device)
-            for y in (pieces.firsts[pieces.documents], pieces.places, context.documents.real.flatten())
+            for y in (pieces.local_firsts, pieces.local_flat_indices, context.plan.segments.non_padding.flatten())
         ]
 
     firsts, places, real = context.once("chosen tokens", on_device)
@@ -56,7 +56,7 @@ def attend_to_rows(
 ) -> Part:
     """`x` holds a table of all the keys, in which each query's document begins at its entry of `firsts`."""
     indices = chosen.indices[:, :, None] if chosen.indices.ndim == 3 else chosen.indices.transpose(1, 2)
-    indices, device = indices.flatten(0, 1), context.cp.device
+    indices, device = indices.flatten(0, 1), context.device
     keys = len(x.k)  # `seen` lives until backward, so it must not hold the operands that a checkpoint would free
     padding = -indices.shape[-1] * chosen.block % ALIGNED
     count = indices.shape[-1] * chosen.block + padding

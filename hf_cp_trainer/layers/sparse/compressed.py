@@ -35,16 +35,16 @@ class Compressed:
     def attend(self, context: ShardContext, scores: Scores, x: Operands) -> list[Part]:
         near = attend_near(context, self.window, scores, x._replace(v=None), lookback(context, self.window))
         pooled = Operands(x.q, self.keys[:, None].to(x.k.dtype))
-        firsts = torch.tensor([0, *self.sizes]).cumsum(0)[context.pieces.documents]
+        firsts = torch.tensor([0, *self.sizes]).cumsum(0)[context.plan.pieces.local_documents]
         if self.indices is None:
             return [near, self._finished_groups(context, scores, firsts, x.q.shape[1]).attend(pooled)]
-        return [near, attend_to_rows(context, Chosen(self.indices), scores, pooled, upload(firsts, context.cp.device))]
+        return [near, attend_to_rows(context, Chosen(self.indices), scores, pooled, upload(firsts, context.device))]
 
     def _finished_groups(self, context: ShardContext, scores: Scores, low: Tensor, heads: int) -> Tiles:
-        real, pieces, device = context.documents.real, context.pieces, context.cp.device
+        real, pieces, device = context.plan.segments.non_padding, context.plan.pieces, context.device
         running = real.flatten().cumsum(0)
-        before = (running - real.flatten().long())[pieces.firsts[pieces.documents]]
-        own_real, own_running = (context.layout.shard(y.view_as(real), fill=0).flatten() for y in (real, running))
+        before = (running - real.flatten().long())[pieces.local_firsts]
+        own_real, own_running = (context.plan.layout.shard(y.view_as(real), fill=0).flatten() for y in (real, running))
         high = low + (own_running - before) * own_real // self.rate
         lows, highs = (upload(y, device)[:, None, None] for y in (low, high))
 
@@ -59,7 +59,10 @@ class Compressed:
 def run_with_compressed_keys(context: ShardContext, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stand in for the attention layer's `forward`."""
     given = named(forward, args, kwargs) or {}
-    masks, empty = given["attention_mask"], torch.empty(context.layout.rows, 1, context.layout.local, 0)
+    masks, empty = (
+        given["attention_mask"],
+        torch.empty(context.plan.layout.batch_size, 1, context.plan.layout.local_length, 0),
+    )
     changes = {
         "attention_mask": masks | {"sliding_attention": empty},
         "compressed": Compressed(masks["sliding_attention"]),
@@ -70,11 +73,11 @@ def run_with_compressed_keys(context: ShardContext, forward: Callable[..., Any],
 def run_compressor(
     module: Any, context: ShardContext, forward: Callable[..., Any], *args: Any, compressed: Compressed, **kwargs: Any
 ) -> tuple[Tensor, Tensor]:
-    given, layout = named(forward, args, kwargs) or {}, context.layout
+    given, layout = named(forward, args, kwargs) or {}, context.plan.layout
     (compressed.keys, compressed.sizes), compressed.rate = (
         keys_of(module, context, forward, given),
         module.compress_rate,
     )
     compressed.indices = None if module.indexer is None else module.indexer(**given)
-    no_keys = compressed.keys.new_empty(layout.rows, 1, 0, compressed.keys.shape[-1])
-    return no_keys, torch.empty(layout.rows, layout.local, 0, dtype=torch.bool)
+    no_keys = compressed.keys.new_empty(layout.batch_size, 1, 0, compressed.keys.shape[-1])
+    return no_keys, torch.empty(layout.batch_size, layout.local_length, 0, dtype=torch.bool)

@@ -14,11 +14,12 @@ from transformers.masking_utils import build_selection_mask
 from hf_cp_trainer.compat.torch import rng_forked, tree_map_only
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.tiles import tile_size
-from hf_cp_trainer.layers.context import ShardContext, kept_through_checkpoint
+from hf_cp_trainer.layers.context import ShardContext
+from hf_cp_trainer.layers.keeping import kept_through_checkpoint
 from hf_cp_trainer.layers.sparse.keys import KeyCache, counts, keys_of, whole_rows
 from hf_cp_trainer.model.introspection import named, parameters
-from hf_cp_trainer.sequence.batch import Inputs
-from hf_cp_trainer.sequence.pieces import Piece
+from hf_cp_trainer.plan.batch import Inputs
+from hf_cp_trainer.plan.pieces import Piece
 
 Shown = Callable[[Piece], Inputs]  # the arguments through which a block sees the keys before its end
 
@@ -57,7 +58,7 @@ def run_indexer(
 
     No gradient reaches an indexer. A recomputed layer reuses the choice, so the indexer must leave the generator alone.
     """
-    with torch.no_grad(), rng_forked(context.cp.device):
+    with torch.no_grad(), rng_forked(context.device):
         choose = partial(_choose, module, context, forward, named(forward, args, kwargs) or {})
         indices, others = kept_through_checkpoint(choose, lambda _: True)
     return (indices, *others) if others else indices
@@ -66,7 +67,7 @@ def run_indexer(
 def _choose(
     module: nn.Module, context: ShardContext, forward: Callable[..., Any], given: Inputs
 ) -> tuple[Tensor, list]:
-    layout, chosen, handed_on = context.layout, None, []
+    layout, chosen, handed_on = context.plan.layout, None, []
     shown = _as_arguments(context, given) if needs_left_padding(module) else _as_cache(module, context, forward, given)
     for number, block in enumerate(_blocks(context, index_heads(module))):
         own = tree_map_only(Tensor, partial(_of_block, context, block), given)
@@ -77,10 +78,12 @@ def _choose(
         indices, *others = [result] if isinstance(result, Tensor) else result
         handed_on.append(list(map(Candidates.listed, others)))
         if chosen is None:
-            chosen = indices.new_empty(layout.rows, *indices.shape[1:-2], layout.local, 0, dtype=torch.int32)
+            chosen = indices.new_empty(
+                layout.batch_size, *indices.shape[1:-2], layout.local_length, 0, dtype=torch.int32
+            )
         if (more := indices.shape[-1] - chosen.shape[-1]) > 0:  # early blocks have fewer keys to choose from
             chosen = F.pad(chosen, (0, more), value=-1)
-        chosen[block.row, ..., block.local, : indices.shape[-1]] = indices[0]
+        chosen[block.sequence, ..., block.local, : indices.shape[-1]] = indices[0]
     assert chosen is not None
     return chosen, [Candidates(list(blocks)) if any(blocks) else None for blocks in zip(*handed_on, strict=True)]
 
@@ -100,20 +103,20 @@ def _on_tensor_cores(given: Inputs) -> Iterator[None]:
 def _blocks(context: ShardContext, heads: int) -> Iterator[Piece]:
     """Cover this rank's tokens, without the layout's padding. A rank that holds nothing else gets one idle block."""
     is_idle = True
-    for piece in context.pieces.own:
-        tokens = min(piece.size, context.pieces.sizes[piece.document] - piece.offset)
-        size = tile_size(context.cp.device, heads * (piece.offset + tokens))
+    for piece in context.plan.pieces.local:
+        tokens = min(piece.size, context.plan.pieces.sizes[piece.document] - piece.offset)
+        size = tile_size(context.device, heads * (piece.offset + tokens))
         for start in range(0, tokens, size):
             is_idle = False
             yield piece.part(start, min(start + size, tokens))
     if is_idle:
-        yield Piece(0, 0, slice(0, 1), 0)
+        yield Piece(document=0, sequence=0, chunk=0, local=slice(0, 1), offset=0)
 
 
 def _of_block(context: ShardContext, block: Piece, x: Tensor) -> Tensor:
-    if x.ndim < 2 or x.shape[1] != context.layout.local:
+    if x.ndim < 2 or x.shape[1] != context.plan.layout.local_length:
         return x
-    return x.expand(context.layout.rows, *x.shape[1:])[block.row, None, block.local]
+    return x.expand(context.plan.layout.batch_size, *x.shape[1:])[block.sequence, None, block.local]
 
 
 def _as_cache(module: nn.Module, context: ShardContext, forward: Callable[..., Any], given: Inputs) -> Shown:
@@ -121,7 +124,7 @@ def _as_cache(module: nn.Module, context: ShardContext, forward: Callable[..., A
     documents = keys[None].split(sizes, 1)
 
     def shown(block: Piece) -> Inputs:
-        count = -(-(block.offset + block.size) * sizes[block.document] // context.pieces.sizes[block.document])
+        count = -(-(block.offset + block.size) * sizes[block.document] // context.plan.pieces.sizes[block.document])
         return {"cache": KeyCache(documents[block.document][:, :count])}
 
     return shown
@@ -129,14 +132,14 @@ def _as_cache(module: nn.Module, context: ShardContext, forward: Callable[..., A
 
 def _as_arguments(context: ShardContext, given: Inputs) -> Shown:
     """Its queries and keys are `[rows, heads, tokens, dim]`."""
-    real, starts = context.documents.real, context.documents.starts
+    real, starts = context.plan.segments.non_padding, context.plan.segments.starts
     if (real[:, :-1] & ~real[:, 1:] & ~starts[:, 1:]).any():
         raise UnsupportedError(
             "This model's indexer takes all padding to lie on the left, and chooses the wrong keys even on one process "
             "if it does not. Set the tokenizer's `padding_side` to 'left', or pack the rows without padding."
         )
-    documents = whole_rows(context, given["key_states"].transpose(1, 2)).split(context.pieces.sizes)
+    documents = whole_rows(context, given["key_states"].transpose(1, 2)).split(context.plan.pieces.sizes)
     return lambda block: {
-        "query_states": given["query_states"][block.row, None, :, block.local],
+        "query_states": given["query_states"][block.sequence, None, :, block.local],
         "key_states": documents[block.document][None, : block.offset + block.size].transpose(1, 2),
     }

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.model.introspection import named
-from hf_cp_trainer.sequence.batch import Inputs
+from hf_cp_trainer.plan.batch import Inputs
 from hf_cp_trainer.tensors import upload
 
 # The functions that pack or pool a row's tokens into keys, and how many of their first outputs have a value for each.
@@ -51,11 +51,11 @@ def keys_of(
         forward(**given | {"cache": cache, "pool_for": cache})
     if cache.keys is not None and cache.sizes:
         return cache.keys[0], cache.sizes
-    if cache.keys is None or cache.keys.shape[:-1] != (context.layout.rows, context.layout.local):
+    if cache.keys is None or cache.keys.shape[:-1] != context.plan.layout.local_shape:
         raise UnsupportedError(
             f"{type(module).__name__} makes its keys in a way that context parallelism does not know. {USE_TRAINER}"
         )
-    return whole_rows(context, cache.keys), context.pieces.sizes
+    return whole_rows(context, cache.keys), context.plan.pieces.sizes
 
 
 def whole_rows(context: ShardContext, x: Tensor) -> Tensor:
@@ -64,16 +64,16 @@ def whole_rows(context: ShardContext, x: Tensor) -> Tensor:
         raise UnsupportedError(
             f"An indexer's keys mix tokens in a way that context parallelism does not exchange. {USE_TRAINER}"
         )
-    return context.gather(x).flatten(0, 1)
+    return context.plan.all_gather(x).flatten(0, 1)
 
 
 def counts(context: ShardContext, document: int, stop: int) -> Tensor:
     """What these modules take for a mask: the running count of a document's real tokens, from 0 up to column `stop`."""
 
     def running() -> Tensor:
-        return upload(F.pad(context.documents.real.flatten().cumsum(0), (1, 0)), context.cp.device)
+        return upload(F.pad(context.plan.segments.non_padding.flatten().cumsum(0), (1, 0)), context.device)
 
-    total = context.once("counts", running)[int(context.pieces.firsts[document]) :]
+    total = context.once("counts", running)[int(context.plan.pieces.firsts[document]) :]
     return (total[: stop + 1] - total[0])[None]
 
 
@@ -83,8 +83,8 @@ def pool(
     """Call a pooler on each whole document, and return the results as one row."""
     if pool_for is None:
         return original(*args, **kwargs)
-    given, sizes = named(original, args, kwargs) or {}, context.pieces.sizes
-    shape = (context.layout.rows, context.layout.local)
+    given, sizes = named(original, args, kwargs) or {}, context.plan.pieces.sizes
+    shape = context.plan.layout.local_shape
     tokens = {key: x for key, x in given.items() if isinstance(x, Tensor) and x.shape[:-1] == shape}
     apart = {key: whole_rows(context, x)[None].split(sizes, 1) for key, x in tokens.items()}
     results: list[Sequence[Any]] = []

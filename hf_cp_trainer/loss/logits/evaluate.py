@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import tree_flatten
+from hf_cp_trainer.config import Thresholds
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.attendance import expect_every_rank
 from hf_cp_trainer.distributed.group import Group
@@ -15,10 +16,9 @@ from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.loss.logits.chunks import ChunkedProgram, InChunks, run_instructions
 from hf_cp_trainer.loss.logits.graph import Constant, Instruction, Lazy, Map, Rows, Shard, Values, linearize
 from hf_cp_trainer.loss.logits.head import Head
-from hf_cp_trainer.tensors import free_bytes, inverse, pad_rows, upload
+from hf_cp_trainer.tensors import free_bytes, inverse, pad_first_axis, upload
 
 _ANNOUNCED: set[str] = set()  # the operations that have been warned of
-TOLERATED_SHARE, TOLERATED_TOKENS = 1.125, 256  # how far beyond the mean a rank's tokens go before any are moved
 
 
 class Share:
@@ -31,7 +31,7 @@ class Share:
         self.shards = [(x.node, x.tokens) for x in self.program if isinstance(x.node, Shard)]
         shard, tokens = self.shards[0]
         self.context, self.cp = shard.context, shard.context.cp
-        self.ranks = evened(shard.places(tokens)[0], self.cp.size)
+        self.ranks = evened(shard.holders(tokens), self.cp.size, self.context.config.thresholds)
         self.mine = (self.ranks == self.cp.rank).nonzero()[:, 0]
 
     def meet(self) -> None:
@@ -57,11 +57,11 @@ class Share:
         for number, instruction in enumerate(self.program):
             node, tokens = instruction.node, instruction.tokens
             if isinstance(node, Shard):
-                found[number] = self._received(node.local.flatten(0, 1), *node.places(tokens))
+                found[number] = self._hidden_states(node, tokens)
             elif isinstance(node, Values):
-                found[number] = _take(self.cp.repeated(node.matrix()), tokens[self.mine])
+                found[number] = _take(self.cp.mark_replicated(node.matrix()), tokens[self.mine])
             elif isinstance(node, Constant):
-                found[number] = self.cp.repeated(node.tensor)
+                found[number] = self.cp.mark_replicated(node.tensor)
         return found
 
     def own(self, x: Tensor) -> Tensor:
@@ -75,21 +75,25 @@ class Share:
         """Return `run(leaves, the heads' parameters)`, while the heads' weights are gathered."""
         return _with_heads(self.program, run, leaves)
 
-    def _received(self, local: Tensor, holders: Tensor, places: Tensor) -> Tensor:
-        """The rows of this rank's tokens, which lie at `places` in the `local` tensors of their `holders`."""
-        if holders.equal(self.ranks):  # not so once they are evened, or for a teacher whose rows are laid out otherwise
-            return _take(local, places[self.mine])
-        held = holders == self.cp.rank
-        places, destinations = places[held], self.ranks[held]
-        return self.cp.route(local, [places[destinations == rank] for rank in range(self.cp.size)], holders[self.mine])
+    def _hidden_states(self, shard: Shard, tokens: Tensor) -> Tensor:
+        """Return those of this rank's share of the tokens.
+
+        They lie on other ranks once the shares are evened, and for a teacher whose batch has another shape.
+        """
+        if shard.holders(tokens).equal(self.ranks):
+            return _take_local(shard, tokens[self.mine])
+        by_rank = shard.slots(tokens)[self.ranks.argsort(stable=True)]
+        wanted = by_rank.split(self.ranks.bincount(minlength=self.cp.size).tolist())
+        return shard.context.plan.fetch(list(wanted))(shard.local.flatten(0, 1))
 
 
-def evened(holders: Tensor, size: int) -> Tensor:
+def evened(holders: Tensor, size: int, thresholds: Thresholds) -> Tensor:
     """Return the rank that runs the head on each token: its holder, unless the others would wait long for one of them.
 
     An answer at the end of a long prompt lies on the first rank alone.
     """
-    if holders.bincount(minlength=size).max() <= TOLERATED_SHARE * len(holders) / size + TOLERATED_TOKENS:
+    tolerated = thresholds.head_imbalance * len(holders) / size + thresholds.head_imbalance_tokens
+    if holders.bincount(minlength=size).max() <= tolerated:
         return holders
     return inverse(holders.argsort(stable=True)) * size // len(holders)
 
@@ -151,8 +155,13 @@ def _whole_leaf(instruction: Instruction) -> Tensor:
 
 
 def _whole_rows(shard: Shard, tokens: Tensor) -> Tensor:
-    cp, (ranks, places) = shard.context.cp, shard.places(tokens)
-    return _in_order(cp, _take(shard.local.flatten(0, 1), places[ranks == cp.rank]), ranks)
+    holders = shard.holders(tokens)
+    return _in_order(shard.context.cp, _take_local(shard, tokens[holders == shard.context.cp.rank]), holders)
+
+
+def _take_local(shard: Shard, tokens: Tensor) -> Tensor:
+    """Return the hidden states of tokens that this rank holds."""
+    return _take(shard.local.flatten(0, 1), shard.context.plan.layout.index_in_shard(shard.slots(tokens)))
 
 
 def _in_order(cp: Group, x: Tensor, ranks: Tensor) -> Tensor:
@@ -160,7 +169,7 @@ def _in_order(cp: Group, x: Tensor, ranks: Tensor) -> Tensor:
     counts = ranks.bincount(minlength=cp.size)
     most, by_rank = max(1, int(counts.max())), ranks.argsort(stable=True)
     places = inverse(by_rank) + (most * torch.arange(cp.size) - (counts.cumsum(0) - counts))[ranks]
-    return cp.all_gather(pad_rows(x, most)).flatten(0, 1).index_select(0, upload(places, x.device))
+    return cp.all_gather(pad_first_axis(x, most)).flatten(0, 1).index_select(0, upload(places, x.device))
 
 
 def _take(x: Tensor, rows: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from hf_cp_trainer.layers.chunks import MOST_NARROW_SUMS
 from hf_cp_trainer.loss.logits.evaluate import Share
 from hf_cp_trainer.loss.logits.graph import Shard
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
-from hf_cp_trainer.sequence.batch import Inputs
-from hf_cp_trainer.tensors import pad_rows
+from hf_cp_trainer.plan.batch import Inputs
+from hf_cp_trainer.tensors import pad_first_axis
 
 # For a function that applies a head to `[tokens, hidden]`: the places of its arguments that have a row for each token.
 Tokenwise = Mapping[type, Sequence[int]]
@@ -47,11 +47,11 @@ def _on_own_tokens(apply: Callable[..., Any], args: tuple, per_token: Sequence[i
     own = {i: leaves[number] for i, number in zip(sharded, share.results, strict=True)}
     for i, x in enumerate(args):
         if isinstance(x, Tensor) and i not in own:  # FSDP2 averages the gradient of a model's own weight
-            x = x if isinstance(x, nn.Parameter) else share.cp.repeated(x)
+            x = x if isinstance(x, nn.Parameter) else share.cp.mark_replicated(x)
             own[i] = share.own(x) if i in per_token else x
     # Each call makes a gradient of the head's whole weight, and autograd sums those in 16 bits.
     size = max(share.context.config.loss_chunk_tokens, -(-count // MOST_NARROW_SUMS))
-    chunks = {i: pad_rows(own[i], max(count, 1)).split(size) for i in own if i in per_token}
+    chunks = {i: pad_first_axis(own[i], max(count, 1)).split(size) for i in own if i in per_token}
     results = [
         apply(*(chunks[i][n] if i in chunks else own.get(i, x) for i, x in enumerate(args)))
         for n in range(len(chunks[sharded[0]]))

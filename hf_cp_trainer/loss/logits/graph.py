@@ -34,11 +34,13 @@ class Shard(Node):
     def holding(self, local: Tensor) -> "Shard":
         return Shard(self.context, local, self.vocabulary, self.on_read)
 
-    def places(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the rank that holds each token, and its row there."""
-        layout = self.context.layout
-        held = self.context.once("holders", lambda: layout.holders.flatten())[tokens]
-        return held // (layout.rows * layout.local), held % (layout.rows * layout.local)
+    def slots(self, tokens: Tensor) -> Tensor:
+        """Return the slot of each of these flat indices."""
+        return self.context.plan.layout.slots[tokens]
+
+    def holders(self, tokens: Tensor) -> Tensor:
+        """Return the rank that holds each token."""
+        return self.context.plan.layout.rank_of(self.slots(tokens))
 
 
 class Values(Node):

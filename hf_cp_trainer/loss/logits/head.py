@@ -16,7 +16,7 @@ from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.loss.logits.graph import Lazy, Projection, Rows, Shard
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.settings import Settings
-from hf_cp_trainer.tensors import pad_rows
+from hf_cp_trainer.tensors import pad_first_axis
 
 
 class Head:
@@ -93,7 +93,9 @@ class Head:
     def __call__(self, hidden: Tensor, *masks: Tensor) -> Tensor:
         """`[tokens, hidden]` to `[tokens, vocabulary]`. All hooks but FSDP2's see the call."""
         module, count = self.module, len(hidden)
-        hidden, *masks_ = (pad_rows(x, max(count, 1))[None] for x in (hidden, *masks))  # some heads fail on no tokens
+        hidden, *masks_ = (
+            pad_first_axis(x, max(count, 1))[None] for x in (hidden, *masks)
+        )  # some heads fail on no tokens
         with self._settings.restored(), ExitStack() as stack:
             for (part, name), weight in self._whole.items():
                 stack.enter_context(patched(part, name, weight))

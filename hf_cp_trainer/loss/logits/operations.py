@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from hf_cp_trainer.compat.torch import tensor_version, tree_flatten, tree_leaves, tree_map_only, view_base
 from hf_cp_trainer.loss.logits.evaluate import evaluate
 from hf_cp_trainer.loss.logits.graph import CannotStaySharded, Constant, Lazy, Map, Projection, Rows, Shard, Values
-from hf_cp_trainer.sequence.batch import Inputs, check_range
+from hf_cp_trainer.plan.batch import Inputs, check_range
 
 # Those that are not among torch's pointwise operators, or have another name there.
 ELEMENTWISE = frozenset({

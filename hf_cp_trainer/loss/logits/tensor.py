@@ -14,7 +14,7 @@ from hf_cp_trainer.loss.logits import operations, views
 from hf_cp_trainer.loss.logits.evaluate import compute_whole
 from hf_cp_trainer.loss.logits.graph import Alias, CannotStaySharded, Lazy, Map, Node, Shard, Values, linearize
 from hf_cp_trainer.loss.logits.in_place import assign, change_whole, store
-from hf_cp_trainer.sequence.batch import Inputs
+from hf_cp_trainer.plan.batch import Inputs
 
 METADATA = frozenset({
     "size", "dim", "ndimension", "numel", "nelement", "len", "element_size", "is_floating_point", "is_complex",

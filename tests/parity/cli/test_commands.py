@@ -14,8 +14,7 @@ from zoo import FAMILIES
 
 import hf_cp_trainer
 from hf_cp_trainer import cli
-from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.layers.attention.schedule import Schedule
+from hf_cp_trainer.plan.route import Route
 from hf_cp_trainer.verification.samples import make_sample
 from hf_cp_trainer.verification.shrink import small_model
 
@@ -67,9 +66,9 @@ def test_verify_with_weights_and_replicas():
 @on_ranks(1)
 def test_verify_fails_when_an_exchange_is_broken(fault):
     if fault == "forward":
-        Schedule.line_up = lambda self, x, line_up=Schedule.line_up: line_up(self, x.roll(1, 0))
+        Route.start = lambda self, x, start=Route.start: start(self, x.roll(1, 0))
     else:  # the convolution's borrowed tokens get no gradient
-        Group.reduce_scatter = lambda self, x: x[self.rank]
+        Route.__call__ = lambda self, x: self.start(x.detach())()
     status, report = command(transformers.Lfm2Config(full_attn_idxs=[1]), "verify model --json")
     assert (status, report["verdict"]) == (1, "wrong"), report
     assert (report["loss"] == pytest.approx(report["reference_loss"], rel=1e-6)) == (fault == "backward only")

@@ -8,9 +8,8 @@ from scenarios import make_engine, shard_weights
 from zoo import FAMILIES
 
 from hf_cp_trainer.compat.torch import forward_hooks
-from hf_cp_trainer.engine.call import REQUEST, Request
-from hf_cp_trainer.loss.scale import LossScale
 from hf_cp_trainer.model.introspection import modeling_files
+from hf_cp_trainer.plan.scale import LossScale
 
 
 def snapshot(model):
@@ -35,13 +34,14 @@ def test_a_step_with_replicas_and_accumulation(name, cp, dp):
     shard_weights(engine, model)
     batches = [family.batch(seed, 61 + 9 * seed, media=seed != 1) for seed in range(2 * dp)]
     own = batches[replicas.rank :: dp]
-    request = Request(LossScale.of_step([batch["labels"][:, 1:] for batch in own], replicas), loss_only=True)
+    scale = LossScale.of_step([batch["labels"][:, 1:] for batch in own], replicas)
     total = 0
     for batch in own:
-        with engine.step(model):
-            loss = model(**batch, **{REQUEST: request}).loss
+        with engine.step(model) as step:
+            step.loss_scale, step.reads_only_loss = scale, True
+            loss = model(**batch).loss
             loss.backward()
-        total += replicas.sum(loss.detach()).item() / dp
+        total += replicas.all_reduce(loss.detach()).item() / dp
     assert_same_step((total, gradients(model)), plain_step(family.build("eager"), batches))
     assert not PartialState._shared_state
 
@@ -56,7 +56,7 @@ def test_without_fsdp_the_step_averages_the_gradients():
 
 @pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h_omni", "phi3"])
 @on_ranks(2)
-def test_every_adapter_is_undone_even_by_an_error(name):
+def test_every_patch_is_undone_even_by_an_error(name):
     family, engine = FAMILIES[name], make_engine()
     model, batch = family.build(), family.batch(0, 61)
     model.activation_checkpointing_enable()

@@ -147,7 +147,7 @@ def test_ranks_that_shuffle_and_augment_differently_get_one_batch():
         DataLoader(range(9), shuffle=True, collate_fn=lambda ids: torch.tensor([*ids, rank()]))
     )
     for batches in (list(loader), list(accelerator.skip_first_batches(loader, 4))):
-        first_ranks, others = accelerator.mesh.world.gather_objects(torch.stack(batches).tolist())
+        first_ranks, others = accelerator.mesh.world.all_gather_object(torch.stack(batches).tolist())
         assert first_ranks == others and len(others) in (9, 5)
 
 

@@ -5,7 +5,7 @@ from harness import on_ranks, whole
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from hf_cp_trainer.integrations.clipping import are_clipped_by_shard, clip_sharded
+from hf_cp_trainer.weights.clipping import are_clipped_by_shard, clip_sharded
 
 
 @on_ranks(4)

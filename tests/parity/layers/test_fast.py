@@ -2,19 +2,34 @@
 
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import transformers
-from harness import assert_same_tensors, check, make_trainer, on, on_ranks, pack, repeat, text, train_step, with_lora
+from harness import (
+    FUSED,
+    Recorder,
+    assert_same_step,
+    assert_same_tensors,
+    check,
+    logs,
+    make_trainer,
+    on,
+    on_ranks,
+    pack,
+    plain_step,
+    repeat,
+    text,
+    thresholds,
+    train_step,
+    with_lora,
+)
 from scenarios import CHECKPOINTING
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
-from hf_cp_trainer.engine import decoder
-from hf_cp_trainer.layers.attention import ulysses
-from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.fast import gated_mlp
 from hf_cp_trainer.layers.fast import lora as fast_lora
 from hf_cp_trainer.media import rotary
@@ -33,11 +48,14 @@ def check_fused(name, lora, **options):
         model = FAMILIES[name].build(attention)
         return with_lora(model) if lora else model
 
-    ShardContext.fuses, kinds = True, set()
-    decoder._name_kernels = lambda _, context: kinds.update(context.kernels)
     row, documents = pack([5, 30, 26])
-    check(build, [row], documents, args=CHECKPOINTING["transformers"], options=options)
-    assert kinds >= KINDS[name], kinds
+    recorder = Recorder()
+    trainer = make_trainer(
+        build(None), [row], args=CHECKPOINTING["transformers"], options=FUSED | options, callbacks=[recorder]
+    )
+    trainer.train()
+    assert_same_step((logs(trainer)[0]["loss"], recorder.gradients[0]), plain_step(build("eager"), documents))
+    return {part.split(":")[0] for part in trainer.sharded_model.findings.kernels.split("; ")}
 
 
 @pytest.mark.parametrize(
@@ -46,7 +64,13 @@ def check_fused(name, lora, **options):
 @on_ranks(2)
 def test_fused_forms_that_save_only_their_inputs(name, lora):
     torch.compiler.set_stance("force_eager")
-    check_fused(name, lora, mlp_chunk_tokens=12)
+    assert check_fused(name, lora, mlp_chunk_tokens=12) >= KINDS[name]
+
+
+@on_ranks(2)
+def test_one_option_turns_all_fused_forms_off():
+    torch.compile = None
+    assert check_fused("qwen3_moe", lora=True, fused_kernels=False) == {"attention"}
 
 
 @pytest.mark.full
@@ -55,7 +79,7 @@ def test_fused_forms_that_save_only_their_inputs(name, lora):
 def test_each_compiles_as_one_graph(name):
     compile = torch.compile
     torch.compile = partial(compile, backend="aot_eager")
-    check_fused(name, lora=False)
+    assert check_fused(name, lora=False) >= KINDS[name]
     counters = torch._dynamo.utils.counters
     assert counters["frames"]["ok"] == counters["frames"]["total"] > 0 and not counters["graph_break"], counters
 
@@ -64,14 +88,13 @@ def test_each_compiles_as_one_graph(name):
 @on_ranks(2)
 def test_nothing_compiles_after_the_first_step(name):
     torch.compile = partial(torch.compile, backend="eager")
-    ShardContext.fuses = True
     batches = [pack([40, 90, 31])[0], text(300), pack([150, 2, 9, 77])[0], text(133)]
     if "convolutions" not in KINDS[name]:  # which compile once more for several sequences
         batches.append(text(101, rows=3))
     frames, counters = [], torch._dynamo.utils.counters
     count = on(step_end=lambda *_: frames.append(counters["frames"]["total"]))
     args = CHECKPOINTING["transformers"] | {"gradient_accumulation_steps": 1, "max_steps": len(batches)}
-    make_trainer(FAMILIES[name].build(), batches, args=args, callbacks=[count]).train()
+    make_trainer(FAMILIES[name].build(), batches, args=args, options=FUSED, callbacks=[count]).train()
     assert frames[0] > 0 and frames == frames[:1] * len(batches), frames
 
 
@@ -79,8 +102,7 @@ def test_nothing_compiles_after_the_first_step(name):
 @on_ranks(2)
 def test_fused_forms_on_several_sequences(name):
     torch.compiler.set_stance("force_eager")
-    ShardContext.fuses = True
-    check(name, [text(61, rows=3)])
+    check(name, [text(61, rows=3)], options=FUSED)
 
 
 @on_ranks(1)
@@ -97,9 +119,9 @@ def test_lora_in_fp32_under_autocast_takes_one_pass():
 
 
 def last_products():
-    """Turn the fused forms on. Return a list that gets the tokens of each product that a gated MLP takes itself."""
+    """Return a list that gets the tokens of each product that a gated MLP takes itself."""
     torch.compiler.set_stance("force_eager")
-    ShardContext.fuses, linear, products = True, gated_mlp.F.linear, []
+    linear, products = gated_mlp.F.linear, []
     gated_mlp.F = SimpleNamespace(linear=lambda x, weight: products.append(len(x)) or linear(x, weight))
     return products
 
@@ -115,7 +137,7 @@ def test_gated_mlps_skip_their_last_product_in_a_recomputation_and_obey_hooks(ki
         return model
 
     products = last_products()
-    check(build, [text(61)], args=CHECKPOINTING.get(kind, {}))
+    check(build, [text(61)], args=CHECKPOINTING.get(kind, {}), options=FUSED)
     assert products == [32, 32]
 
 
@@ -123,7 +145,7 @@ def test_gated_mlps_skip_their_last_product_in_a_recomputation_and_obey_hooks(ki
 @on_ranks(2)
 def test_an_mlps_output_that_a_norm_saves_is_kept_if_memory_is_free(keep, chunk, runs):
     products = last_products()
-    options = {"keep_attention": keep, "mlp_chunk_tokens": chunk}
+    options = FUSED | {"keep_attention": keep, "mlp_chunk_tokens": chunk}
     check("gemma2", [text(61)], args=CHECKPOINTING["transformers"], options=options)
     assert products == [min(chunk, 32)] * runs * FAMILIES["gemma2"].build().config.num_hidden_layers
 
@@ -139,7 +161,7 @@ def test_a_selective_checkpoint_that_keeps_the_products(name, lora):
     contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.bmm.default])
     options = {"context_fn": contexts, "use_reentrant": False}
     args = {"activation_checkpointing": True, "activation_checkpointing_kwargs": options}
-    check(build, [text(61)], args=args)
+    check(build, [text(61)], args=args, options=FUSED)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +178,7 @@ def test_checkpoints_that_the_model_makes_inside_its_layers(name, kind):
 
     last_products()
     type(FAMILIES[name].build().model.layers[0]).forward = forward
-    check(name, [text(61)], args=CHECKPOINTING.get(kind, {}))
+    check(name, [text(61)], args=CHECKPOINTING.get(kind, {}), options=FUSED)
 
 
 @on_ranks(2)
@@ -174,16 +196,15 @@ def test_a_second_backward_after_a_recomputation_that_stopped_before_a_kept_outp
             return loss
 
     last_products()
-    check(build, [text(61)], args=CHECKPOINTING["transformers"], kind=Twice)
+    check(build, [text(61)], args=CHECKPOINTING["transformers"], kind=Twice, options=FUSED)
 
 
 @on_ranks(2)
 def test_a_towers_fused_rotary_embedding():
     torch.compiler.set_stance("force_eager")
-    calls = []
-    rotary.is_worth_fusing = lambda x: calls.append(x) or True
-    check("qwen3_vl", [FAMILIES["qwen3_vl"].batch(0, 61)], args=CHECKPOINTING["transformers"])
-    assert calls
+    with mock.patch.object(rotary, "run_fused", wraps=rotary.run_fused) as run_fused:
+        check("qwen3_vl", [FAMILIES["qwen3_vl"].batch(0, 61)], args=CHECKPOINTING["transformers"], options=FUSED)
+    assert run_fused.called
 
 
 @on_ranks(2)
@@ -224,6 +245,5 @@ def test_lora_on_stacked_experts_that_run_in_chunks():
 @pytest.mark.parametrize(("name", "cp"), [("gpt_oss", 2), ("llama", 3)])
 @on_ranks()
 def test_stages_of_heads_that_take_turns(name, cp):
-    ulysses.MOST_AT_ONCE = 1
     row, documents = pack([5, 30, 26])
-    check(name, [row], documents)
+    check(name, [row], documents, options=thresholds(exchanged_query_values=1))

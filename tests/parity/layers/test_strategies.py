@@ -12,10 +12,9 @@ from transformers.distributed import DistributedConfig
 from zoo import FAMILIES
 
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.layers.attention.transformer_engine import ByDocument
-from hf_cp_trainer.layers.context import ShardContext
-from hf_cp_trainer.sequence.documents import read_documents
-from hf_cp_trainer.sequence.zigzag import Zigzag
+from hf_cp_trainer.layers.attention.transformer_engine import ThdLayout
+from hf_cp_trainer.plan.boundaries import read_segments
+from hf_cp_trainer.plan.shard_plan import ShardPlan
 
 
 @pytest.mark.parametrize("movement", ["alltoall", "allgather"])
@@ -51,27 +50,15 @@ def test_transformer_engine_must_be_installed_and_on_a_gpu():
         make_trainer(FAMILIES["llama"].build(), [text(9)], options={"strategy": "transformer_engine"})
 
 
-@pytest.mark.skipif(not Group(torch.device("cpu")).can_sort, reason="needs a later Gloo")
-@on_ranks(3)
-def test_one_rows_chunks_arrive_in_order_and_go_back():
-    cp = Group.of(torch.distributed.group.WORLD, torch.device("cpu"))
-    rows = torch.arange(3 * 24.0).view(3, 24)  # one for each rank to receive
-    local = Zigzag(1, 24, 3, cp.rank).shard(rows)
-    arrived = cp.start_sorting(local)()
-    assert arrived.flatten().equal(rows[cp.rank])
-    assert cp.start_sorting(arrived, back=True)().equal(local)
-
-
 @on_ranks(3)
 def test_tokens_move_to_transformer_engines_layout_and_back():
     cp, sizes = Group.of(torch.distributed.group.WORLD, torch.device("cpu")), [1, 2, 7, 33]
-    layout = Zigzag(1, 43, 3, cp.rank)
-    move = ByDocument(ShardContext(layout, read_documents(pack(sizes)[0], (1, 43)), cp, cp, cp, None))
-    tokens = torch.arange(1.0, 44)
+    plan = ShardPlan.of(cp, read_segments(pack(sizes)[0], (1, 43)))
+    thd, tokens = ThdLayout(plan), torch.arange(1.0, 44)
     chunks = [torch.nn.functional.pad(x, (0, -len(x) % 6)).chunk(6) for x in tokens.split(sizes)]
-    local = layout.shard(tokens[None], fill=0).T
-    assert move.there(local)[:, 0].equal(torch.cat([x[i] for x in chunks for i in (cp.rank, 5 - cp.rank)]))
-    assert move.back(move.there(local)).equal(local) and move.edges.tolist() == [0, 6, 12, 24, 60]
+    local = plan.layout.shard(tokens[None], fill=0).T
+    assert thd.route(local)[:, 0].equal(torch.cat([x[i] for x in chunks for i in (cp.rank, 5 - cp.rank)]))
+    assert thd.route.adjoint(thd.route(local)).equal(local) and thd.cu_seqlens.tolist() == [0, 6, 12, 24, 60]
 
 
 @on_ranks(8)

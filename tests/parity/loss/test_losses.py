@@ -22,6 +22,7 @@ from harness import (
     rows_of,
     run,
     text,
+    thresholds,
     train_step,
     weights,
     with_lora,
@@ -31,7 +32,6 @@ from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
 from hf_cp_trainer.loss.logits import evaluate
-from hf_cp_trainer.media import shares
 from hf_cp_trainer.verification.ranks import RankError
 
 
@@ -104,11 +104,10 @@ def test_liger_keeps_the_chunked_loss():
 @on_ranks()
 def test_the_ranks_share_the_heads_work_on_an_answer_that_one_of_them_holds(cp, dp):
     """A second replica's labels are even already, so that it moves none."""
-    evaluate.TOLERATED_TOKENS = 2
     batches = [text(96, seed) for seed in range(dp)]
     batches[0]["labels"][:, :-12] = -100
     with HeadWork() as work:
-        got = train_step(FAMILIES["llama"].build(), batches, dp=dp)
+        got = train_step(FAMILIES["llama"].build(), batches, dp=dp, options=thresholds(head_imbalance_tokens=2))
     assert_same_step(got, plain_step(FAMILIES["llama"].build("eager"), batches))
     assert work.tokens == 12 // cp or rank() >= cp
 
@@ -122,10 +121,9 @@ def test_labels_that_a_loss_masks_differently_on_each_rank_are_the_first_ones():
         def compute_loss(self, model, inputs, **_):
             return model(**masked(inputs, 95 - 11 * rank())).loss
 
-    evaluate.TOLERATED_TOKENS = 2
     batch = text(96)
     batch["labels"][:, :-12] = -100
-    got = train_step(FAMILIES["llama"].build(), [batch], kind=Masking)
+    got = train_step(FAMILIES["llama"].build(), [batch], kind=Masking, options=thresholds(head_imbalance_tokens=2))
     assert_same_step(got, plain_step(FAMILIES["llama"].build("eager"), [masked(batch, 95)]))
 
 
@@ -224,11 +222,11 @@ def test_a_loss_from_what_a_hook_collects_is_refused():
 
 @on_ranks(1)
 def test_on_one_rank_that_loss_is_right_although_chunks_are_asked_for():
-    shares.CHUNK_VALUES = 1
+    options = thresholds(tower_chunk_values=1) | {"mlp_chunk_tokens": 8}
     for path in HOOKED:
         (kind, loss_of), batch = collected_by_a_hook(path), FAMILIES["llava"].batch(0, 61)
         (loss := loss_of(plain := FAMILIES["llava"].build("eager"), batch)).backward()
-        got = train_step(FAMILIES["llava"].build(), [batch], kind=kind, options={"mlp_chunk_tokens": 8})
+        got = train_step(FAMILIES["llava"].build(), [batch], kind=kind, options=options)
         assert_same_step(got, (loss.item(), gradients(plain)))
 
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from harness import assert_same_tensors, gradients, on_ranks, rank, repeat, text, with_lora
+from harness import assert_same_tensors, gradients, on_ranks, rank, repeat, text, thresholds, with_lora
 from scenarios import make_engine, shard_weights
 from torch.nn import functional as F
 from zoo import FAMILIES, VOCAB
@@ -147,10 +147,10 @@ def sharded(model, **options):
     return engine
 
 
-def compare(loss_of, gathers=(), seeds=(0,), make=build):
+def compare(loss_of, gathers=(), seeds=(0,), make=build, **options):
     """`loss_of(seed, logits, the teacher's)` returns a result to compare, and a loss."""
     model, plain, teacher = make(), make(), build("qwen3").requires_grad_(False)
-    engine, chunks.WIDE_ELEMENTS = sharded(model), 3 * VOCAB
+    engine, chunks.WIDE_ELEMENTS = sharded(model, **options), 3 * VOCAB
     for seed in seeds:
         results = []
         for student in (plain, model):
@@ -182,8 +182,8 @@ def test_chains_of_operations_give_the_values_and_gradients_of_whole_logits(cp, 
 @pytest.mark.parametrize(("cp", "seeds"), [(3, range(900, 920)), repeat(2, range(920, 1100))])
 @on_ranks()
 def test_chains_give_the_same_when_the_tokens_are_evened(cp, seeds):
-    evaluate.TOLERATED_SHARE = evaluate.TOLERATED_TOKENS = 0
-    compare(chain, seeds=seeds, make=lambda: build(lora=cp == 2))
+    always = thresholds(head_imbalance=0, head_imbalance_tokens=0)
+    compare(chain, seeds=seeds, make=lambda: build(lora=cp == 2), **always)
 
 
 class Square(torch.autograd.Function):

@@ -17,6 +17,7 @@ from harness import (
     rank,
     repeat,
     run,
+    thresholds,
     train_step,
     with_lora,
 )
@@ -28,9 +29,8 @@ from zoo import FAMILIES
 from hf_cp_trainer import ContextParallelConfig, ContextParallelTrainer
 from hf_cp_trainer.compat.torch import in_backward
 from hf_cp_trainer.distributed import batches
-from hf_cp_trainer.engine import merging
 from hf_cp_trainer.layers.context import active_context
-from hf_cp_trainer.media import shares
+from hf_cp_trainer.media import merge
 
 
 class Largest(TorchDispatchMode):
@@ -55,8 +55,10 @@ def largest_tensor():
                 return super().training_step(*args)
 
     as_on_a_gpu()
-    watch, batch, shares.CHUNK_VALUES = Largest(), video(480), 16 * 96 * 8
-    got = train_step(FAMILIES["qwen3_vl"].build(), [batch], kind=Watched, args={"activation_checkpointing": True})
+    watch, batch, options = Largest(), video(480), thresholds(tower_chunk_values=16 * 96 * 8)
+    got = train_step(
+        FAMILIES["qwen3_vl"].build(), [batch], kind=Watched, options=options, args={"activation_checkpointing": True}
+    )
     assert_same_step(got, plain_step(FAMILIES["qwen3_vl"].build(), [batch]))
     return watch.size, watch.merging
 
@@ -77,8 +79,8 @@ def test_media_on_the_host_encoded_an_item_at_a_time(name, lora):
         return with_lora(FAMILIES[name].build(attention)) if lora else FAMILIES[name].build(attention)
 
     as_on_a_gpu()
-    shares.CHUNK_VALUES = 1
-    check(build, [FAMILIES[name].batch(0, 61)], args={"activation_checkpointing": True})
+    options = thresholds(tower_chunk_values=1)
+    check(build, [FAMILIES[name].batch(0, 61)], args={"activation_checkpointing": True}, options=options)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def test_media_on_the_host_encoded_an_item_at_a_time(name, lora):
 @on_ranks(3)
 def test_a_merge_that_cannot_be_followed_is_named(name, gathers):
     messages = []
-    merging.warn_once = messages.append
+    merge.warn_once = messages.append
     check(name, [FAMILIES[name].batch(0, 61)])
     assert bool(messages) == gathers, messages
 

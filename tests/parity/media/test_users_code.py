@@ -2,13 +2,24 @@
 
 import pytest
 import torch
-from harness import assert_same_step, check, gradients, on_ranks, plain_step, rank, repeat, run, train_step, with_lora
+from harness import (
+    assert_same_step,
+    check,
+    gradients,
+    on_ranks,
+    plain_step,
+    rank,
+    repeat,
+    run,
+    thresholds,
+    train_step,
+    with_lora,
+)
 from peft.helpers import rescale_adapter_scale
 from videos import as_on_a_gpu, video
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
-from hf_cp_trainer.media import shares
 
 QWEN, LLAVA, PIXELS = FAMILIES["qwen3_vl"], FAMILIES["llava"], "pixel_values_videos"
 
@@ -42,8 +53,8 @@ def pooling_each_video():
         model.__class__ = Pooling
         return model
 
-    shares.CHUNK_VALUES = 16 * 96 * 2
-    check(build, [video(8) | {"video_grid_thw": torch.tensor([[6, 4, 4], [2, 4, 4]])}])
+    batch = video(8) | {"video_grid_thw": torch.tensor([[6, 4, 4], [2, 4, 4]])}
+    check(build, [batch], options=thresholds(tower_chunk_values=16 * 96 * 2))
 
 
 @pytest.mark.parametrize("reentrant", [True, repeat(False)])
@@ -67,8 +78,8 @@ def test_chunks_of_frames_and_of_tokens_are_recomputed_with_the_adapters_scale_o
         with rescale_adapter_scale(model, 4.0):
             return model(**batch).loss
 
-    shares.CHUNK_VALUES = 16 * 96
-    check_loss(lambda attention: with_lora(QWEN.build(attention)), video(8), loss_of, options={"mlp_chunk_tokens": 8})
+    options = thresholds(tower_chunk_values=16 * 96) | {"mlp_chunk_tokens": 8}
+    check_loss(lambda attention: with_lora(QWEN.build(attention)), video(8), loss_of, options=options)
 
 
 @pytest.mark.parametrize("on_host", [False, True])

@@ -6,7 +6,7 @@ import os
 
 import pytest
 import torch
-from harness import check, on_ranks, repeat, text, train_step
+from harness import check, on_ranks, repeat, text, thresholds, train_step
 from scenarios import CHECKPOINTING
 from torch.multiprocessing.reductions import StorageWeakRef
 from zoo import FAMILIES
@@ -73,9 +73,10 @@ def test_offloaded_inputs_return_a_layer_early(way):
 @pytest.mark.parametrize(("keep", "most", "reductions"), [(None, 2**40, 1), (None, 0, 2), (False, 2**40, 2)])
 @on_ranks(2)
 def test_large_gradients_are_sharded_after_each_micro_batch(keep, most, reductions):
-    planner.MOST_WHOLE_GRADIENTS = most
     calls = counting(torch.distributed.fsdp._fully_shard._fsdp_param_group, "foreach_reduce")
-    check("llama", [text(61), text(40, 1)], options={"keep_attention": keep})
+    check(
+        "llama", [text(61), text(40, 1)], options={"keep_attention": keep} | thresholds(unsharded_gradient_values=most)
+    )
     assert len(calls) == reductions * len({id(args[0][0]) for args in calls})
 
 

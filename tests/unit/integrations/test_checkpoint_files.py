@@ -1,8 +1,8 @@
 import torch
 from safetensors.torch import save_file
 
-from hf_cp_trainer.integrations.checkpoint_files import load_weights
 from hf_cp_trainer.integrations.checkpoints import make_room
+from hf_cp_trainer.weights.checkpoint_files import load_weights
 
 
 def test_a_scripts_own_weights_are_neither_loaded_nor_deleted(tmp_path):

@@ -6,7 +6,7 @@ from harness import draws
 from transformers import masking_utils
 
 from hf_cp_trainer.layers.attention.masks import Mask
-from hf_cp_trainer.sequence.documents import read_documents
+from hf_cp_trainer.plan.boundaries import read_segments
 
 CPU = torch.device("cpu")
 
@@ -21,8 +21,8 @@ def test_ranges_equal_the_models_mask_within_each_document():
         ])  # fmt: skip
         places, key = [torch.arange(size) for size in sizes], torch.arange(sum(sizes))
         want = torch.block_diag(*(function(0, 0, x[:, None], x[None]).expand(len(x), len(x)) for x in places))
-        documents = read_documents({"position_ids": torch.cat(places)[None]}, (1, len(key)))
-        low, high = Mask(function, (), None, False).spans(documents, CPU)
+        documents = read_segments({"position_ids": torch.cat(places)[None]}, (1, len(key)))
+        low, high = Mask(function, (), None, False).key_ranges(documents, CPU)
         assert ((key >= low.T) & (key < high.T)).equal(want)
 
 
@@ -31,7 +31,7 @@ def test_a_mask_with_gaps_is_refused():
         return (key <= query) & ((query - key) % 2 == 0)
 
     with pytest.raises(ValueError, match="unbroken range"):
-        Mask(dilated, (), None, False).spans(read_documents({}, (1, 40)), CPU)
+        Mask(dilated, (), None, False).key_ranges(read_segments({}, (1, 40)), CPU)
 
 
 def test_any_blocks_and_padding_give_the_models_mask_or_are_refused():
@@ -46,12 +46,12 @@ def test_any_blocks_and_padding_give_the_models_mask_or_are_refused():
         key = torch.arange(600)
         want = function(0, 0, key[:, None], key[None])[:, real[0]]
         has_gaps = bool((want[:, 1:] & ~want[:, :-1]).any())
-        mask, documents = Mask(function, (), None, False), read_documents({"attention_mask": real}, (1, 600))
+        mask, documents = Mask(function, (), None, False), read_segments({"attention_mask": real}, (1, 600))
         if has_gaps:
             refused += 1
             with pytest.raises(ValueError, match="unbroken range"):
-                mask.spans(documents, CPU)
+                mask.key_ranges(documents, CPU)
         else:
-            low, high = mask.spans(documents, CPU)
+            low, high = mask.key_ranges(documents, CPU)
             assert ((key >= low.T) & (key < high.T))[:, real[0]].equal(want)
     assert 10 < refused < 50

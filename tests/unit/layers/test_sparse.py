@@ -1,17 +1,19 @@
 """Attention to chosen keys equals dense attention under their mask. On Hopper, cuDNN's kernel runs if installed."""
 
-from collections import defaultdict
-from types import SimpleNamespace
-
 import pytest
 import torch
+from harness import thresholds
 
+from hf_cp_trainer import ContextParallelConfig
 from hf_cp_trainer.compat.cudnn import top_k_kernels
+from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.layers.attention.kernels.base import Scores
 from hf_cp_trainer.layers.attention.kernels.lse import merged
 from hf_cp_trainer.layers.attention.tiles import Operands
+from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.sparse.attention import Chosen, attend_to_rows
-from hf_cp_trainer.sequence.zigzag import Zigzag
+from hf_cp_trainer.plan.segments import Segments
+from hf_cp_trainer.plan.shard_plan import ShardPlan
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = (torch.device("cuda", 0), torch.bfloat16) if ON_GPU else (torch.device("cpu"), torch.float32)
@@ -40,8 +42,9 @@ def test_values_and_gradients_with_sinks_and_queries_that_chose_nothing(is_folde
     indices = torch.rand(QUERIES, KEYS, device=DEVICE).argsort(1)[:, :CHOSEN]
     indices[torch.rand(indices.shape, device=DEVICE) < torch.linspace(1.1, -0.3, QUERIES, device=DEVICE)[:, None]] = -1
 
-    context = SimpleNamespace(cp=SimpleNamespace(device=DEVICE), kernels=defaultdict(set), fuses=ON_GPU)
-    context.layout = Zigzag(1, QUERIES, size=1)
+    alone = Group(torch.device(DEVICE))
+    plan = ShardPlan.of(alone, Segments.unpacked(torch.ones(1, QUERIES, dtype=torch.bool)))
+    context = ShardContext(plan, alone, alone, ContextParallelConfig(**thresholds(fused_tokens=0)))
     scores, firsts = Scores(dim**-0.5, None, 0.0), indices.new_zeros(QUERIES)
     got = merged([attend_to_rows(context, Chosen(indices[None].int()), scores, Operands(**given), firsts)], sinks)
     want = dense(Operands(**{name: x.float() for name, x in given.items()}), indices, sinks, scores.scale)

@@ -4,11 +4,13 @@ from functools import partial
 
 import pytest
 import torch
+from harness import FUSED
 from liger_kernel.transformers.rope import liger_rotary_pos_emb_vision
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from transformers.models.qwen3_vl import modeling_qwen3_vl as file
 from zoo import FAMILIES
 
+from hf_cp_trainer import ContextParallelConfig
 from hf_cp_trainer.media import rotary
 from hf_cp_trainer.model.parts import ModelParts
 
@@ -18,8 +20,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def during_a_step(function, monkeypatch):
     monkeypatch.setattr(file, rotary.ROTARY_FUNCTION, function)
-    monkeypatch.setattr(rotary, "is_worth_fusing", lambda _: True)
-    with rotary.fusing_rotary(ModelParts.of(FAMILIES["qwen3_vl"].build())):
+    assert rotary.rotary_files(ModelParts.of(FAMILIES["qwen3_vl"].build())) == [file]
+    with rotary.fuse_rotary(file, ContextParallelConfig(**FUSED)):
         return file.apply_rotary_pos_emb_vision
 
 

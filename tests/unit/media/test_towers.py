@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hf_cp_trainer.media import kernels
+from hf_cp_trainer.media.patch_embedding import embed_by_product
 from hf_cp_trainer.media.shares import balance
 
 
@@ -22,4 +22,6 @@ def test_balance_covers_all_items_and_is_nearly_even():
 def test_patches_are_embedded_as_the_convolution_would(options, shape):
     torch.manual_seed(0)
     conv, x = torch.nn.Conv3d(4, 6, (2, 3, 3), **options), torch.randn(shape)
-    torch.testing.assert_close(kernels._embed_patches(conv, x), conv(x))
+    with embed_by_product(conv):
+        got = conv(x)
+    torch.testing.assert_close(got, conv(x))

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from hf_cp_trainer.compat.torch import cudnn_backward, cudnn_forward
 from hf_cp_trainer.layers.attention.kernels.base import Forward, Gradients, Scores, aligned, heads_first, tokens_first
 from hf_cp_trainer.layers.attention.kernels.lse import merge_into
-from hf_cp_trainer.tensors import pad_rows
+from hf_cp_trainer.tensors import pad_first_axis
 
 CUDNN_BUCKET = 2048  # cuDNN builds a plan for each new length, in about 0.1 s
 CUDNN_TILE = 65536
@@ -33,7 +33,7 @@ class Cudnn:
             out[at], lse[:, at], state = self._forward(q[at], k[at], v[at])
             if start:
                 count = len(q[at])
-                queries = pad_rows(q[at], -(-count // CUDNN_BUCKET) * CUDNN_BUCKET)
+                queries = pad_first_axis(q[at], -(-count // CUDNN_BUCKET) * CUDNN_BUCKET)
                 far, far_lse, _ = Cudnn(self.scores, False).forward(queries, k[:start], v[:start])
                 merge_into(out[at], lse[:, at], far[:count], far_lse[:, :count])
         return out, lse, state
@@ -58,4 +58,4 @@ class Cudnn:
     def _bucket(self, *tensors: Tensor) -> list[Tensor]:
         """Round a causal length up. No earlier token sees the added ones."""
         step = CUDNN_BUCKET if self.causal else 1
-        return heads_first(*(aligned(pad_rows(x, -(-len(x) // step) * step)) for x in tensors))
+        return heads_first(*(aligned(pad_first_axis(x, -(-len(x) // step) * step)) for x in tensors))

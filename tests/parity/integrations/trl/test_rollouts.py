@@ -14,7 +14,7 @@ from harness import Job, both_ways, metrics, on_ranks, rank, repeat, run, weight
 from tiny import turn
 from zoo import FAMILIES, IMAGE
 
-from hf_cp_trainer.engine.fsdp import usable
+from hf_cp_trainer.weights import usable
 
 LLAMA = FAMILIES["llama"]
 
@@ -119,7 +119,7 @@ def test_replicas_that_sample_agree_within_their_groups():
     job = Job(2, ours=True)
     trainer = make(job, "RLOO", settings(job, "RLOO", beta=0.0, max_completion_length=30))
     trainer.train()
-    every = trainer.accelerator.mesh.world.gather_objects((metrics(trainer), list(trainer._logs["advantages"])))
+    every = trainer.accelerator.mesh.world.all_gather_object((metrics(trainer), list(trainer._logs["advantages"])))
     assert all(other == every[0] for other in every) and len(every[0][1]) == 4
 
 

@@ -12,8 +12,8 @@ from transformers.optimization import Adafactor
 from hf_cp_trainer.compat.fsdp import whole_tensor
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import plain_name
-from hf_cp_trainer.engine.fsdp.usable import sharded_like
 from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.weights.usable import sharded_like
 
 FACTORED = (Adafactor, torch.optim.Adafactor)
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hf_cp_trainer.sequence.documents import PACKING_KEYS, Documents, read_documents
+from hf_cp_trainer.plan.boundaries import PACKING_KEYS, SegmentCache, read_segments
+from hf_cp_trainer.plan.segments import Segments
 
 IGNORE = -100
 OWN_KEYS = ("loss_mask", "padding_mask", *PACKING_KEYS)  # read here, and not shown to transformers' models
@@ -44,7 +45,7 @@ class Batch:
 
     inputs: Inputs  # for any model: `attention_mask`, `position_ids` and the labels say all that our own keys said
     labelled: Inputs  # as given, but that the labels alone say what is scored
-    documents: Documents
+    segments: Segments
     targets: Tensor | None  # what each token must predict, if the labels are next-token targets
 
     def with_inputs(self, changes: Mapping[str, Any], without: Container[str] = ()) -> "Batch":
@@ -52,38 +53,48 @@ class Batch:
         return replace(self, inputs=inputs | dict(changes))
 
 
-def parse_batch(given: Mapping[str, Any], conventions: Conventions) -> Batch:
-    """Raises `ValueError` if the batch is malformed or contradicts itself."""
+def parse_batch(given: Mapping[str, Any], conventions: Conventions, cache: SegmentCache | None = None) -> Batch:
+    """Read and check a batch. Raise `ValueError` if it is malformed or contradicts itself.
+
+    Args:
+        given: The model's keyword arguments.
+        conventions: How that model reads them.
+        cache: Segments that may have been read already.
+    """
     tokens, labelled, of_sound = _some_tokens(given), dict(given), {}
     mask = given.get("padding_mask")
     if conventions.own_padding_mask and mask is not None and mask.shape != tokens.shape[:2]:
         of_sound["padding_mask"] = labelled.pop("padding_mask")
-    documents, shifts = documents_of(labelled), conventions.shifts(given)
-    flat = {key: labelled[key].shape for key in LABEL_KEYS if shifts and _is_flat(labelled.get(key), documents)}
-    labelled |= {key: labelled[key].reshape(documents.real.shape) for key in flat}
+    batch_size, length = tokens.shape[:2]
+    segments = (cache.read if cache else read_segments)(labelled, (batch_size, length))
+    shifts = conventions.shifts(given)
+    flat = {key: labelled[key].shape for key in LABEL_KEYS if shifts and _is_flat(labelled.get(key), segments)}
+    labelled |= {key: labelled[key].reshape(segments.shape) for key in flat}
     if shifts:
-        labelled |= _masked_labels(labelled, documents, conventions.scores_padding)
+        labelled |= _masked_labels(labelled, segments, conventions.scores_padding)
     elif labelled.get("loss_mask") is not None and labelled.get("labels") is not None:
-        labelled |= _masked_labels(labelled, replace(documents, starts=torch.zeros_like(documents.starts)), True)
+        labelled |= _masked_labels(labelled, replace(segments, starts=torch.zeros_like(segments.starts)), True)
     inputs = {key: value for key, value in labelled.items() if key not in OWN_KEYS}
-    if documents.packed or not documents.real.all():  # with a mask, transformers does not look for documents itself
-        inputs["attention_mask"] = documents.real.to(tokens.device, torch.long)
-    if documents.packed and inputs.get("position_ids") is None:
-        inputs["position_ids"] = documents.offsets.clamp(min=0).to(tokens.device)
+    if (
+        segments.is_packed or not segments.non_padding.all()
+    ):  # with a mask, transformers does not look for documents itself
+        inputs["attention_mask"] = segments.non_padding.to(tokens.device, torch.long)
+    if segments.is_packed and inputs.get("position_ids") is None:
+        inputs["position_ids"] = segments.offsets.clamp(min=0).to(tokens.device)
     targets = targets_of(labelled) if shifts else None
     as_given = {key: labelled[key].reshape(shape) for key, shape in flat.items()}
     inputs |= as_given if conventions.any_labels else {}
-    return Batch(inputs | of_sound, labelled | of_sound | as_given, documents, targets)
+    return Batch(inputs | of_sound, labelled | of_sound | as_given, segments, targets)
 
 
-def _is_flat(labels: Any, documents: Documents) -> bool:
+def _is_flat(labels: Any, segments: Segments) -> bool:
     """Whether there is a label for each token, in another shape, such as `[length]`."""
-    return isinstance(labels, Tensor) and labels.ndim != 2 and labels.numel() == documents.real.numel()
+    return isinstance(labels, Tensor) and labels.ndim != 2 and labels.numel() == segments.non_padding.numel()
 
 
-def has_media(inputs: Mapping[str, Any]) -> bool:
-    """Whether the batch holds pixels, sound or features beside its tokens."""
-    return any(isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1 for x in inputs.values())
+def media_keys(inputs: Mapping[str, Any]) -> list[str]:
+    """Return the keys that hold pixels, sound or features."""
+    return sorted(key for key, x in inputs.items() if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1)
 
 
 def has_tokens(inputs: Mapping[str, Any]) -> bool:
@@ -104,9 +115,9 @@ def tokens_of(batch: Mapping[str, Any]) -> Tensor | None:
     return embeds if ids is None else ids
 
 
-def documents_of(batch: Mapping[str, Any]) -> Documents:
+def segments_of(batch: Mapping[str, Any]) -> Segments:
     rows, length = _some_tokens(batch).shape[:2]
-    return read_documents(batch, (rows, length))
+    return read_segments(batch, (rows, length))
 
 
 def _some_tokens(batch: Mapping[str, Any]) -> Tensor:
@@ -142,13 +153,13 @@ def labels_for(targets: Tensor) -> Tensor:
     return F.pad(targets[:, :-1], (1, 0), value=IGNORE)
 
 
-def _masked_labels(batch: Mapping[str, Any], documents: Documents, scores_padding: bool) -> Inputs:
+def _masked_labels(batch: Mapping[str, Any], segments: Segments, scores_padding: bool) -> Inputs:
     """Return the labels that change. Padding that is declared by one of our own keys is never scored."""
-    hidden = documents.starts
-    if documents.packed:  # nor is the first document scored from left padding
-        hidden = hidden | ((documents.offsets == 0) & ~documents.real[:, :1])
+    hidden = segments.starts
+    if segments.is_packed:  # nor is the first document scored from left padding
+        hidden = hidden | ((segments.offsets == 0) & ~segments.non_padding[:, :1])
     if not scores_padding or any(batch.get(key) is not None for key in OWN_KEYS if key != "loss_mask"):
-        hidden = hidden | ~documents.real
+        hidden = hidden | ~segments.non_padding
     for name in LABEL_KEYS:
         if batch.get(name) is not None and batch[name].shape != hidden.shape:
             raise ValueError(

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from hf_cp_trainer.compat.fsdp import whole_tensor
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.engine.fsdp.usable import sharded_like
+from hf_cp_trainer.weights.usable import sharded_like
 
 _TO_NUMBER = (Tensor.item, Tensor.tolist, Tensor.__float__, Tensor.__int__)
 

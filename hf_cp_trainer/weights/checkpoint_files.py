@@ -17,8 +17,8 @@ from transformers import PreTrainedModel
 from hf_cp_trainer.compat.fsdp import class_unsharded
 from hf_cp_trainer.compat.torch import plain_name, unflatten_state_dict
 from hf_cp_trainer.compat.transformers import never_saved
-from hf_cp_trainer.engine.fsdp.usable import sharded_like
 from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.weights.usable import sharded_like
 
 FSDP_WEIGHTS = ("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0")
 MODEL_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")

@@ -5,9 +5,8 @@ that only some replicas call would hang it. So towers belong to the root unit, w
 the ranks agree on which of the root's parameters have gradients.
 """
 
-import zlib
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -27,13 +26,14 @@ from hf_cp_trainer.compat.torch import (
     tree_map_only,
 )
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.engine.fsdp.usable import is_sharded_by_us
 from hf_cp_trainer.errors import UnsupportedError
-from hf_cp_trainer.layers.halo import reaches
+from hf_cp_trainer.layers.halo import halo_sizes
 from hf_cp_trainer.layers.sparse import indexers
-from hf_cp_trainer.media.merge import has_merge_hook
+from hf_cp_trainer.media.merge_hook import has_merge_hook
+from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
-from hf_cp_trainer.sequence.batch import Inputs
+from hf_cp_trainer.plan.batch import Inputs
+from hf_cp_trainer.weights.usable import is_sharded_by_us
 
 
 @contextmanager
@@ -119,7 +119,7 @@ def _sharing_weights(model: nn.Module) -> set[nn.Module]:
 
 def _called_by_piece(parts: ModelParts) -> set[nn.Module]:
     """The modules that run once for each piece of a document, of which the ranks hold different numbers."""
-    return {inner for x in (*indexers(parts), *parts.find(reaches)) for inner in x.modules() if inner is not x}
+    return {inner for x in (*indexers(parts), *parts.find(halo_sizes)) for inner in x.modules() if inner is not x}
 
 
 def check_units(parts: ModelParts) -> None:
@@ -132,19 +132,18 @@ def check_units(parts: ModelParts) -> None:
         )
 
 
-def check_same_media(parts: ModelParts, world: Group, batch: Mapping[str, Any]) -> None:
-    """For a model that was sharded by other code, which may have made towers into units that every rank must call."""
+def check_same_media(parts: ModelParts, media_keys: list[str]) -> None:
+    """For replicas whose batches hold different kinds of media. Refuse that if other code has sharded the model.
+
+    That code may have made towers into units, which every rank must call.
+    """
     modules = [] if is_sharded_by_us(parts.model) else parts.tower_modules()
-    learning = isinstance(parts.model, FSDPModule) and any(p.requires_grad for m in modules for p in m.parameters())
-    if (learning and parts.model.training) or any(isinstance(module, FSDPModule) for module in modules):
-        media = sorted(
-            key for key, x in batch.items() if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1
+    is_trained = isinstance(parts.model, FSDPModule) and parts.model.training and any(map(trainable, modules))
+    if is_trained or any(isinstance(module, FSDPModule) for module in modules):
+        raise UnsupportedError(
+            f"The replicas' batches hold different kinds of media (here: {media_keys or 'none'}), which hangs a model "
+            "that was sharded as it loaded. Load it without `distributed_config`, or give all batches the same."
         )
-        if not world.all_equal(zlib.crc32(repr(media).encode())):
-            raise UnsupportedError(
-                f"The replicas' batches hold different kinds of media (here: {media or 'none'}), which hangs a model "
-                "that was sharded as it loaded. Load it without `distributed_config`, or give all batches the same."
-            )
 
 
 def inputs_unrounded(root: nn.Module, keys: Container[str], device: torch.device) -> AbstractContextManager:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.sequence.batch import IGNORE
+from hf_cp_trainer.plan.batch import IGNORE
 
 COUNT = "num_items_in_batch"
 
@@ -32,7 +32,7 @@ class LossScale:
     @classmethod
     def of_step(cls, targets: Iterable[Tensor], replicas: Group) -> "LossScale":
         """`targets` are this replica's micro-batches'. Every replica must call it."""
-        total = sum(replicas.gather_ints(sum(map(count_targets, targets))))
+        total = sum(replicas.all_gather_int(sum(map(count_targets, targets))))
         return cls(max(1, total) / replicas.size)
 
     @classmethod

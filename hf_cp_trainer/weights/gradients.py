@@ -13,8 +13,8 @@ from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import gradient_hooks
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import is_sharded
-from hf_cp_trainer.engine.fsdp.usable import reshard
 from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.weights.usable import reshard
 
 
 @contextmanager
@@ -34,7 +34,7 @@ def gradient_hooks_run(model: nn.Module, world: Group) -> Iterator[None]:
     def run(shards: Mapping[Tensor, Tensor]) -> None:
         for weight, shard in shards.items():
             if weight.grad is not None and (hooks := gradient_hooks(shard)):
-                grad = world.sum(weight.grad.to(shard.dtype)) / world.size
+                grad = world.all_reduce(weight.grad.to(shard.dtype)) / world.size
                 for hook in hooks.values():
                     grad = grad if (changed := hook(grad)) is None else changed
                 weight.grad.copy_(grad)
@@ -51,7 +51,7 @@ def average_gradients(model: nn.Module, cp: Group) -> None:
     if cp.size > 1 and not is_sharded(model):
         _complete_gradients(cp, parameters := trainable(model))
         for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
-            grad.copy_(cp.sum(grad) / cp.size)
+            grad.copy_(cp.all_reduce(grad) / cp.size)
 
 
 def _complete_gradients(world: Group, parameters: Collection[Tensor]) -> None:
@@ -59,7 +59,7 @@ def _complete_gradients(world: Group, parameters: Collection[Tensor]) -> None:
     if not parameters:
         return
     missing = [parameter.grad is None for parameter in parameters]
-    missing_everywhere = world.start_least(missing)
+    missing_everywhere = world.all_reduce_min_async(missing)
     if any(missing):
         for parameter, is_unused in zip(parameters, missing_everywhere(), strict=True):
             if parameter.grad is None and not is_unused:

@@ -19,7 +19,7 @@ from hf_cp_trainer.compat.fsdp import local_part, whole_tensor
 from hf_cp_trainer.compat.torch import plain_tensor_functions, tensor_version, tree_leaves, tree_map_only
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.engine.fsdp.usable import sharded_like
+from hf_cp_trainer.weights.usable import sharded_like
 
 SLICING_METHODS = ("__getitem__", "select", "narrow", "split", "chunk", "unbind")
 _WORLDS: dict[DeviceMesh, Group] = {}  # of the meshes on which a prepared model's weights lie

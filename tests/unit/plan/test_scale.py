@@ -5,7 +5,7 @@ import torch
 from harness import draws
 
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.loss.scale import LossScale
+from hf_cp_trainer.plan.scale import LossScale
 
 ALONE = Group(torch.device("cpu"))
 

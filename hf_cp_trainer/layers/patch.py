@@ -1,0 +1,86 @@
+"""Patches: the changes that the engine makes to a user's model for a while, as records, and their one applier."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.layers.context import active_context
+from hf_cp_trainer.model.parts import ModelParts
+
+Scope = TypeVar("Scope")  # what a patch lives as long as: the model's step, or one call
+Function = Callable[..., Any]
+Undoable = AbstractContextManager[object]  # entering it makes a change, and leaving it undoes that
+
+
+@dataclass(frozen=True)
+class Patch(Generic[Scope]):
+    """One named change to a model.
+
+    Args:
+        name: As `print(trainer.sharded_model)` shows it.
+        description: One line.
+        targets: Finds what to change in a model: modules, configs or modeling files.
+            If it finds nothing, the patch is not needed.
+        change: Changes one target.
+        is_fused_kernel: It only makes a layer faster, and `fused_kernels=False` leaves it out.
+    """
+
+    name: str
+    description: str
+    targets: Callable[[ModelParts], Sequence[Any]]
+    change: Callable[[Any, Scope], Undoable]
+    is_fused_kernel: bool = False
+
+
+@contextmanager
+def apply_patches(patches: Iterable[Patch[Scope]], parts: ModelParts, scope: Scope) -> Iterator[None]:
+    """Apply the patches in order, and undo them in reverse when the block ends."""
+    with ExitStack() as stack:
+        for patch in patches:
+            for target in parts.find(patch.targets):
+                stack.enter_context(patch.change(target, scope))
+        yield
+
+
+# The usual changes
+
+
+def wrap_forward(replacement: Function) -> Callable[[nn.Module, object], Undoable]:
+    """Return the change that makes a module's `forward` call `replacement(module, original, ...)`."""
+    return lambda module, _: patched(module, "forward", partial(replacement, module, module.forward))
+
+
+class Replacement(NamedTuple):
+    """A function of a module or of a modeling file, and what a sharded decoder calls in its place.
+
+    That is called as `function(context, original, ...)`.
+    """
+
+    owner: object
+    name: str
+    function: Function
+
+
+def replace_when_sharded(replacement: Replacement, _: object) -> Undoable:
+    """The change for targets that are `Replacement`s. Calls by other models and other threads pass through."""
+    owner, name, function = replacement
+    return patched(owner, name, when_sharded(function, otherwise=getattr(owner, name)))
+
+
+def when_sharded(replacement: Function, otherwise: Function) -> Function:
+    """Return a function that calls `replacement(context, original, ...)` in a sharded decoder, and else `otherwise`."""
+    original = getattr(otherwise, "original", otherwise)  # another model of the step may have wrapped it already
+
+    @torch.compiler.disable
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        context = active_context()
+        return replacement(context, original, *args, **kwargs) if context else otherwise(*args, **kwargs)
+
+    vars(wrapped)["original"] = original
+    return wrapped

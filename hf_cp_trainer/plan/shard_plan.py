@@ -1,0 +1,116 @@
+"""The plan that layers, media and the loss read."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.plan.layout import Layout, Zigzag
+from hf_cp_trainer.plan.pieces import Pieces
+from hf_cp_trainer.plan.route import AllToAll, AllToAllInOrder, Gather, Route
+from hf_cp_trainer.plan.scale import LossScale
+from hf_cp_trainer.plan.segments import NONE, Segments
+from hf_cp_trainer.tensors import inverse, upload
+
+
+@dataclass(frozen=True, eq=False)
+class ShardPlan:
+    """Where each token of one call lies, and what it depends on. It is the same on all ranks, but for their number.
+
+    Args:
+        cp: The ranks that share the batch.
+        segments: The batch's documents and padding.
+        layout: Which rank holds each token.
+        targets: `[batch, length]` on the host: the token that each one must predict, if the call has such labels.
+        scale: What the summed loss is divided by.
+    """
+
+    cp: Group
+    segments: Segments
+    layout: Layout
+    targets: Tensor | None = None
+    scale: LossScale = field(default_factory=LossScale)
+    _halos: dict[int, Route] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        cp: Group,
+        segments: Segments,
+        layout: type[Layout] = Zigzag,
+        targets: Tensor | None = None,
+        scale: LossScale | None = None,
+    ) -> "ShardPlan":
+        """Return the plan that spreads `segments` over `cp` by a kind of layout."""
+        return cls(cp, segments, layout(*segments.shape, cp.size, cp.rank), targets, scale or LossScale())
+
+    # This rank's tokens
+
+    def local(self, x: Tensor, fill: int | None = None) -> Tensor:
+        """Return this rank's shard of a `[batch, length]` host tensor, on the device."""
+        return upload(self.layout.shard(x, fill=fill), self.cp.device)
+
+    @cached_property
+    def local_offsets(self) -> Tensor:
+        """`[batch, local_length]` on the device: how many tokens of its segment come before each of this rank's."""
+        return upload(self.layout.local_indices - self.layout.shard(self.segments.begin), self.cp.device)
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        return Pieces(self.layout, self.segments)
+
+    @cached_property
+    def padded_segment_lengths(self) -> list[int]:
+        """The tokens in each segment, where a sequence's last one has the layout's padding."""
+        return self.layout.pad(self.segments.ids).flatten().bincount().tolist()
+
+    # Other ranks' tokens
+
+    def all_gather(self, shard: Tensor) -> Tensor:
+        """Return `[batch, length, ...]` on every rank, from their `[batch, local_length, ...]`, differentiably."""
+        return self.layout.unshard(self.cp.all_gather(shard))
+
+    def fetch(self, wanted: list[Tensor]) -> Route:
+        """Return the route from the flattened shards to the slots that each rank wants. `NONE` gives zeros."""
+        return Route.fetch(self.cp, [self.layout.num_local_tokens] * self.cp.size, wanted)
+
+    def halo(self, size: int) -> Route:
+        """Return the route that brings each of this rank's chunks the `size` tokens that come before it.
+
+        It takes the flattened shard, and gives `[chunks * size, ...]`. Before the start of a document there are zeros.
+        """
+        if size not in self._halos:
+            layout = self.layout
+            # [cp_size, batch, chunks_per_rank]: each chunk's first token. A chunk of nothing but padding needs no halo.
+            starts = layout.chunk_starts[:, None].expand(-1, layout.batch_size, -1)
+            is_padding = starts >= layout.length
+            firsts = starts.masked_fill(is_padding, 0) + layout.length * torch.arange(layout.batch_size)[:, None]
+            before = self.segments.predecessors(firsts.flatten(), size)
+            slots = layout.slots[before].masked_fill((before == NONE) | is_padding.reshape(-1, 1), NONE)
+            self._halos[size] = self.fetch(list(slots.view(self.cp.size, -1)))
+        return self._halos[size]
+
+    def to_heads(self, group: Group, slots: Tensor) -> Route:
+        """Return the all-to-all of Ulysses: each rank gives up its tokens, and gets all of them for some of the heads.
+
+        It takes `[group.size * num_local_tokens, ...]`, whose r-th part holds rank r's heads of this rank's tokens.
+
+        Args:
+            group: Consecutive ranks of the CP group.
+            slots: The tokens of those ranks that the result holds, in its order.
+        """
+        layout = self.layout
+        first_rank = layout.rank - group.rank
+        count = group.size * layout.num_local_tokens
+        arrivals = slots - first_rank * layout.num_local_tokens
+        everything = Gather(None, count, group.device)
+        # With several sequences it would take an all-to-all for each chunk of each, which costs more than a copy.
+        if layout.batch_size > 1 or group.size == 1 or not group.has_chunked_all_to_all:
+            return Route(everything, AllToAll(group), Gather(arrivals, count, group.device))
+        chunks = layout.chunk_table[first_rank : first_rank + group.size]
+        places = inverse(chunks.flatten().argsort())
+        by_arrival = torch.arange(count).view(-1, layout.chunk_length)[places].flatten()
+        exchange = AllToAllInOrder(group, places.view_as(chunks).tolist())
+        return Route(everything, exchange, Gather(by_arrival[arrivals], count, group.device))
