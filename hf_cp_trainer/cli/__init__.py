@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hf_cp_trainer.cli import inspect, plan, train, verify
 from hf_cp_trainer.cli.flags import with_config_file
-from hf_cp_trainer.integrations.finite import NotFiniteError
+from hf_cp_trainer.integrations.accelerate.finite import NotFiniteError
 from hf_cp_trainer.model.loading import Pretrained
 from hf_cp_trainer.tuning.launcher import fail_rank, is_our_rank
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from hf_cp_trainer.cli.flags import silence_libraries
-from hf_cp_trainer.integrations.launch_config import accelerate_config
+from hf_cp_trainer.integrations.accelerate.launch_config import accelerate_config
 from hf_cp_trainer.memory.splits import FITS, Cluster
 from hf_cp_trainer.model.loading import skeleton
 from hf_cp_trainer.model.parts import ModelParts

@@ -1,4 +1,1 @@
-"""The engine's two faces, `trainer` and `accelerator`, and what they share. Only this package knows those libraries.
-
-`trl/` has what single TRL trainers need beyond `trainer`.
-"""
+"""The engine under Accelerate, `Trainer` and TRL, in a package for each. Each builds on the one before."""

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.trainer_utils import align_special_tokens
 
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.integrations.launch import as_parallelism_config, job_parallelism
+from hf_cp_trainer.integrations.accelerate.launch import as_parallelism_config, job_parallelism
 from hf_cp_trainer.model.loading import Pretrained, lora_targets
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tuning.options import RunOptions

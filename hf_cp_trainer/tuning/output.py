@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hf_cp_trainer.errors import summarize
-from hf_cp_trainer.integrations.checkpoints import STATE, is_whole, last_whole_checkpoint, step_of
-from hf_cp_trainer.integrations.output_folder import adapter_in, checkpoints_in, full_model_in
+from hf_cp_trainer.integrations.trainer.checkpoints import STATE, is_whole, last_whole_checkpoint, step_of
+from hf_cp_trainer.integrations.trainer.output_folder import adapter_in, checkpoints_in, full_model_in
 
 MERGED = "merged"
 LOCK = ".hf-cp-trainer.lock"

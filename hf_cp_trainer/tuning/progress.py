@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from hf_cp_trainer.integrations.trainer import ContextParallelTrainer
+from hf_cp_trainer.integrations.trainer.core import ContextParallelTrainer
 from hf_cp_trainer.tuning.ranks import Expected
 
 

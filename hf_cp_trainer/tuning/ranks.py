@@ -10,7 +10,7 @@ import transformers
 from accelerate import ParallelismConfig
 from accelerate.utils import parse_flag_from_env
 
-from hf_cp_trainer.integrations.launch import as_parallelism_config
+from hf_cp_trainer.integrations.accelerate.launch import as_parallelism_config
 from hf_cp_trainer.memory.splits import GIB, Cluster
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tuning.options import RunOptions

@@ -13,9 +13,9 @@ from hf_cp_trainer.data.sampler import PackingSampler
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.errors import CHOICES
-from hf_cp_trainer.integrations.checkpoints import is_whole, on_each_disk, step_of
-from hf_cp_trainer.integrations.finite import NotFiniteError
-from hf_cp_trainer.integrations.output_folder import set_aside
+from hf_cp_trainer.integrations.accelerate.finite import NotFiniteError
+from hf_cp_trainer.integrations.trainer.checkpoints import is_whole, on_each_disk, step_of
+from hf_cp_trainer.integrations.trainer.output_folder import set_aside
 from hf_cp_trainer.model.loading import Pretrained
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tuning import output

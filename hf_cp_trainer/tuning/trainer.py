@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from hf_cp_trainer.data.files import Rows
-from hf_cp_trainer.integrations.checkpoints import STATE
-from hf_cp_trainer.integrations.run_record import Settings
-from hf_cp_trainer.integrations.trainer import ContextParallelTrainer
+from hf_cp_trainer.integrations.trainer.checkpoints import STATE
+from hf_cp_trainer.integrations.trainer.core import ContextParallelTrainer
+from hf_cp_trainer.integrations.trainer.run_record import Settings
 from hf_cp_trainer.plan.scale import count_targets
 from hf_cp_trainer.tuning.output import writing_to
 

@@ -17,7 +17,7 @@ from hf_cp_trainer.compat.torch import plain_name
 from hf_cp_trainer.compat.transformers import attention_replaced
 from hf_cp_trainer.config import ContextParallelConfig, config_or_default
 from hf_cp_trainer.errors import UnsupportedError
-from hf_cp_trainer.integrations.trainer import ContextParallelTrainer
+from hf_cp_trainer.integrations.trainer.core import ContextParallelTrainer
 from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.plan.batch import IGNORE, Conventions, Inputs, labels_for, parse_batch, targets_of
 from hf_cp_trainer.verification.ranks import RankError, run_ranks

@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.errors import CHOICES, UnsupportedError
-from hf_cp_trainer.integrations.trainer import ContextParallelTrainer
+from hf_cp_trainer.integrations.trainer.core import ContextParallelTrainer
 from hf_cp_trainer.plan.batch import Inputs
 from hf_cp_trainer.verification.compare import gradients_of, make_repeatable, plain_step_of, relative_errors
 from hf_cp_trainer.verification.from_config import with_random_lora

@@ -4,7 +4,7 @@ import torch
 from zoo import END, START, VIDEO
 
 from hf_cp_trainer.distributed import on_host
-from hf_cp_trainer.integrations import collation
+from hf_cp_trainer.integrations.accelerate import collation
 
 
 def video(frames, seed=0):

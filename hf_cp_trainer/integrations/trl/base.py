@@ -9,7 +9,7 @@ from transformers import Trainer
 
 from hf_cp_trainer.compat.trl import models_loaded_on_host
 from hf_cp_trainer.errors import UnsupportedError
-from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
+from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator
 from hf_cp_trainer.plan.scale import LossScale
 
 

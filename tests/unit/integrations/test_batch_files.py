@@ -3,7 +3,7 @@ from pathlib import Path
 
 import torch
 
-from hf_cp_trainer.integrations.batch_files import BatchFile, mapped_batch
+from hf_cp_trainer.integrations.accelerate.batch_files import BatchFile, mapped_batch
 
 
 def collate(rows):

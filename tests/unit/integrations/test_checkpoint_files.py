@@ -1,7 +1,7 @@
 import torch
 from safetensors.torch import save_file
 
-from hf_cp_trainer.integrations.checkpoints import make_room
+from hf_cp_trainer.integrations.trainer.checkpoints import make_room
 from hf_cp_trainer.weights.checkpoint_files import load_weights
 
 

@@ -17,8 +17,8 @@ from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.batches import like
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.on_host import media_left_on_host, stays_on_host
-from hf_cp_trainer.integrations import batch_files
-from hf_cp_trainer.integrations.batch_files import BatchFile, mapped_batch
+from hf_cp_trainer.integrations.accelerate import batch_files
+from hf_cp_trainer.integrations.accelerate.batch_files import BatchFile, mapped_batch
 
 # A batch that comes from a worker process names its group by this key.
 _GROUPS: "WeakValueDictionary[int, Group]" = WeakValueDictionary()

@@ -15,9 +15,9 @@ from hf_cp_trainer.compat.trainer import METRIC_SCHEDULES, intervals_not_compare
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.randomness import share_random_state
 from hf_cp_trainer.errors import warn_once
-from hf_cp_trainer.integrations import run_record
-from hf_cp_trainer.integrations.loaders import ReplicaLoaders
-from hf_cp_trainer.integrations.run_record import Place, RunRecord, Settings, differences
+from hf_cp_trainer.integrations.trainer import run_record
+from hf_cp_trainer.integrations.trainer.loaders import ReplicaLoaders
+from hf_cp_trainer.integrations.trainer.run_record import Place, RunRecord, Settings, differences
 from hf_cp_trainer.weights.checkpoint_files import OPTIMIZER_STATE, newest
 
 STEP_SIZE = "batch size of an optimizer step"

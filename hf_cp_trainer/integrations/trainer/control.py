@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
+from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator
 from hf_cp_trainer.weights.mixing import MixingShardedAndWhole
 
 FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")

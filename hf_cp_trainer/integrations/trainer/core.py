@@ -22,13 +22,8 @@ from hf_cp_trainer.config import ContextParallelConfig, config_or_default
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.batches import like
 from hf_cp_trainer.engine.sharded_model import ShardedModel
-from hf_cp_trainer.integrations.checkpoints import PortableCheckpoints
-from hf_cp_trainer.integrations.control import AgreedControl
-from hf_cp_trainer.integrations.ddp_losses import Count, DdpWatch, Ranks, Replicas
-from hf_cp_trainer.integrations.evaluation import ReplicaEvaluation
-from hf_cp_trainer.integrations.fillers import FilledSteps
-from hf_cp_trainer.integrations.finite import FiniteTraining
-from hf_cp_trainer.integrations.launch import (
+from hf_cp_trainer.integrations.accelerate.ddp_losses import Count, DdpWatch, Ranks, Replicas
+from hf_cp_trainer.integrations.accelerate.launch import (
     as_parallelism_config,
     check_backend,
     check_training_arguments,
@@ -36,9 +31,14 @@ from hf_cp_trainer.integrations.launch import (
     job_parallelism,
     sharded_at_load,
 )
-from hf_cp_trainer.integrations.replicas import ReplicaAccelerator, without_compilation
-from hf_cp_trainer.integrations.resuming import ExactResume
-from hf_cp_trainer.integrations.stopping import StopTokens
+from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator, without_compilation
+from hf_cp_trainer.integrations.trainer.checkpoints import PortableCheckpoints
+from hf_cp_trainer.integrations.trainer.control import AgreedControl
+from hf_cp_trainer.integrations.trainer.evaluation import ReplicaEvaluation
+from hf_cp_trainer.integrations.trainer.fillers import FilledSteps
+from hf_cp_trainer.integrations.trainer.finite import FiniteTraining
+from hf_cp_trainer.integrations.trainer.resuming import ExactResume
+from hf_cp_trainer.integrations.trainer.stopping import StopTokens
 from hf_cp_trainer.integrations.trl import with_trl_support
 from hf_cp_trainer.media.merge_hook import MERGE_HOOK
 from hf_cp_trainer.model.introspection import parameters

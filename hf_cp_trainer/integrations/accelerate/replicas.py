@@ -36,10 +36,10 @@ from hf_cp_trainer.engine.engine import Engine
 from hf_cp_trainer.engine.job import Job
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.errors import warn_once
-from hf_cp_trainer.integrations import ddp_losses
-from hf_cp_trainer.integrations.collation import collating_for_group
-from hf_cp_trainer.integrations.finite import CheckedOptimizer
-from hf_cp_trainer.integrations.launch import check_precision, job_fsdp_plugin
+from hf_cp_trainer.integrations.accelerate import ddp_losses
+from hf_cp_trainer.integrations.accelerate.collation import collating_for_group
+from hf_cp_trainer.integrations.accelerate.finite import CheckedOptimizer
+from hf_cp_trainer.integrations.accelerate.launch import check_precision, job_fsdp_plugin
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.weights.checkpointing import Checkpointing

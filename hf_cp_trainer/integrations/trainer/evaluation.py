@@ -13,8 +13,8 @@ from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import steps_counted_over
 from hf_cp_trainer.distributed.batches import same_for_group
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.integrations.loaders import dispatching_by_replica
-from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
+from hf_cp_trainer.integrations.accelerate.loaders import dispatching_by_replica
+from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator
 from hf_cp_trainer.weights.optimizers import optimizers_following
 
 TOWER_STATES = ("image_hidden_states", "video_hidden_states", "audio_hidden_states")

@@ -20,8 +20,14 @@ from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.errors import announce
-from hf_cp_trainer.integrations.output_folder import REPLACED, adapter_in, checkpoints_in, full_model_in, set_aside
-from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
+from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator
+from hf_cp_trainer.integrations.trainer.output_folder import (
+    REPLACED,
+    adapter_in,
+    checkpoints_in,
+    full_model_in,
+    set_aside,
+)
 from hf_cp_trainer.weights.checkpoint_files import (
     FSDP_WEIGHTS,
     MODEL_WEIGHTS,

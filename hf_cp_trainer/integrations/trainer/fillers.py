@@ -15,7 +15,7 @@ from transformers import Trainer
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.distributed.batches import broadcast_batches, like, same_for_group
-from hf_cp_trainer.integrations.replicas import ReplicaAccelerator
+from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator
 
 
 class FilledSteps(Trainer):

@@ -24,9 +24,14 @@ from hf_cp_trainer.config import ContextParallelConfig, config_or_default
 from hf_cp_trainer.distributed.randomness import digest, share_random_state
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.errors import UnsupportedError, warn_once
-from hf_cp_trainer.integrations.launch import as_parallelism_config, check_backend, job_parallelism, sharded_at_load
-from hf_cp_trainer.integrations.loaders import Dispatcher, GroupLoader, dispatching_by_replica
-from hf_cp_trainer.integrations.replicas import ReplicaAccelerator, without_compilation
+from hf_cp_trainer.integrations.accelerate.launch import (
+    as_parallelism_config,
+    check_backend,
+    job_parallelism,
+    sharded_at_load,
+)
+from hf_cp_trainer.integrations.accelerate.loaders import Dispatcher, GroupLoader, dispatching_by_replica
+from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator, without_compilation
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.weights.checkpoint_files import load_optimizer
 from hf_cp_trainer.weights.optimizers import optimizers_following
