@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from hf_cp_trainer.data.conversation import Part
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 IMAGE_SUFFIX = r"\.(?:avif|bmp|gif|jpe?g|png|tiff?|webp)"
-MEDIA_FILE = re.compile(
-    rf"({IMAGE_SUFFIX}|\.(avi|flac|m4[av]|mkv|mov|mp[34g]|ogg|opus|wav|webm))(\?\S*)?\Z", re.IGNORECASE
-)
+MEDIA_SUFFIX = rf"(?:{IMAGE_SUFFIX}|\.(?:avi|flac|m4[av]|mkv|mov|mp[34g]|ogg|opus|wav|webm))"
+MEDIA_FILE = re.compile(rf"{MEDIA_SUFFIX}(\?\S*)?\Z", re.IGNORECASE)
 MAX_PIXELS = 2**27  # of an image
 URL_SECONDS = 20  # for a server to answer, and for a download besides what its size allows
 URL_BYTES_A_SECOND = 100_000  # the slowest download
@@ -41,6 +42,13 @@ def named_in_errors(kind: str, item: object) -> Iterator[None]:
 
 def is_url(item: object) -> bool:
     return isinstance(item, str) and item[:8].lower().startswith(("http://", "https://", "data:"))
+
+
+def media_files(part: Part) -> list[str]:
+    """Return the paths of a media part's files: one, several for a list of frames, or none for bytes or a URL."""
+    item = part[part["type"]]
+    items = item if isinstance(item, list) else [item]
+    return [path for path in items if isinstance(path, str) and not is_url(path)]
 
 
 def fetched(item: str | bytes) -> str | bytes:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from hf_cp_trainer.data.json_text import loads
 
 Fields = dict[str, Any]  # an object of a row, with its keys in normal form
+_SWITCHES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
 @dataclass(frozen=True)
@@ -95,13 +96,18 @@ def is_absent(value: object) -> bool:
     return value is None or (isinstance(value, str | list | tuple) and (not value or value == "[]"))
 
 
+def as_switch(value: object) -> bool | None:
+    """Return whether a value means on or off, or `None` if it means neither. A table's cell has it as text."""
+    return _SWITCHES.get(str(value).strip().lower())
+
+
 def given(fields: Mapping[str, Any], *keys: str) -> Any:
-    """An optional field, under any of its names."""
+    """Return an optional field under any of its names, or `None`. Raises `ValueError` if two of them disagree."""
     return _agreed({key: fields[key] for key in keys if key in fields and not is_absent(fields[key])})
 
 
 def answer(fields: Fields, *keys: str) -> Any:
-    """The same for what is to be learnt, which may well be "[]"."""
+    """Return a field as `given` does, but keep the text "[]", which may well be an answer."""
     return _agreed({key: fields[key] for key in keys if not is_absent(fields.get(key)) or fields.get(key) == "[]"})
 
 
@@ -112,15 +118,16 @@ def _agreed(values: Fields) -> Any:
     return first
 
 
-def parsed(value: Any, what: str) -> Any:
-    """A structure, which may be written as a JSON string."""
+def parsed(value: object, what: str) -> Any:
+    """Return a list or an object, which may be written as a JSON string. `what` names it in errors."""
     try:
         return loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
         raise ValueError(f"{what} is not JSON: {error.msg} at character {error.pos + 1}. Write it as JSON.") from None
 
 
-def as_list(value: Any, what: str) -> list[Any]:
+def as_list(value: object, what: str) -> list[Any]:
+    """Return the items of a list, which may be written as JSON. Any other value is the only item."""
     value = parsed(value, what)
     if value is None:
         return []
@@ -128,7 +135,7 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 
 def as_text(value: object, what: str) -> str:
-    """A string, or a number as it was written."""
+    """Return a string, or a number as it was written."""
     if not isinstance(value, str | int | float) or isinstance(value, bool):
         raise ValueError(f"{value!r:.40} in {what} is no text. Give a string.")
     return str(value)

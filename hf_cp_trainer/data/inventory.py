@@ -10,8 +10,8 @@ from io import BytesIO
 from typing import BinaryIO, NamedTuple, TypeVar
 
 from hf_cp_trainer.data import cache
-from hf_cp_trainer.data.conversation import Conversation, Part, PlainText, Row
-from hf_cp_trainer.data.decoding import is_url
+from hf_cp_trainer.data.conversation import Conversation, PlainText, Row
+from hf_cp_trainer.data.decoding import media_files
 from hf_cp_trainer.data.files import Rows
 from hf_cp_trainer.data.json_text import dumps
 from hf_cp_trainer.data.workers import in_spans, map_in_processes
@@ -97,7 +97,7 @@ def _list(rows: Rows, read: Reader, indices: range) -> _Listing:
             text = dumps(row.fields, default=_stand_in)
             for part in read(row).media:
                 has_media = True
-                for file in _files_of(part):
+                for file in media_files(part):
                     files.append(os.path.abspath(file))
                     if os.path.isabs(file):  # as `datasets` writes paths, which then change when the data are moved
                         text = text.replace(dumps(file), "")
@@ -105,11 +105,6 @@ def _list(rows: Rows, read: Reader, indices: range) -> _Listing:
             has_bad_rows = True
         content.update(text.encode() + b"\n")
     return _Listing(content.hexdigest(), files, has_media, has_bad_rows)
-
-
-def _files_of(part: Part) -> list[str]:
-    item = part[part["type"]]
-    return [x for x in (item if isinstance(item, list) else [item]) if isinstance(x, str) and not is_url(x)]
 
 
 def _stand_in(value: object) -> str:

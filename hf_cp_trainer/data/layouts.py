@@ -3,16 +3,17 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from hf_cp_trainer.data.conversation import Conversation, PlainText, Row, Turn
-from hf_cp_trainer.data.fields import Fields, KeyReader, answer, as_list, as_text, given
+from hf_cp_trainer.data.fields import Fields, KeyReader, answer, as_list, as_switch, as_text, given
 from hf_cp_trainer.data.leftovers import ignored_keys
 from hf_cp_trainer.data.media import MEDIA_KEYS, MediaRules, place_media
 from hf_cp_trainer.data.messages import link_calls, read_tools, read_turns
 
 MAX_CHARACTERS = 50_000_000  # of a row's text
-_PREFERENCES = ("chosen", "rejected", "rejected_response", "rejected_messages", "kto_tag", "label")
+_PREFERENCES = ("chosen", "rejected", "rejected_response", "rejected_messages", "kto_tag")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _TOOL_KEYS = ("tools", "functions")
 _CHAT_KEYS = (*_SYSTEM_KEYS, *_TOOL_KEYS, *MEDIA_KEYS)  # which any conversation may have
@@ -26,7 +27,7 @@ class _Layout(NamedTuple):
 
 
 def read_row(row: Row, media_rules: MediaRules) -> Conversation | PlainText:
-    """Raises `ValueError` for a row that would not be trained as its author meant."""
+    """Read a row in any layout. Raises `ValueError` if it would not be trained as its author meant."""
     if not isinstance(row.fields, Mapping):
         raise ValueError("it is no JSON object. Write each row as one, with `messages`.")
     reader = KeyReader(row.columns)
@@ -37,12 +38,19 @@ def read_row(row: Row, media_rules: MediaRules) -> Conversation | PlainText:
         place_media(example.turns, fields, row.folders, media_rules)
     if (size := example.num_characters) > MAX_CHARACTERS:
         raise ValueError(f"its text has {size:,} characters, and the limit is {MAX_CHARACTERS:,}. Split it.")
-    return replace(example, ignored=ignored_keys(reader, example))
+    ignored = ignored_keys(reader, example)
+    if isinstance(example, PlainText) and (key := _first_given(fields, _CHAT_KEYS)):
+        raise ValueError(
+            f"plain text gets no template, so its `{key}` would be left out. Write the row as `messages`, with a "
+            "question and an answer."
+        )
+    return replace(example, ignored=ignored)
 
 
 def _check_columns(fields: Fields) -> None:
-    """These have a remedy of their own."""
-    if key := _first_given(fields, _PREFERENCES):
+    """Refuse the columns that have a remedy of their own."""
+    has_tags_as_label = isinstance(fields.get("label"), Mapping | list)  # KTO's is one value
+    if key := _first_given(fields, _PREFERENCES if has_tags_as_label else (*_PREFERENCES, "label")):
         raise ValueError(
             f"it has `{key}`, so it is preference data. Train that with TRL's `DPOTrainer` or `KTOTrainer`, or remove "
             f"the bad answers and give `--ignore_columns {key}`."
@@ -52,7 +60,7 @@ def _check_columns(fields: Fields) -> None:
     if given(fields, "chat_template_kwargs"):
         raise ValueError("it has `chat_template_kwargs`. Set those variables in a `--chat-template` file instead.")
     for key in ("weight", "loss_scale"):
-        if given(fields, key) not in (None, 1, "1"):
+        if given(fields, key) is not None and not as_switch(fields[key]):
             raise ValueError(
                 f"its `{key}` is {fields[key]!r:.40}, and rows have no weights. Give 0 or 1 in each answer."
             )
@@ -64,7 +72,10 @@ def _first_given(fields: Fields, keys: tuple[str, ...]) -> str | None:
 
 def _conversation(fields: Fields, reader: KeyReader) -> Conversation | PlainText | None:
     """Read the layouts that have turns. A lone answer is plain text, as in ms-swift's pre-training data."""
-    found = {x: _with_system(turns, fields, reader) for x in _LAYOUTS if (turns := x.read(fields, reader))}
+    found: dict[_Layout, list[Turn]] = {}
+    for layout in _LAYOUTS:
+        if turns := layout.read(fields, reader):
+            found[layout] = _with_system(turns, fields, reader)
     if not found:
         return None
     (layout, turns), *others = found.items()
@@ -78,19 +89,22 @@ def _conversation(fields: Fields, reader: KeyReader) -> Conversation | PlainText
         return _closed(PlainText("lone answer", "", turns[0].text), fields, keys, reader)
     link_calls(turns)
     reader.close(fields, (*keys, *_CHAT_KEYS), is_column=True)
-    return Conversation(layout.name, turns, read_tools(given(fields, *_TOOL_KEYS)))
+    return Conversation(layout.name, turns, read_tools(given(fields, *_TOOL_KEYS), reader))
 
 
 def _agree(turns: list[Turn], other: list[Turn]) -> bool:
+    """Whether two layouts of a row say the same. The second may lack the system prompt."""
+
     def said(turn: Turn) -> object:
         calls = [(call["name"], call["arguments"]) for call in turn.calls]
-        return turn.role, turn.text, calls, turn.reasoning, turn.is_labelled
+        return turn.role, turn.text, turn.has_media, calls, turn.reasoning, turn.is_labelled
 
     has_system = any(turn.role == "system" for turn in other)
     return [said(turn) for turn in turns if has_system or turn.role != "system"] == list(map(said, other))
 
 
 def _with_system(turns: list[Turn], fields: Fields, reader: KeyReader) -> list[Turn]:
+    """Return the turns, after the system prompt that the row has in a column."""
     if (content := given(fields, *_SYSTEM_KEYS)) is None:
         return turns
     system = read_turns([{"role": "system", "content": content}], "`system`", reader)[0]
@@ -102,8 +116,8 @@ def _with_system(turns: list[Turn], fields: Fields, reader: KeyReader) -> list[T
     return turns if own else [system, *turns]
 
 
-def _listed(key: str) -> Callable[[Fields, KeyReader], list[Turn] | None]:
-    return lambda fields, reader: read_turns(given(fields, key), f"`{key}`", reader)
+def _listed(key: str, fields: Fields, reader: KeyReader) -> list[Turn] | None:
+    return read_turns(given(fields, key), f"`{key}`", reader)
 
 
 def _pairs(pairs: list[Any], what: str) -> list[Turn]:
@@ -119,12 +133,12 @@ def _pairs(pairs: list[Any], what: str) -> list[Turn]:
 
 def _swift(fields: Fields, reader: KeyReader) -> list[Turn] | None:
     written = as_list(given(fields, "conversation"), "`conversation`")
-    rounds = [reader.open(x) if isinstance(x, Mapping) else {} for x in written]
-    if not all("human" in x for x in rounds):
+    pairs = [reader.open(item) if isinstance(item, Mapping) else {} for item in written]
+    if not all("human" in pair for pair in pairs):
         return read_turns(written, "`conversation`", reader)
-    for x in rounds:
-        reader.close(x, ("human", "assistant"))
-    return _pairs([(x["human"], x.get("assistant")) for x in rounds], "`conversation`")
+    for pair in pairs:
+        reader.close(pair, ("human", "assistant"))
+    return _pairs([(pair["human"], pair.get("assistant")) for pair in pairs], "`conversation`")
 
 
 def _alpaca(fields: Fields, reader: KeyReader) -> list[Turn] | None:
@@ -161,7 +175,7 @@ def _prompt_and_completion(fields: Fields, reader: KeyReader) -> list[Turn] | No
 
 
 def _holds_messages(value: object) -> bool:
-    """A table's cell holds them as JSON."""
+    """Whether the value is a list of messages. A table's cell holds them as JSON."""
     return isinstance(value, list) or (isinstance(value, str) and bool(_MESSAGES_IN_A_CELL.match(value)))
 
 
@@ -188,17 +202,15 @@ def _plain_text(fields: Fields, reader: KeyReader) -> PlainText:
 
 def _closed(text: PlainText, fields: Fields, keys: list[str], reader: KeyReader) -> PlainText:
     """Check plain text that was read from these keys."""
-    if key := _first_given(fields, _CHAT_KEYS):
-        raise ValueError(f"plain text gets no template, so its `{key}` would be left out. Write the row as `messages`.")
     if not text.completion.strip():
         raise ValueError("it has nothing to label. Give it some text, or remove it.")
-    reader.close(fields, keys, is_column=True)
+    reader.close(fields, (*keys, *_CHAT_KEYS), is_column=True)
     return text
 
 
 _LAYOUTS = (
-    _Layout("messages", ("messages",), _listed("messages")),
-    _Layout("ShareGPT", ("conversations",), _listed("conversations")),
+    _Layout("messages", ("messages",), partial(_listed, "messages")),
+    _Layout("ShareGPT", ("conversations",), partial(_listed, "conversations")),
     _Layout("ms-swift conversation", ("conversation",), _swift),
     _Layout("prompt and completion", ("prompt", "completion"), _prompt_and_completion),
     _Layout("Alpaca", ("instruction", "query", "input", "output", "response", "history"), _alpaca),

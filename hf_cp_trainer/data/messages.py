@@ -1,7 +1,6 @@
 """Reading a list of messages and a list of tools, as OpenAI, Anthropic, TRL, ShareGPT and ms-swift write them."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from hf_cp_trainer.data.conversation import Call, Tool, Turn
 from hf_cp_trainer.data.fields import (
@@ -9,6 +8,7 @@ from hf_cp_trainer.data.fields import (
     KeyReader,
     answer,
     as_list,
+    as_switch,
     given,
     is_absent,
     normal,
@@ -20,38 +20,43 @@ from hf_cp_trainer.data.parts import read_call, read_content
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant"),
     **dict.fromkeys(("tool_call", "function_call"), "call"),
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
 }
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 WEIGHT_KEYS = ("weight", "loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask", "train", "training")
-_SWITCHES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _CONTENT_KEYS = ("content", "value")
 _CALL_KEYS = ("tool_calls", "function_call")
+_PARAMETER_KEYS = ("input_schema", "inputschema")  # Anthropic's and MCP's
 _RESULT_KEYS = ("tool_call_id", "name")
 _KEYS = ("role", "from", *_CONTENT_KEYS, *_CALL_KEYS, *REASONING_KEYS, *WEIGHT_KEYS)
 
 
-def read_tools(tools: Any) -> list[Tool]:
-    schemas = [_schema(parsed(tool, "a tool")) for tool in as_list(tools, "`tools`")]
+def read_tools(tools: object, reader: KeyReader) -> list[Tool]:
+    """Read a list of functions' schemas, and wrap each as chat templates take it."""
+    schemas = [_schema(parsed(tool, "a tool"), reader) for tool in as_list(tools, "`tools`")]
     if not all(schema.get("name") for schema in schemas):
         raise ValueError("`tools` must list JSON schemas of functions. Give each a `name`.")
     return [{"type": "function", "function": schema} for schema in schemas]
 
 
-def _schema(tool: object) -> Fields:
-    """A function's schema, which may be bare or wrapped. Anthropic's has `input_schema` for `parameters`."""
+def _schema(tool: object, reader: KeyReader) -> Fields:
+    """Return a function's schema, which may be bare or wrapped."""
     fields = normal_fields(tool) if isinstance(tool, Mapping) else {}
     if "function" in fields:
-        return _schema(fields["function"])
-    return {"parameters" if key == "input_schema" else key: x for key, x in fields.items() if key != "type"}
+        reader.close(fields, ("type", "function"))
+        return _schema(fields["function"], reader)
+    keys = [key for key in fields if key not in ("type", "cache_control")]
+    reader.close(fields, ("type", *keys))
+    return {"parameters" if key in _PARAMETER_KEYS else key: fields[key] for key in keys}
 
 
-def read_turns(messages: Any, what: str, reader: KeyReader) -> list[Turn]:
+def read_turns(messages: object, what: str, reader: KeyReader) -> list[Turn]:
+    """Read a list of messages. `what` names it in errors."""
     turns: list[Turn] = []
     follows_call = False
-    for number, message in enumerate(as_list(messages, what), 1):
+    for number, message in enumerate(_message_list(messages, what), 1):
         try:
             if not isinstance(message, Mapping):
                 raise ValueError("there is no object. Write `role` and `content`.")
@@ -68,6 +73,14 @@ def read_turns(messages: Any, what: str, reader: KeyReader) -> list[Turn]:
     return turns
 
 
+def _message_list(messages: object, what: str) -> list[object]:
+    """Return the messages one by one. `datasets` stores a `Sequence` of them as a list for each key."""
+    if isinstance(messages, Mapping) and all(isinstance(values, list) for values in messages.values()):
+        if len({len(values) for values in messages.values()}) == 1:
+            return [dict(zip(messages, values, strict=True)) for values in zip(*messages.values(), strict=True)]
+    return as_list(messages, what)
+
+
 def link_calls(turns: list[Turn]) -> None:
     """Give each call an id, and each result its call's id and name. Layouts differ in which of these they write."""
     waiting: list[Call] = []
@@ -78,14 +91,15 @@ def link_calls(turns: list[Turn]) -> None:
             waiting = list(turn.calls)
         elif turn.role == "tool" and waiting:
             known = turn.answers
-            matches = [x for x in waiting if x["id"] == known.get("tool_call_id")]
-            call = (matches or [x for x in waiting if x["name"] == known.get("name")] or waiting)[0]
+            by_id = [call for call in waiting if call["id"] == known.get("tool_call_id")]
+            by_name = [call for call in waiting if call["name"] == known.get("name")]
+            call = (by_id or by_name or waiting)[0]
             turn.answers = {"tool_call_id": call["id"], "name": call["name"]} | known
             waiting.remove(call)
 
 
 def _join(turn: Turn, more: Turn, weight: bool | None) -> None:
-    """Text and calls that follow one another are one turn."""
+    """Add `more` to `turn`: text and calls that follow one another are one turn."""
     if weight not in (None, turn.is_labelled):
         raise ValueError("the weight differs from that of the message before, in the same turn. Weight them alike.")
     turn.parts += more.parts
@@ -134,10 +148,9 @@ def _role(fields: Fields) -> str:
 
 
 def _weight(fields: Fields) -> bool | None:
-    switches = {}
-    for key in WEIGHT_KEYS:
-        if not is_absent(value := fields.get(key)):
-            if (switch := _SWITCHES.get(str(value).lower())) is None:
-                raise ValueError(f"`{key}` is {value!r:.40}, and turns are only labelled or not. Give 0 or 1.")
-            switches[key] = switch
+    """Return whether the message is to be learnt, or `None` if it does not say."""
+    switches = {key: as_switch(fields[key]) for key in WEIGHT_KEYS if not is_absent(fields.get(key))}
+    for key, switch in switches.items():
+        if switch is None:
+            raise ValueError(f"`{key}` is {fields[key]!r:.40}, and turns are only labelled or not. Give 0 or 1.")
     return given(switches, *switches)

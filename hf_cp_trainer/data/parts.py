@@ -1,8 +1,7 @@
 """Reading a message's content and tool calls, as OpenAI, Anthropic, transformers and LLaMA-Factory write them."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from hf_cp_trainer.data.conversation import MEDIA, Call, Part, Turn
 from hf_cp_trainer.data.fields import Fields, KeyReader, answer, as_text, given, normal, normal_fields, parsed
@@ -18,14 +17,14 @@ _TEXT_KEYS = ("text", "value", "content")
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 
 
-def read_content(content: Any, turn: Turn, reader: KeyReader) -> list[Turn]:
+def read_content(content: object, turn: Turn, reader: KeyReader) -> list[Turn]:
     """Add the content to `turn`. Return the tool results that it holds, which are turns of their own."""
     if turn.role == "tool" and not isinstance(content, str | None) and not _is_typed(content):
         content = dumps(content, ensure_ascii=False)
     if isinstance(content, Mapping | bool):
         raise ValueError(f"the content is {content!r:.40}. Give a string, or a list of parts.")
     results = []
-    for part in content if isinstance(content, list | tuple) else [content] * (content is not None):
+    for part in _parts(content):
         if not isinstance(part, Mapping):
             turn.parts.append({"type": "text", "text": as_text(part, "the content")})
             continue
@@ -34,7 +33,7 @@ def read_content(content: Any, turn: Turn, reader: KeyReader) -> list[Turn]:
         if kind == "text" and (text := _text(fields, reader)) is not None:
             turn.parts.append({"type": "text", "text": text})
         elif kind == "reasoning":
-            turn.reasoning += _text(fields, reader, "thinking", "reasoning") or ""
+            turn.reasoning += _reasoning(fields, reader)
         elif kind == "call":
             turn.calls.append(read_call(fields, reader))
         elif kind == "result":
@@ -48,7 +47,7 @@ def read_content(content: Any, turn: Turn, reader: KeyReader) -> list[Turn]:
     return results
 
 
-def read_call(written: Any, reader: KeyReader) -> Call:
+def read_call(written: object, reader: KeyReader) -> Call:
     """Read a call that is bare, or wrapped under `function` or `value`."""
     outer = _call_fields(written)
     wrapped = given(outer, "function", "value")
@@ -64,19 +63,25 @@ def read_call(written: Any, reader: KeyReader) -> Call:
     return {"id": str(outer.get("id") or call.get("id") or ""), "name": call["name"], "arguments": dict(arguments)}
 
 
-def _call_fields(written: Any) -> Fields:
+def _parts(content: object) -> Sequence[object]:
+    if content is None:
+        return []
+    return content if isinstance(content, list | tuple) else [content]
+
+
+def _call_fields(written: object) -> Fields:
     call = parsed(written, "a call")
     return normal_fields(call) if isinstance(call, Mapping) else {}
 
 
 def _kind(fields: Fields) -> str | None:
-    """By the part's `type`, or else by the key that it fills."""
+    """Return a part's kind, by its `type` or else by the key that it fills."""
     if (name := given(fields, "type")) is not None:
         return KINDS.get(normal(str(name)))
     return next((kind for kind in ("text", *MEDIA) if given(fields, kind) is not None), None)
 
 
-def _is_typed(content: Any) -> bool:
+def _is_typed(content: object) -> bool:
     """Whether a tool's result is a list of parts, and not data."""
     if not isinstance(content, list) or not content or not all(isinstance(part, Mapping) for part in content):
         return False
@@ -85,13 +90,22 @@ def _is_typed(content: Any) -> bool:
 
 
 def _text(fields: Fields, reader: KeyReader, *more_keys: str) -> str | None:
+    """Return a part's text, or `None` if it has no key for that."""
     keys = (*_TEXT_KEYS, *more_keys)
     reader.close(fields, ("type", *keys))
     if (text := answer(fields, *keys)) is None:
         return "" if any(fields.get(key) == "" for key in keys) else None
     if isinstance(text, list):  # Mistral's reasoning has parts of its own
-        return "".join(_text(normal_fields(x) if isinstance(x, Mapping) else {"text": x}, reader) or "" for x in text)
+        pieces = [normal_fields(piece) if isinstance(piece, Mapping) else {"text": piece} for piece in text]
+        return "".join(_text(piece, reader) or "" for piece in pieces)
     return as_text(text, "a part")
+
+
+def _reasoning(fields: Fields, reader: KeyReader) -> str:
+    """Return a part's reasoning. OpenAI's may have only a `summary` of it."""
+    keys = ("thinking", "reasoning")
+    is_whole = any(given(fields, key) for key in (*_TEXT_KEYS, *keys))
+    return _text(fields, reader, *(keys if is_whole else ("summary",))) or ""
 
 
 def _result(fields: Fields, reader: KeyReader) -> Turn:
@@ -106,17 +120,27 @@ def _result(fields: Fields, reader: KeyReader) -> Turn:
 def _media(kind: str, fields: Fields, reader: KeyReader) -> Part:
     keys = (kind, "path", "url", f"{kind}_url", f"input_{kind}", "value", "source")
     part = {"type": kind, kind: given(fields, *keys)}
-    options = VIDEO_KEYS if kind == "video" else ()
-    for key in options:
-        if (value := given(fields, key)) is not None:
-            part[key] = _video_option(key, value)
-    reader.close(fields, ("type", *keys, *options))
+    understood = ["type", *keys]
+    if kind == "video":
+        names: dict[str, tuple[str, ...]] = {option: (option,) for option in VIDEO_KEYS}
+        if isinstance(part[kind], list):
+            names["fps"] = ("fps", "sample_fps")  # Qwen's name for the rate of a list of frames
+        for option, spellings in names.items():
+            understood += spellings
+            if (value := given(fields, *spellings)) is not None:
+                part[option] = _video_option(option, value)
+    reader.close(fields, understood)
     return part
 
 
 def _video_option(key: str, value: object) -> float:
+    """Return a count, a rate or a time, which may be written as text."""
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
     least = {"video_start": 0, "nframes": 1}.get(key, 1e-6)
-    if not isinstance(value, int | float) or not least <= value < math.inf or (key == "nframes" and value % 1):
+    if not least <= number < math.inf or (key == "nframes" and number % 1):
         wanted = {"fps": "a positive number", "nframes": "a positive whole number"}.get(key, "a time in seconds")
         raise ValueError(f"`{key}` is {value!r:.40}. Give {wanted}.")
-    return int(value) if key == "nframes" else float(value)
+    return int(number) if key == "nframes" else number

@@ -40,6 +40,7 @@ SAME = {
         {"system": "Be brief.", "conversations": share(*TURNS)},
         {"conversations": share(BRIEF, *TURNS), "system": ""},
         {"conversations": [BRIEF, *TURNS]},
+        {"messages": {key: [x[key] for x in (BRIEF, *TURNS)] for key in ("role", "content")}},
         {"conversations": share(BRIEF, *TURNS), "messages": [BRIEF, *TURNS]},
         {"system": "Be brief.", "conversation": [{"human": "Hi", "assistant": "Hello"}, {"human": "Add.\n1, 2", "assistant": "3"}]},
         {"instruction": "Add.", "input": "1, 2", "output": "3", "system": "Be brief.", "history": [["Hi", "Hello"]]},
@@ -62,7 +63,7 @@ SAME = {
         {"functions": [SCHEMA], "messages": [HI, said("assistant", "", function_call=TEXT_CALL), said("function", "2"), THREE]},
         {"tools": json.dumps([TOOL]), "messages": [HI, said("tool_call", json.dumps(CALL)), said("tool_response", "2"), THREE]},
         {"tools": json.dumps([SCHEMA]), "conversations": share(HI, said("function_call", json.dumps(CALL)), said("observation", "2"), THREE)},
-        {"tools": [{"name": "f", "description": "g", "input_schema": SCHEMA["parameters"]}], "messages": [HI, said("assistant", [{"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]), said("user", [{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "2"}]}]), THREE]},
+        {"tools": [{"name": "f", "description": "g", "input_schema": SCHEMA["parameters"], "cache_control": {"type": "ephemeral"}}], "messages": [HI, said("assistant", [{"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]), said("user", [{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "2"}]}]), THREE]},
         {"tools": [TOOL], "messages": [HI, said("assistant", [{"type": "tool_call", "value": json.dumps(CALL)}]), said("tool", [{"type": "text", "value": "2"}]), THREE]},
     ],
     '<s>user Hi</s><s>assistant {Hello(f {"a": 1})(f {"a": 1})</s>}': [
@@ -73,7 +74,7 @@ SAME = {
     "<s>user Hi</s><s>assistant {<think>\n1 + 2\n</think>\n\n3</s>}": [
         *({"messages": [HI, THREE | {key: "1 + 2"}]} for key in ("reasoning_content", "thinking", "reasoning")),
         {"messages": [HI, said("assistant", "<think>\n1 + 2\n</think>\n\n3")]},
-        *({"messages": [HI, said("assistant", [part, {"type": "text", "text": "3"}])]} for part in ({"type": "thinking", "thinking": "1 + 2", "signature": "Zm9v"}, {"type": "reasoning", "value": "1 + 2"}, {"type": "thinking", "thinking": [{"type": "text", "text": "1 + 2"}]})),
+        *({"messages": [HI, said("assistant", [part, {"type": "text", "text": "3"}])]} for part in ({"type": "thinking", "thinking": "1 + 2", "signature": "Zm9v"}, {"type": "reasoning", "value": "1 + 2"}, {"type": "reasoning", "summary": [{"type": "summary_text", "text": "1 + 2"}]}, {"type": "thinking", "thinking": [{"type": "text", "text": "1 + 2"}]})),
     ],
     "<s>user Hi</s><s>assistant {[]</s>}": [{"instruction": "Hi", "input": float("nan"), "output": "[]", "history": "[]"}],
     "Ice is{ cold.</s>}": [{"prompt": "Ice is", "completion": " cold."}],
@@ -95,6 +96,7 @@ SAME = {
     ],
     "<s>user A<image><image><image><image>B<image><image><image><image></s><s>assistant {Me</s>}": [
         {"messages": [said("user", "A<image>B<image>"), ME], "images": ["p.png", "p.png"]},
+        {"messages": [said("user", "A<image>B<IMG>p.png</IMG>"), ME], "images": ["p.png"]},
         {"conversations": share(said("user", "A<image>\nB\n<image>"), ME), "image": ["p.png", "p.png"]},
     ],
 }  # fmt: skip
@@ -125,11 +127,17 @@ BAD = [
     ({"messages": [said("user", "<image>"), ME], "images": ["q.png"]}, "q.png does not exist"),
     ({"messages": [said("user", "<image>"), ME], "images": ["rows.jsonl"]}, "cannot identify"),
     ({"messages": [said("user", "<video>"), ME], "videos": ["p.png"]}, "takes no video"),
+    ({"query": "<video>p.mp4</video>Who?", "response": "Me"}, "takes no video"),
+    (
+        {"query": "<image>Who?", "response": "Me", "image": "p.png", "second_file": "q.png"},
+        "`second_file` would be left out",
+    ),
     ({"messages": TURNS, "objects": {"bbox": [[1, 2, 3, 4]]}}, "Write the boxes"),
     ({"messages": [said("user", "<image>"), said("assistant", "<bbox>")], "images": ["p.png"]}, "Write the boxes"),
     ({"text": "<s>user Hi</s><s>assistant Hello</s>"}, "template may have been applied"),
     ({"messages": [said("user", "Hi"), ME], "images": ["p.png"]}, "--media_first"),
     ({"text": "<image> Rain", "images": ["p.png"]}, "`images` would be left out"),
+    ({"question": "2 + 2?", "response": "4", "system_prompt": "Be brief."}, "`question` would be left out"),
     ({"text": "Hi", "output": "Hello"}, "`output` would be left out"),
     ({"text": "\ud83d"}, "half a character"),
     ({"messages": TURNS, "history": [["a", "b"]]}, "`history` would be left out"),
