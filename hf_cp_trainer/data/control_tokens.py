@@ -89,7 +89,7 @@ class ControlTokens:
             parts=[part | {"text": next(texts)} if part["type"] == "text" else part for part in turn.parts],
             reasoning=self._escaped(turn.reasoning, self._in_questions),
             calls=self._escaped(turn.calls, self._in_results),
-            answers=self._escaped(turn.answers, self._in_results),
+            result_of=self._escaped(turn.result_of, self._in_results),
         )
 
     def _escaped(self, value: Any, tokens: re.Pattern[str]) -> Any:

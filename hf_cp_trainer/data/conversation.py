@@ -42,7 +42,7 @@ class Row:
         cut: The one of its examples that it stands for, if not for all.
     """
 
-    fields: Any
+    fields: object
     where: str = "A row"
     folders: tuple[Path, ...] = (Path(),)
     columns: Columns = field(default_factory=Columns)
@@ -50,6 +50,7 @@ class Row:
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
+        """Turn the errors of reading this row into a `RowError` that names it."""
         try:
             yield
         except RowError:
@@ -62,11 +63,22 @@ class Row:
 
 @dataclass
 class Turn:
-    role: str  # system, user, assistant or tool
+    """One message of a conversation.
+
+    Attributes:
+        role: `system`, `user`, `assistant` or `tool`.
+        parts: Its text and media.
+        reasoning: Of an answer.
+        calls: Of an answer.
+        result_of: The `tool_call_id` and the `name` of the call that a tool turn answers.
+        is_labelled: Whether it is an answer that is to be learnt.
+    """
+
+    role: str
     parts: list[Part] = field(default_factory=list)
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
-    answers: dict[str, str] = field(default_factory=dict)  # of a tool turn: its `tool_call_id` and `name`
+    result_of: dict[str, str] = field(default_factory=dict)
     is_labelled: bool = False
 
     @property
@@ -78,17 +90,27 @@ class Turn:
         return any(part["type"] != "text" for part in self.parts)
 
     def with_text(self, text: str) -> "Turn":
-        """A copy that has this text in place of its parts."""
+        """Return a copy that has this text in place of its parts."""
         return replace(self, parts=[{"type": "text", "text": text}] if text else [])
 
 
 @dataclass
 class Conversation:
+    """Turns that get the chat template.
+
+    Attributes:
+        layout: The name of the row's layout.
+        turns: In order.
+        tools: That the answers may call.
+        ignored: The row's keys that are left out.
+        has_escapes: Whether its text spells control tokens, which are escaped.
+    """
+
     layout: str
     turns: list[Turn]
     tools: list[Tool] = field(default_factory=list)
-    ignored: frozenset[str] = frozenset()  # the row's keys that are left out
-    has_escapes: bool = False  # in text that spells control tokens
+    ignored: frozenset[str] = frozenset()
+    has_escapes: bool = False
 
     @property
     def media(self) -> list[Part]:

@@ -30,6 +30,7 @@ class MediaError(ValueError):
 
 @contextmanager
 def named_in_errors(kind: str, item: object) -> Iterator[None]:
+    """Turn the errors of reading this item into a `MediaError` that names it."""
     try:
         yield
     except (ImportError, MemoryError, MediaError):
@@ -52,7 +53,7 @@ def media_files(part: Part) -> list[str]:
 
 
 def fetched(item: str | bytes) -> str | bytes:
-    """The bytes at a URL. A path, or bytes, stay as they are."""
+    """Return the bytes at a URL. A path, or bytes, stay as they are."""
     if isinstance(item, bytes) or not is_url(item):
         return item
     if item.lower().startswith("data:"):
@@ -94,11 +95,22 @@ def read_image(item: "str | bytes | Image") -> "Image":
 def _in_rgb(image: "Image") -> "Image":
     import PIL.Image
 
-    if image.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip
-        image = PIL.Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # deep grey, which Pillow would clip
+        image = _in_eight_bits(image)
     if image.has_transparency_data:
         image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _in_eight_bits(image: "Image") -> "Image":
+    """Scale grey of 16 bits, or of floats up to 1. A value that is marked as transparent becomes white."""
+    import PIL.Image
+
+    values = np.nan_to_num(np.asarray(image))
+    white = next((most for most in (1, 255) if image.mode == "F" and values.max() <= most), 65535)
+    if "transparency" in image.info:
+        values = np.where(values == image.info["transparency"], white, values)
+    return PIL.Image.fromarray((values.clip(0, white) / white * 255).round().astype(np.uint8))
 
 
 def read_sound(item: str | bytes | Mapping, rate: int) -> np.ndarray:

@@ -96,6 +96,10 @@ def is_absent(value: object) -> bool:
     return value is None or (isinstance(value, str | list | tuple) and (not value or value == "[]"))
 
 
+def is_empty_row(row: object) -> bool:
+    return row is None or (isinstance(row, dict) and all(map(is_absent, row.values())))
+
+
 def as_switch(value: object) -> bool | None:
     """Return whether a value means on or off, or `None` if it means neither. A table's cell has it as text."""
     return _SWITCHES.get(str(value).strip().lower())

@@ -34,6 +34,7 @@ class StandIns:
         self._texts: dict[str, str] = {}
 
     def put_in(self, value: Any) -> Any:
+        """Return a copy of the value with a stand-in for each `Number`."""
         if isinstance(value, Number):
             stand_in = f"7.{len(self._texts):06}7e+77"
             self._texts[stand_in] = value.text
@@ -43,11 +44,17 @@ class StandIns:
         return [self.put_in(item) for item in value] if isinstance(value, list) else value
 
     def take_out(self, text: str) -> str:
+        """Return the text with the numbers in place of their stand-ins."""
         return _STAND_IN.sub(lambda match: self._texts.get(match[0], match[0]), text) if self._texts else text
 
 
 def loads(text: str) -> Any:
-    """Raises `json.JSONDecodeError`, or `ValueError` for a value that is nested too deeply."""
+    """Parse JSON, with a `Number` for each float that Python would write in another way.
+
+    Raises:
+        json.JSONDecodeError: It is no JSON.
+        ValueError: It is nested too deeply, or an object gives one key two values.
+    """
     try:
         value = _DECODER.decode(text)
     except RecursionError:
@@ -58,6 +65,7 @@ def loads(text: str) -> Any:
 
 
 def dumps(value: object, **options: Any) -> str:
+    """Write JSON with each `Number` as it was read. The options are those of `json.dumps`."""
     stand_ins = StandIns()
     return stand_ins.take_out(json.dumps(stand_ins.put_in(value), **options))
 
@@ -88,4 +96,14 @@ def _number(text: str) -> float:
     return float(text) if repr(float(text)) == text else Number(text)
 
 
-_DECODER = json.JSONDecoder(parse_float=_number)
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """Make a dict, but not one that has silently lost the first of a key's two values."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if value != fields[key]:
+                raise ValueError(f"an object in it has `{key}` twice, with different values. Keep one of them.")
+    return fields
+
+
+_DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object)

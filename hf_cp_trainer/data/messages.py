@@ -90,11 +90,11 @@ def link_calls(turns: list[Turn]) -> None:
         if turn.role == "assistant":
             waiting = list(turn.calls)
         elif turn.role == "tool" and waiting:
-            known = turn.answers
+            known = turn.result_of
             by_id = [call for call in waiting if call["id"] == known.get("tool_call_id")]
             by_name = [call for call in waiting if call["name"] == known.get("name")]
             call = (by_id or by_name or waiting)[0]
-            turn.answers = {"tool_call_id": call["id"], "name": call["name"]} | known
+            turn.result_of = {"tool_call_id": call["id"], "name": call["name"]} | known
             waiting.remove(call)
 
 
@@ -135,8 +135,8 @@ def _read_message(fields: Fields, reader: KeyReader) -> list[Turn]:
         raise ValueError("there is no `content`. Give a string, or a list of parts.")
 
     if role == "tool":
-        turn.answers = {key: str(fields[key]) for key in _RESULT_KEYS if given(fields, key) is not None}
-    reader.close(fields, (*_KEYS, *turn.answers))
+        turn.result_of = {key: str(fields[key]) for key in _RESULT_KEYS if given(fields, key) is not None}
+    reader.close(fields, (*_KEYS, *turn.result_of))
     return results if results and not turn.parts else [*results, turn]
 
 

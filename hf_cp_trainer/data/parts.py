@@ -112,7 +112,7 @@ def _result(fields: Fields, reader: KeyReader) -> Turn:
     turn = Turn("tool")
     read_content("" if fields.get("content") is None else fields["content"], turn, reader)
     if (call_id := given(fields, "tool_use_id")) is not None:
-        turn.answers = {"tool_call_id": str(call_id)}
+        turn.result_of = {"tool_call_id": str(call_id)}
     reader.close(fields, ("type", "content", "tool_use_id"))
     return turn
 

@@ -79,9 +79,14 @@ def render(template: ChatTemplate, conversation: Conversation, cut: Cut) -> Rend
 def _ended_by_openings(openings: Openings, turns: list[Turn], text: str, answers: list[Span]) -> tuple[str, list[Span]]:
     """Teach the model to stop where the template closes no answer: it ends each by opening the next turn."""
     if turns[-1].role == "assistant" and not text[answers[-1].end :].strip():
-        text = text[: answers[-1].end] + (openings.after_calls if turns[-1].calls else openings.after_text)
-    ends = [x.end + max((len(y) for y in openings if text.startswith(y, x.end)), default=0) for x in answers]
-    return text, [answer._replace(end=end) for answer, end in zip(answers, ends, strict=True)]
+        ending = openings.after_calls if turns[-1].calls else openings.after_text
+        text = text[: answers[-1].end] + ending
+    opening = re.compile(rf"\s*({'|'.join(re.escape(token.strip()) for token in openings)})")
+    ended = []
+    for answer in answers:
+        match = opening.match(text, answer.end)
+        ended.append(answer._replace(end=match.end()) if match else answer)
+    return text, ended
 
 
 def _prepared(template: ChatTemplate, conversation: Conversation, cut: Cut) -> list[Turn]:

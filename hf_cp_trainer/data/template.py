@@ -77,7 +77,7 @@ class ChatTemplate:
                 content = None if style.no_text is None else type(content)()
             result = {"role": turn.role, "content": content}
             result |= {"reasoning_content": turn.reasoning} if turn.reasoning else {}
-            return result | turn.answers | ({"tool_calls": list(map(call, turn.calls))} if turn.calls else {})
+            return result | turn.result_of | ({"tool_calls": list(map(call, turn.calls))} if turn.calls else {})
 
         def call(given: Call) -> Call:
             arguments = given["arguments"]
@@ -122,16 +122,33 @@ class ChatTemplate:
         """The added tokens with which the model learns to end its turn, and at which generation must stop."""
         if self.openings:
             return {token.strip() for token in self.openings if token}
-        after_answer = self.tried(_PROBES["assistant"], []).partition(MARK)[2].lstrip()
+        stops = {self._closing_token(_PROBES["assistant"]), self._token_after_calls()}
+        # Some templates close only the last answer with EOS. gpt-oss closes the others as it does its reasoning.
+        inner = self._closing_token([*_PROBES["assistant"], _said("user", "b")])
+        reasoned = self.tried([_said("user", "a"), replace(_said("assistant", MARK), reasoning=MARK)], [])
+        if inner not in reasoned.partition(MARK)[2].rpartition(MARK)[0]:
+            stops.add(inner)
+        return stops - {""}
+
+    def _closing_token(self, turns: list[Turn]) -> str:
+        """Return the last added token of what closes the marked answer, or nothing."""
+        after_answer = self.tried(turns, []).partition(MARK)[2].lstrip()
         closing = max(filter(after_answer.startswith, self.closings), key=len, default="")
-        stops = set(self.added_tokens.findall(closing)[-1:])
-        question, call = _said("user", "a"), _calling("f")
-        one, two = (self.tried([question, replace(call, calls=call.calls * count)], [], Style()) for count in (1, 2))
-        for token in self.added_tokens.findall(one)[-1:]:  # it ends the turn, unless each call or a question has it
-            is_the_turns_own = two.count(token) <= one.count(token) and token not in self.tried([question], [])
-            if is_the_turns_own and one.rstrip().endswith(token):
-                stops.add(token)
-        return stops
+        return self._last_token(closing)
+
+    def _token_after_calls(self) -> str:
+        """Return the added token that ends a turn with calls, or nothing if each call or a question has it too."""
+        question = _said("user", "a")
+        call = _calling("f")
+        one_call = self.tried([question, call], [], Style())
+        two_calls = self.tried([question, replace(call, calls=call.calls * 2)], [], Style())
+        token = self._last_token(one_call)
+        is_the_turns_own = two_calls.count(token) <= one_call.count(token) and token not in self.tried([question], [])
+        return token if is_the_turns_own and one_call.rstrip().endswith(token) else ""
+
+    def _last_token(self, text: str) -> str:
+        tokens = self.added_tokens.findall(text)
+        return tokens[-1] if tokens else ""
 
     def _next_token(self, text: str) -> str:
         """Return the added token that `text` opens with, with the blanks before it."""
@@ -188,7 +205,7 @@ def _calling(name: str) -> Turn:
 
 _PARAMETERS = {"type": "object", "properties": {"b": {"type": "integer", "description": "c"}}, "required": ["b"]}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "g", "parameters": _PARAMETERS}}
-_RESULT = replace(_said("tool", MARK), answers={"tool_call_id": "call00001", "name": "f"})
+_RESULT = replace(_said("tool", MARK), result_of={"tool_call_id": "call00001", "name": "f"})
 _PROBES = {  # each holds only its own role and those above it
     "user": [_said("user", MARK)],
     "system": [_said("system", MARK), _said("user", "a")],

@@ -13,26 +13,28 @@ import zlib
 from array import array
 from collections.abc import Collection
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, SupportsIndex
 
 from hf_cp_trainer.data.conversation import RowError
-from hf_cp_trainer.data.fields import is_absent
+from hf_cp_trainer.data.fields import is_empty_row
 from hf_cp_trainer.data.json_files import BLANK, BLOCK, MAX_ROW_BYTES, NOT_UTF8, TOO_LONG, read_array, read_objects
 from hf_cp_trainer.data.json_text import loads
 from hf_cp_trainer.data.tables import read_table
 
-TABLES = (".csv", ".tsv")
+TABLES = {".csv": ",", ".tsv": "\t"}  # with their usual separators
 TEXT_FILES = (".json", ".jsonl", ".ndjson", *TABLES)
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 
 
 def format_of(path: Path) -> str:
-    """A file's suffix, under that of its compression."""
+    """Return a file's suffix, under that of its compression."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
 class TextFile:
-    """A row's number is its line in JSON Lines, and its place among the rows in an array or a table.
+    """The index of a text file's rows.
+
+    A row's number is its line in JSON Lines, and its place among the rows in an array or a table.
 
     Args:
         path: The file.
@@ -63,14 +65,16 @@ class TextFile:
     def __len__(self) -> int:
         return len(self._places) // 4
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A process that does not inherit the temporary copy makes its own."""
-        return (TextFile, (self._path, self._names)) if self._copy else super().__reduce_ex__(protocol)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Pickle the index, unless it is of a temporary copy. A process that does not inherit that makes its own."""
+        if self._copy:
+            return TextFile, (self._path, self._names)
+        return super().__reduce_ex__(protocol)
 
     def where(self, index: int) -> str:
         return f"Row {self._places[4 * index]} of {self.name}"
 
-    def fields(self, index: int) -> Any:
+    def fields(self, index: int) -> object:
         if index in self.broken:
             raise RowError(f"{self.where(index)}: {self.broken[index]}")
         _, start, size, checksum = self._places[4 * index : 4 * index + 4]
@@ -106,7 +110,7 @@ class TextFile:
         """Index a row that is at `start` in the file, or copy it. One with no value at all is passed over."""
         try:
             data = text.encode()
-            if not fault and _is_empty(loads(text.strip(BLANK) or "null")):
+            if not fault and is_empty_row(loads(text.strip(BLANK) or "null")):
                 return
         except UnicodeError:
             fault = NOT_UTF8
@@ -126,11 +130,14 @@ class TextFile:
 
     def _read_lines(self, text: IO[str]) -> None:
         for number, start, row in read_objects(text):
-            self._add(number, row or "", start, TOO_LONG if row is None else "")
+            if row is None:
+                self._add(number, "", start, TOO_LONG)
+            else:
+                self._add(number, row, start)
 
     def _read_table(self, text: IO[str]) -> None:
         lines = iter(lambda: text.readline(MAX_ROW_BYTES + 1), "")
-        title, rows = read_table(lines, self._names, self.name)
+        title, rows = read_table(lines, self._names, self.name, TABLES[format_of(Path(self.name))])
         if title:
             self.notes.append(f"{title} line(s) above the header of {self.name}")
         for number, row in enumerate(rows, 1):
@@ -150,7 +157,3 @@ def _open(path: Path) -> BinaryIO:
 
 def _open_text(path: Path, encoding: str) -> IO[str]:
     return io.TextIOWrapper(_open(path), encoding, errors="surrogateescape", newline="")
-
-
-def _is_empty(fields: object) -> bool:
-    return fields is None or (isinstance(fields, dict) and all(map(is_absent, fields.values())))

@@ -12,6 +12,7 @@ from av.container import InputContainer
 JITTER = 0.25  # of a frame, by which a timestamp may be off a steady rate: containers round them
 MIN_INTERVAL_MS = 10  # between frames, at the steady rate that stands in for a variable one
 MISSING_SECONDS = 0.25  # by which a whole file may end before its header says, besides the length of a frame
+_TS_PACKET_BYTES = (188, 192, 204)  # of which a transport stream has a whole number
 
 
 class KeyFrame(NamedTuple):
@@ -36,7 +37,7 @@ class Timeline:
     start: float
 
     def key_frame_before(self, pts: int) -> int:
-        """The place in `key_frames` of the last one that is not shown after this frame."""
+        """Return the place in `key_frames` of the last one that is not shown after this frame."""
         return max(0, bisect_right(self.key_frames, pts, key=lambda key: key.pts) - 1)
 
 
@@ -49,7 +50,7 @@ class _Packet(NamedTuple):
 
 
 def read_timeline(container: InputContainer, stream: av.VideoStream) -> Timeline:
-    """Raises `ValueError` if the file has no frames, or is cut short."""
+    """Return the stream's timeline. Raises `ValueError` if the file has no frames, or is cut short."""
     packets, end = _list_packets(container, stream)
     rate = float(stream.guessed_rate or stream.average_rate or 25)
     stamps = [packet.pts for packet in packets if packet.pts is not None]
@@ -59,7 +60,8 @@ def read_timeline(container: InputContainer, stream: av.VideoStream) -> Timeline
         return Timeline(rate, np.arange(sum(not packet.is_hidden for packet in packets)), [], 0.0)
 
     # Frames that are shown before the first key frame refer to frames that the file does not have.
-    visible = sorted((x for x in packets if not x.is_hidden and (x.pts or 0) >= stamps[0]), key=lambda x: x.pts or 0)
+    visible = [packet for packet in packets if not packet.is_hidden and (packet.pts or 0) >= stamps[0]]
+    visible.sort(key=lambda packet: packet.pts or 0)
     if not visible:
         raise ValueError("it shows no frames")
     pts = np.array([packet.pts for packet in visible])
@@ -68,7 +70,11 @@ def read_timeline(container: InputContainer, stream: av.VideoStream) -> Timeline
     is_in_decoding_order = container.format.name == "avi" or stamps == sorted(stamps)
     if stream.codec_context.has_b_frames and is_in_decoding_order:  # which is then not the order of showing
         return Timeline(fps, places, [], pts[0] * tick)
-    keys = [KeyFrame(x.pts, x.pts if x.dts is None else x.dts) for x in packets if x.is_key and x.pts is not None]
+    keys = [
+        KeyFrame(packet.pts, packet.pts if packet.dts is None else packet.dts)
+        for packet in packets
+        if packet.is_key and packet.pts is not None
+    ]
     return Timeline(fps, pts[places], sorted(keys), pts[0] * tick)
 
 
@@ -95,6 +101,9 @@ def _list_packets(container: InputContainer, stream: av.VideoStream) -> tuple[li
 
 
 def _check_complete(container: InputContainer, stream: av.VideoStream, end: float, longest_frame: float) -> None:
+    """Raise if the file, whose last stream ends at `end` seconds, is shorter than it says."""
+    if container.format.name == "mpegts" and all(container.size % size for size in _TS_PACKET_BYTES):
+        raise ValueError("it is cut short, inside a packet")  # it has no header that gives its length
     promised = (container.duration or 0) / av.time_base
     if container.format.name == "avi":  # whose duration FFmpeg shortens to fit the file's size
         promised = stream.frames * float(stream.time_base or 0)

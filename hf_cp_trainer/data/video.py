@@ -13,6 +13,7 @@ from itertools import chain, islice
 import av
 import numpy as np
 from av.container import InputContainer
+from av.stream import Disposition
 from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
@@ -48,6 +49,7 @@ class VideoFile:
             keys = self._timeline.key_frames
             if len(keys) > 1 and not decoder.frames_from(keys[1], []):  # the picture is refreshed strip by strip
                 self._timeline = replace(self._timeline, key_frames=keys[:1])
+        self._is_mirrored = _is_mirrored(first)
         self._quarter_turns = round(first.rotation / 90)
         self._stored_size = (first.height, round(first.width * stretch))
         self.size = self._stored_size[::-1] if self._quarter_turns % 2 else self._stored_size
@@ -102,11 +104,13 @@ class VideoFile:
     def _upright(self, frame: av.VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
         height, width = self._stored_size
         pixels = reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
+        if self._is_mirrored:
+            pixels = pixels[::-1]
         return np.require(np.rot90(pixels, self._quarter_turns), requirements=["C", "W"])
 
 
 def open_video(source: str | bytes) -> VideoFile:
-    """The last few files are remembered, since rows that follow one another often have spans of one long video."""
+    """Open a video. The last few files are remembered, since neighbouring rows often have spans of one long video."""
     if isinstance(source, bytes):
         return VideoFile(source)
     state = os.stat(source)
@@ -139,7 +143,7 @@ class _Decoder:
         return _pick(wanted, self.frames_from(key, wanted) or self._decode(self._seek(keys[0]), set(wanted)))
 
     def frames_from(self, key: KeyFrame, wanted: list[int]) -> Frames | None:
-        """The frames from a key frame on, or `None` if that is no whole picture."""
+        """Return the frames from a key frame on, or `None` if that is no whole picture."""
         frames = self._decode(self._seek(key), {key.pts, *wanted})
         first = list(islice(frames, 1))
         is_whole = any(pts <= key.pts and frame.pict_type != PictureType.P for pts, frame in first)
@@ -152,7 +156,7 @@ class _Decoder:
         self.stream.codec_context.thread_count = self.threads
 
     def _seek(self, key: KeyFrame) -> Iterable[av.Packet]:
-        """The packets from a key frame on. Where a seek fails or goes too far, the file is read from its start."""
+        """Return the packets from a key frame on. If a seek fails or goes too far, the file is read from its start."""
         with suppress(av.FFmpegError):
             self.container.seek(key.dts, stream=self.stream)
             if packets := self._skip_to(key):
@@ -169,7 +173,7 @@ class _Decoder:
         return None
 
     def _decode(self, packets: Iterable[av.Packet], wanted: set[int]) -> Frames:
-        """H.264 says which frames no other refers to. Those are skipped unless wanted, which halves the time."""
+        """Decode the packets. H.264's frames that no other refers to are skipped unless wanted, for half the time."""
         codec = self.stream.codec_context
         for packet in packets:
             if codec.name == "h264":
@@ -185,9 +189,18 @@ def open_container(source: str | bytes) -> InputContainer:
 
 def _video_stream(container: InputContainer) -> av.VideoStream:
     stream = container.streams.best("video")
-    if not isinstance(stream, av.VideoStream):
+    if not isinstance(stream, av.VideoStream) or stream.disposition & Disposition.attached_pic:  # a song's cover
         raise ValueError("it has no video stream")
     return stream
+
+
+def _is_mirrored(frame: av.VideoFrame) -> bool:
+    """Whether a player flips the frame upside down before it turns it by `frame.rotation`."""
+    side_data = frame.side_data.get("DISPLAYMATRIX")
+    if side_data is None:
+        return False
+    matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3)
+    return bool(np.linalg.det(matrix[:2, :2]) < 0)
 
 
 def _pick(wanted: list[int], frames: Frames) -> Frames:

@@ -24,7 +24,18 @@ def time_on(red, green):
     return round(float(red)) + round(float(green)) / 100
 
 
-def film(path, seconds=4, fps=10, times=None, frames=None, codec=LOSSLESS, rotation=0, sound=None, options=None):
+def film(
+    path,
+    seconds=4,
+    fps=10,
+    times=None,
+    frames=None,
+    codec=LOSSLESS,
+    rotation=0,
+    sound=None,
+    options=None,
+    is_mirrored=False,
+):
     """Write clocks, or `frames`, at a steady rate or at `times`. `sound` is samples at 16 kHz."""
     times = np.arange(round(seconds * fps) if frames is None else len(frames)) / fps if times is None else times
     frames = [clock(time - times[0]) for time in times] if frames is None else frames
@@ -34,8 +45,8 @@ def film(path, seconds=4, fps=10, times=None, frames=None, codec=LOSSLESS, rotat
         stream.pix_fmt = "rgb24" if codec[0] == "libx264rgb" else "yuv420p"
         tick = Fraction(1, fps if np.allclose(np.diff(times), 1 / fps) else 1000)
         stream.codec_context.time_base = tick
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or is_mirrored:
+            stream.set_display_rotation(rotation, hflip=is_mirrored)
         if sound is not None:
             track = file.add_stream("pcm_f32le", rate=16000, layout="mono")
             samples = av.AudioFrame.from_ndarray(sound[None].astype(np.float32), "flt", "mono")

@@ -31,8 +31,10 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
         json.dumps(ROWS, indent=2),
         json.dumps([{}, *(row | {"input": float("nan")} for row in ROWS), None]),
         "\r\n".join(json.dumps(row | {"meta": [{}, {"a": {}}]}, indent=0) for row in ROWS),
+        LINES[0] + "\n" + json.dumps(ROWS[1], indent=2),
+        '{"meta": {"a": 1}\n, ' + "\n".join(LINES)[1:],
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_json(tmp_path, text, encoding):
     (tmp_path / "odd.json").write_bytes(text.encode(encoding))
@@ -80,6 +82,38 @@ def test_a_table_that_would_lose_text_is_refused(tmp_path, text, cause):
         read_chats(tmp_path / "rows.csv")
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "\n" * 40 + 'text\n"a, b"\nc'),
+        ("a.csv", 'text,id\n"a, b",1\n\ufefftext,id\nc,2'),
+        ("a.csv", "text;id;size, in cm\na, b;1;\nc;2;"),
+        ("a.tsv", "text\na, b\nc"),
+    ],
+    ids=["blank lines", "joined", "comma in a name", "one column"],
+)
+def test_a_tables_header_is_found_and_is_no_row(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    assert marked(tmp_path / name) == ["{a, b</s>}", "{c</s>}"]
+
+
+def test_a_parquet_files_empty_rows_are_passed_over(tmp_path):
+    rows = [ROWS[0] | {"images": []}, {"instruction": "", "images": []}, {}, ROWS[1]]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    found = read_chats(tmp_path / "a.parquet")
+    assert marked(found) == marked(ROWS) and found[1].where.startswith("Row 4")
+
+
+def test_files_that_a_card_or_a_link_hides_are_listed(tmp_path):
+    for name in ("a.jsonl", "b.jsonl"):
+        (tmp_path / name).write_text(json.dumps({"text": name}))
+    (tmp_path / "metadata.csv").write_text("text\nc")
+    (tmp_path / "more").symlink_to(chats.REAL)
+    assert len(read_chats(tmp_path)) == 3 and read_chats(tmp_path).notes == ["the files more"]
+    (tmp_path / "README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: a.jsonl\n---")
+    assert read_chats(tmp_path).notes == ["the files b.jsonl, metadata.csv, more"]
+
+
 def test_a_folders_files_are_read_as_each_is_alone(tmp_path):
     rows = [{"instruction": "2024-01-01", "output": 1}, {"instruction": "2024-01-02", "output": 1.5}]
     for name, row in zip(("train-1.jsonl", "train-2.jsonl", "test.jsonl"), (*rows, {}), strict=True):
@@ -114,7 +148,12 @@ def test_an_array_is_read_whatever_its_blocks(tmp_path, monkeypatch, seed):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b'{"text": "a"}\n\n{', "Row 3 .* not JSON"), (b'{"text": "\xe9"}', "UTF-8"), (b"\n", "no rows")],
+    [
+        (b'{"text": "a"}\n\n{', "Row 3 .* not JSON"),
+        (b'{"text": "\xe9"}', "UTF-8"),
+        (b"\n", "no rows"),
+        (b'[{"text": "a", "text": "b"}]', "`text` twice"),
+    ],
 )
 def test_a_broken_file_is_named(tmp_path, data, cause):
     (tmp_path / "rows.jsonl").write_bytes(data)
@@ -145,10 +184,10 @@ def test_a_compressed_file_is_read_also_after_a_pickle(tmp_path, name, codec):
 
 @pytest.mark.parametrize("form", ["{}", "[{}]"])
 def test_numbers_stay_as_written(tmp_path, form):
-    call = '{"role": "tool_call", "content": {"name": "f", "arguments": {"v": [1.10, 1, 2.0]}}}'
+    call = '{"role": "tool_call", "content": {"name": "f", "arguments": {"v": [1.10, 1, 1e-05]}}}'
     turns = f'{{"role": "user", "content": 3.10}}, {call}, {{"role": "tool", "content": {{"v": 0.50}}}}'
     (tmp_path / "a.json").write_text(form.format(f'{{"messages": [{turns}]}}'))
-    want = '<s>user 3.10</s><s>assistant {(f {"v": [1.10, 1, 2.0]})</s>}<s>tool {"v": 0.50}</s>'
+    want = '<s>user 3.10</s><s>assistant {(f {"v": [1.10, 1, 1e-05]})</s>}<s>tool {"v": 0.50}</s>'
     assert marked(tmp_path / "a.json") == marked(tmp_path / "a.json", chats.processor()) == [want]
 
 

@@ -41,6 +41,13 @@ def test_sixteen_bits_are_scaled(tmp_path, name):
     assert np.array_equal(read_image((tmp_path / name).read_bytes()), np.dstack([GREY] * 3))
 
 
+def test_floats_are_scaled_and_a_deep_transparent_value_is_white(tmp_path):
+    PIL.Image.fromarray((GREY / 255).astype(np.float32)).save(tmp_path / "a.tiff")
+    PIL.Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / "a.png", transparency=0)
+    assert np.array_equal(read_image(str(tmp_path / "a.tiff")), np.dstack([GREY] * 3))
+    assert np.array_equal(read_image(str(tmp_path / "a.png")), np.dstack([np.where(GREY, GREY, 255)] * 3))
+
+
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_an_image_with_too_many_pixels_is_refused_by_its_header(tmp_path):
     PIL.Image.new("1", (12_000, 12_000)).save(tmp_path / "a.png")

@@ -38,6 +38,7 @@ QWEN_CALL = '<tool_call>\n{"name": "fn", "arguments": {"a": 1}}\n</tool_call><|i
         ("gemma4", {"tools": [TOOL], "messages": [Q, CALLING | {"content": "T"}, RESULT]}, ["<|tool_call>call:fn{a:1}<tool_call|><|tool_response>", "T<turn|>"]),
         ("glm4_7", TOOLS, ["</think><tool_call>fn<arg_key>a</arg_key><arg_value>1</arg_value></tool_call><|observation|>", "</think>A<|user|>"]),
         ("glm4_7", CHAT, ["</think>A<|user|>"] * 2),
+        ("glm4_7", {"messages": [Q, said("assistant", "A\n"), Q, A]}, ["</think>A<|user|>"] * 2),
         ("smollm2", {"messages": [Q, INLINE]}, ["<think>\nR\n</think>\n\nA<|im_end|>"]),
     ],
 )  # fmt: skip
@@ -50,6 +51,7 @@ def test_real_templates(template, row, answers):
     [
         ("qwen2_5", {"<|im_end|>"}),
         ("phi3", {"<|end|>"}),
+        ("olmo3_instruct", {"<|im_end|>", "</s>"}),
         ("cohere2", {"<|END_OF_TURN_TOKEN|>"}),
         ("gptoss", {"<|return|>", "<|call|>"}),
         ("gemma4", {"<turn|>", "<|tool_response>"}),
@@ -63,6 +65,12 @@ def test_stop_tokens(template, stops):
 def test_a_template_without_any_token_teaches_eos_after_the_last_answer():
     bare = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
     assert chats.labelled(CHAT, chats.tokenizer(bare)) == ["A", "A</s>"]
+
+
+def test_the_next_turns_opening_is_labelled_after_media_and_after_blanks():
+    unclosed = chats.TEMPLATE.replace("{% endfor %}</s>", "{% endfor %}")
+    row = {"messages": [said("user", "<image>Q"), said("assistant", "A\n")] * 2, "images": [PIL.Image.new("RGB", (8, 8))] * 2}  # fmt: skip
+    assert chats.labelled(row, chats.processor(unclosed)) == ["A\n<s>", "A<s>"]
 
 
 def test_an_end_of_turn_that_is_no_token_is_labelled():

@@ -71,6 +71,12 @@ def test_a_turned_video_is_upright(tmp_path, rotation):
     assert np.array_equal(read(path)[1], clock(0))
 
 
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_a_mirrored_video_is_shown_as_it_asks(tmp_path, rotation):
+    path = film(tmp_path / "a.mp4", frames=[clock(0)] * 2, rotation=rotation, is_mirrored=True)
+    assert np.array_equal(read(path)[1], np.rot90(clock(0), rotation // 90)[:, ::-1])
+
+
 def test_a_cut_by_stream_copy_starts_where_it_is_shown(tmp_path):
     with av.open(film(tmp_path / "a.mp4")) as whole, av.open(tmp_path / "cut.mp4", "w") as cut:
         stream = cut.add_stream_from_template(whole.streams.video[0])
@@ -101,7 +107,8 @@ def test_joined_recordings_of_two_sizes_get_the_first(tmp_path, second_start):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("a.mkv", {}), ("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.avi", {})]
+    ("name", "options"),
+    [("a.mkv", {}), ("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.avi", {}), ("a.ts", {})],
 )
 def test_a_file_that_is_cut_short_is_refused_by_name(tmp_path, name, options):
     path = Path(film(tmp_path / name, frames=MOVING, options=options))
