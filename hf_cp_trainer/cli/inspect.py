@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import math
 from collections import Counter
 from itertools import groupby
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from hf_cp_trainer.cli.flags import add_fields, silence_libraries
 from hf_cp_trainer.data.conversation import WHOLE
@@ -15,6 +17,7 @@ from hf_cp_trainer.tuning.dataset import Data, DataOptions
 from hf_cp_trainer.tuning.progress import fact
 
 BAR = 40  # characters
+LONG_RUN = 4  # tokens
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     print_survey(data, survey)
     histogram = _histogram(survey.known_lengths)
     for most, count in histogram.items():
-        print(f"  up to {most:>9,} {count:>9,} {'#' * -(-BAR * count // max(histogram.values()))}")
+        bar = "#" * math.ceil(BAR * count / max(histogram.values()))
+        print(f"  up to {most:>9,} {count:>9,} {bar}")
     for example in shown:
         turns = "" if example.cut == WHOLE else f", up to turn {example.cut.stop}"
         print(f"\n{data.rows.where(example.row)}{turns}, with the labelled text in [[ ]]:\n{marked(data, example)}")
@@ -69,6 +73,7 @@ def _as_json(data: Data, survey: Survey, shown: list[ExampleId]) -> dict[str, ob
 
 
 def print_survey(data: Data, survey: Survey) -> None:
+    """Print the summary of the data: what is trained on, and all that is left out."""
     lengths = survey.known_lengths
     limit = data.collator.max_length
     num_rows = len(survey.kept_rows)
@@ -77,7 +82,8 @@ def print_survey(data: Data, survey: Survey) -> None:
     if len(survey.lengths) > num_rows:
         fact("Split", f"into {len(survey.lengths):,} examples, so that each answer keeps its reasoning")
     shares = f"{survey.share('labelled'):.1%} labelled, {survey.share('media'):.1%} media"
-    unread = f", without {count:,} examples with media" if (count := len(survey.lengths) - len(lengths)) else ""
+    num_unread = len(survey.lengths) - len(lengths)
+    unread = f", without {num_unread:,} examples with media" if num_unread else ""
     fact("Tokens", f"{sum(lengths):,}{unread}; {shares}; the longest example has {max(lengths, default=0):,}")
     if survey.counts["video"]:
         fact("Video", data.collator.videos.describe())
@@ -99,26 +105,29 @@ def print_survey(data: Data, survey: Survey) -> None:
 
 
 def marked(data: Data, example_id: ExampleId) -> str:
-    """An example's text, with its labels in brackets and each long run of one token written once."""
+    """Return an example's text, with its labelled tokens in brackets."""
     ((_, example),) = data.collator.examples(data.rows[example_id], "skip")
-    decode = data.collator.tokenizer.decode
+    pairs = zip(example["input_ids"].tolist(), example["labels"].tolist(), strict=True)
+    pieces = []
+    for is_labelled, span in groupby(pairs, lambda pair: pair[1] != IGNORE):
+        text = _decoded([token for token, _ in span], data.collator.tokenizer)
+        pieces.append(f"[[{text}]]" if is_labelled else text)
+    return "".join(pieces)
 
-    def text(pairs: Any) -> str:
-        runs = [list(run) for _, run in groupby(token for token, _ in pairs)]
-        return "".join(
-            "".join(f"{decode(run[:1])}*{len(run)}" for run in group)
-            if is_long
-            else decode([x for run in group for x in run])
-            for is_long, group in groupby(runs, lambda run: len(run) > 3)
-        )
 
-    spans = groupby(
-        zip(example["input_ids"].tolist(), example["labels"].tolist(), strict=True), lambda x: x[1] != IGNORE
-    )
-    return "".join(f"[[{text(pairs)}]]" if is_labelled else text(pairs) for is_labelled, pairs in spans)
+def _decoded(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> str:
+    """Decode tokens, and write a long run of one token once, with its length."""
+    runs = [list(run) for _, run in groupby(ids)]
+    pieces = []
+    for is_long, group in groupby(runs, lambda run: len(run) >= LONG_RUN):
+        if is_long:
+            pieces += [f"{tokenizer.decode(run[:1])}*{len(run)}" for run in group]
+        else:
+            pieces.append(tokenizer.decode([token for run in group for token in run]))
+    return "".join(pieces)
 
 
 def _histogram(lengths: list[int]) -> dict[int, int]:
-    """The count of rows up to each power of two."""
+    """Count the examples up to each power of two."""
     counts = Counter((length - 1).bit_length() for length in lengths)
     return {2**power: counts[power] for power in range(min(counts, default=1), max(counts, default=0) + 1)}

@@ -2,7 +2,7 @@
 
 - Files to rows: `files`, over `folders`, `text_files` (with `json_files` and `tables`) and `arrow`.
 - A row to a `conversation`: `layouts`, `messages`, `parts` and `media` read its `fields`, and `leftovers` judges the
-  keys that they pass over. `control_tokens` keeps its text from acting as markup.
+  keys that they pass over, by their `key_names` and values. `control_tokens` keeps its text from acting as markup.
 - A conversation to examples: `rendering` runs the `template` and finds the `answers`, `processing` adds the media's
   tokens, and `labels` marks what is learnt. The `collator` joins these steps.
 - Media: `decoding` reads images and sound. `video_sampling` chooses `clips`, which `video` decodes by their

@@ -28,6 +28,9 @@ class Span(NamedTuple):
     end: int
     is_labelled: bool
 
+    def shifted(self, shift: int) -> "Span":
+        return Span(self.start + shift, self.end + shift, self.is_labelled)
+
 
 def find_answers(template: ChatTemplate, turns: list[Turn], tools: list[Tool], text: str) -> list[Span]:
     """Return the answers' spans in `text`, which is the template's rendering of `turns`."""
@@ -60,30 +63,29 @@ class _Rendering:
         self.text = text
 
     def spans(self, number: int, floor: int) -> list[Span]:
-        """The spans of the answer `turns[number]`. `floor` is where the answer before it ends."""
+        """Return the spans of the answer `turns[number]`. `floor` is where the answer before it ends."""
         return list(self._spans_from(number, self._start(number, floor)))
 
     def spans_by_excerpt(self, numbers: list[int], previous: int | None, number: int, floor: int) -> list[Span] | None:
-        """The same from the turns `numbers` alone, or `None` if they render otherwise after the `previous` answer."""
+        """Find the spans from the turns `numbers` alone. `None` if those render otherwise after `previous`."""
         turns = [self.turns[i] for i in numbers]
         with suppress(ValueError):
             excerpt = _Rendering(self.template, turns, self.tools, self._render(turns))
             own_floor = 0 if previous is None else [*excerpt._spans_from(numbers.index(previous), 0)][-1].end
             spans = excerpt.spans(numbers.index(number), own_floor)
             if self.text.startswith(excerpt.text[own_floor : spans[-1].end], floor):
-                shift = floor - own_floor
-                return [Span(start + shift, end + shift, is_labelled) for start, end, is_labelled in spans]
+                return [span.shifted(floor - own_floor) for span in spans]
         return None
 
     def _render(self, turns: list[Turn], asks: bool = False) -> str:
         return self.template.text(turns, self.tools, asks)
 
     def _first_difference(self, number: int, turn: Turn) -> int:
-        """Where the text first differs if `turn` takes the place of `turns[number]`."""
+        """Return where the text first differs if `turn` takes the place of `turns[number]`."""
         return _differs_at(self.text, self._render([*self.turns[:number], turn, *self.turns[number + 1 :]]))
 
     def _start(self, number: int, floor: int) -> int:
-        """After the generation prompt, or after as much of it as the text has."""
+        """Return where an answer starts: after the generation prompt, or after as much of it as the text has."""
         prompt = self._render(self.turns[:number], asks=True)
         if self.text.startswith(prompt):
             return len(prompt)
@@ -99,7 +101,7 @@ class _Rendering:
         return first
 
     def _spans_from(self, number: int, start: int) -> Iterator[Span]:
-        """Up to what ends the turn. Gemma 4 moves the text of a calling turn to after the results."""
+        """Yield an answer's spans. There are two if its text is moved to after its calls' results, as by Gemma 4."""
         turn = self.turns[number]
         end = start
         if turn.calls:
@@ -114,18 +116,20 @@ class _Rendering:
                 yield Span(max(end, last - len(said.lstrip())), self._closed(last), turn.is_labelled)
 
     def _closed(self, end: int) -> int:
-        """After the closing that follows `end`, if one does."""
+        """Return the end of the closing that follows `end`, or `end` if none does."""
         after = _BLANKS.match(self.text, end).end()  # type: ignore[union-attr]
-        return max((after + len(x) for x in self.template.closings if self.text.startswith(x, after)), default=end)
+        closings = [closing for closing in self.template.closings if self.text.startswith(closing, after)]
+        return after + max(map(len, closings)) if closings else end
 
     def _end_of_calls(self, number: int) -> int:
-        """At the first closing after the last call, or where the text would stop if the turn were the last."""
+        """Return where a turn's calls end: at the next closing, or where the text would if the turn were last."""
         turn = self.turns[number]
         marked = replace(turn, calls=[*turn.calls[:-1], turn.calls[-1] | {"name": MARK}])
         name = self._first_difference(number, marked)
         alone = self._render(self.turns[: number + 1]).rstrip()
         rest = alone[_differs_at(alone, self._render([*self.turns[:number], marked])) :]
-        ends = [self._closed(at) for x in self.template.closings if (at := self.text.find(x, name)) >= 0]
+        places = [self.text.find(closing, name) for closing in self.template.closings]
+        ends = [self._closed(place) for place in places if place >= 0]
         for stop in filter(None, (rest, *self.template.added_tokens.findall(rest)[-1:])):
             if rest.endswith(stop) and (at := self.text.find(stop, name)) >= 0:
                 ends.append(at + len(stop))
@@ -136,7 +140,7 @@ class _Rendering:
 
 
 def _differs_at(a: str, b: str) -> int:
-    """By halves, since a text may have millions of characters."""
+    """Return the length of the common start. It is found by halves, since a text may have millions of characters."""
     low = 0
     high = min(len(a), len(b))
     while low < high:

@@ -68,7 +68,7 @@ class Clip:
 
     @classmethod
     def open(cls, part: Part) -> "Clip":
-        """All the frames between the part's `video_start` and `video_end`. Only the first is decoded."""
+        """Open all the frames between the part's `video_start` and `video_end`. Only the first is decoded."""
         item = part["video"]
         video: Video
         with named_in_errors("video", item):
@@ -95,7 +95,7 @@ class Clip:
         return len(self.span) / self.video.fps
 
     def metadata(self) -> VideoMetadata:
-        """A new object each time, since processors change it."""
+        """Return the span's metadata, as a new object each time, since processors change it."""
         height, width = self.video.size
         return VideoMetadata(len(self.span), self.video.fps, width, height, self.duration, "pyav", list(self.indices))
 
@@ -116,5 +116,6 @@ class Clip:
             self.was_read = True
 
     def sound(self, rate: int) -> np.ndarray:
+        """Return the span's mono samples at this rate."""
         with named_in_errors("video", self.item):
             return self.video.sound(self.span.start / self.video.fps, self.duration, rate)

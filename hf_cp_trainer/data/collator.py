@@ -16,19 +16,21 @@ from hf_cp_trainer.data.files import ExampleId, Rows, read_chats
 from hf_cp_trainer.data.labels import chat_labels, plain_example
 from hf_cp_trainer.data.layouts import read_row
 from hf_cp_trainer.data.media import MediaRules
-from hf_cp_trainer.data.packing import TOKEN_KEYS, PackingCollator, padded_rows
+from hf_cp_trainer.data.packing import TOKEN_KEYS, PackingCollator, padded_batch
 from hf_cp_trainer.data.processing import ProcessorCall, interleaves_sound, media_token_ids
 from hf_cp_trainer.data.rendering import cut_for_reasoning, render
-from hf_cp_trainer.data.template import ChatTemplate
+from hf_cp_trainer.data.template import ChatTemplate, Processor
 from hf_cp_trainer.data.video_sampling import VideoSampler
 from hf_cp_trainer.sequence.batch import IGNORE, Inputs
 
-AnyRow = Row | Mapping[str, Any]
+AnyRow = Row | Mapping[str, object]
 _READERS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 _SOUND_TRACK = {"type": "audio", "audio": None}  # of the video before it
 
 
 class TooLongError(ValueError):
+    """An example has more tokens than the limit, and is not to be cut or cannot be."""
+
     def __init__(self, length: int, limit: int, reason: str = "") -> None:
         remedy = reason or "Raise `--max_length`, or give `--long_rows drop` or `--long_rows truncate`."
         super().__init__(f"it has {length:,} tokens, and the limit is {limit:,}. {remedy}")
@@ -44,7 +46,7 @@ class ChatCollator:
     Args:
         processor: The model's processor or tokenizer. Afterwards the attribute holds one with the video settings
             below, which is the one to save with the model.
-        packing: Flatten a batch into one row, without padding.
+        packing: Flatten a batch into one sequence, without padding.
         video_frames: How many frames of each video to use, if not the processor's own choice.
         max_length: A longer example raises.
         truncate: Cut a longer example's end instead, unless that has media or all the row's labels.
@@ -53,7 +55,7 @@ class ChatCollator:
         video_tokens: The most tokens for each video.
     """
 
-    processor: Any
+    processor: Processor
     packing: bool = False
     video_frames: int | None = None
     max_length: int | None = None
@@ -80,9 +82,11 @@ class ChatCollator:
         self._control_tokens = ControlTokens(self.template, self.media_ids.tolist())
 
     def __call__(self, rows: Sequence[AnyRow]) -> Inputs:
-        nothing = {"input_ids": torch.full((2,), self.pad_id), "labels": torch.full((2,), IGNORE)}  # for an empty pack
-        examples = [example for row in rows for _, example in self.examples(row)] or [nothing]
-        return PackingCollator()(examples) if self.packing else padded_rows(examples, self.pad_id)
+        """Return the batch of the rows' examples. No rows, as in an empty pack, give two tokens of padding."""
+        examples = [example for row in rows for _, example in self.examples(row)]
+        if not examples:
+            examples = [{"input_ids": torch.full((2,), self.pad_id), "labels": torch.full((2,), IGNORE)}]
+        return PackingCollator()(examples) if self.packing else padded_batch(examples, self.pad_id)
 
     def encode(self, row: AnyRow) -> Inputs:
         """Return one row's `input_ids`, `labels` and media, with no batch axis on the tokens.
@@ -96,22 +100,22 @@ class ChatCollator:
         return {key: x[0] if key in (*TOKEN_KEYS, "position_ids") else x for key, x in packed.items()}
 
     def lengths(self, rows: Iterable[AnyRow]) -> list[int]:
-        """Each row's count of tokens, over all its examples, for `PackingSampler`. Media are decoded to check them."""
+        """Count each row's tokens over all its examples, for `PackingSampler`. Media are decoded to check them."""
         return [sum(len(example["input_ids"]) for _, example in self.examples(row, "check")) for row in rows]
 
-    def split(self, rows: Rows | Sequence[Mapping[str, Any]]) -> Rows:
+    def split(self, rows: Rows | Sequence[Mapping[str, object]]) -> Rows:
         """Return the rows with an entry for each example, so that a row's examples may go to different batches."""
         rows = rows if isinstance(rows, Rows) else read_chats(rows)
         return rows.select([ExampleId(index, cut) for index, row in enumerate(rows) for cut in self.cuts(row)])
 
     def read(self, row: AnyRow) -> Conversation | PlainText:
-        """Check all of a row that needs no media decoded and no template."""
+        """Read a row in its layout, and check all that needs no template and no decoding of media."""
         row = _as_row(row)
         with row.named_in_errors():
             read = read_row(row, self._media_rules)
             if self._takes_sound_tracks and not interleaves_sound(self.processor) and isinstance(read, Conversation):
                 for turn in read.turns:
-                    turn.parts = [x for part in turn.parts for x in [part, *[_SOUND_TRACK] * (part["type"] == "video")]]
+                    turn.parts = list(_with_sound_tracks(turn.parts))
             return self._control_tokens.escaped(read)
 
     def cuts(self, row: AnyRow) -> list[Cut]:
@@ -170,7 +174,7 @@ class ChatCollator:
                 media.append(media[-1].sound(rate) if part is _SOUND_TRACK else read_sound(item, rate))
         return media
 
-    def _chat(self, conversation: Conversation, cut: Cut, media: list[Any], with_pixels: bool) -> Inputs:
+    def _chat(self, conversation: Conversation, cut: Cut, media: Sequence[object], with_pixels: bool) -> Inputs:
         rendered = render(self.template, conversation, cut)
         tokenizer = self._tokenizer_for(conversation)
         plain = tokenizer(rendered.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -185,6 +189,7 @@ class ChatCollator:
         return example | {"labels": chat_labels(example["input_ids"], plain, rendered.answers, self.media_ids)}
 
     def _within_limit(self, example: Inputs) -> Inputs:
+        """Return the example, cut to the limit if that is allowed. Otherwise a longer one raises."""
         if not _has_labels(example):
             raise ValueError("none of its tokens is labelled. Give it an answer, or remove it.")
         length = len(example["input_ids"])
@@ -200,6 +205,13 @@ class ChatCollator:
 
 def _as_row(row: AnyRow) -> Row:
     return row if isinstance(row, Row) else Row(row)
+
+
+def _with_sound_tracks(parts: list[Part]) -> Iterator[Part]:
+    for part in parts:
+        yield part
+        if part["type"] == "video":
+            yield _SOUND_TRACK
 
 
 def _has_labels(example: Inputs, limit: int | None = None) -> bool:

@@ -52,9 +52,8 @@ class ControlTokens:
         if isinstance(example, Conversation):
             turns = [self._escaped_turn(turn) for turn in example.turns]
             tools = self._escaped(example.tools, self._in_questions)
-            return replace(
-                example, turns=turns, tools=tools, has_escapes=(turns, tools) != (example.turns, example.tools)
-            )
+            has_escapes = turns != example.turns or tools != example.tools
+            return replace(example, turns=turns, tools=tools, has_escapes=has_escapes)
         if opening := self._in_questions.match(example.prompt or example.completion):
             raise ValueError(
                 f"its plain text opens with the special token {opening[0]}, so a template may have been applied "

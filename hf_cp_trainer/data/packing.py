@@ -1,4 +1,4 @@
-"""Joining processor outputs, media included: packed into one row, or padded."""
+"""Joining processor outputs, media included: packed into one sequence, or padded."""
 
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ PADDED_WITH_MINUS_ONE = ("image_position_ids", "video_position_ids")
 
 
 class PackingCollator:
-    """Flattens examples into one row whose `position_ids` restart at each example.
+    """Flattens examples into one sequence whose `position_ids` restart at each example.
 
     An example is what a tokenizer or processor returns for one conversation, as lists or tensors, with or without a
     batch axis of one on its per-token keys. Examples may have different media, or none. Padding is dropped. An example
@@ -29,22 +29,30 @@ class PackingCollator:
         batch: dict[str, Any] = {}
         for key in (*TOKEN_KEYS, "position_ids"):
             if any(key in document for document in documents):
-                parts = [d.get(key, torch.full_like(d["input_ids"], key == "loss_mask")) for d in documents]
-                batch[key] = torch.cat(parts)[None]
+                fill = int(key == "loss_mask")
+                batch[key] = torch.cat([_values(document, key, fill) for document in documents])[None]
         return batch | _joined_media(examples, without=(*batch, "attention_mask"))
 
 
-def padded_rows(examples: Sequence[Mapping[str, Any]], pad_id: int) -> dict[str, Any]:
-    """The same examples as rows of their own, padded on the right. Their tokens have no batch axis."""
-    rows = [dict(example, attention_mask=torch.ones_like(example["input_ids"])) for example in examples]
-    fills, batch = {"input_ids": pad_id, "labels": IGNORE}, {}
-    for key in (key for key in (*TOKEN_KEYS, "attention_mask") if any(key in row for row in rows)):
-        parts = [row.get(key, torch.zeros_like(row["input_ids"])) for row in rows]
-        batch[key] = pad_sequence(parts, batch_first=True, padding_value=fills.get(key, 0))
+def padded_batch(examples: Sequence[Mapping[str, Any]], pad_id: int) -> dict[str, Any]:
+    """Return a batch with a sequence for each example, padded on the right. The examples have no batch axis."""
+    sequences = [dict(example, attention_mask=torch.ones_like(example["input_ids"])) for example in examples]
+    padding = {"input_ids": pad_id, "labels": IGNORE}
+    batch = {}
+    for key in (*TOKEN_KEYS, "attention_mask"):
+        if any(key in sequence for sequence in sequences):
+            values = [_values(sequence, key, fill=0) for sequence in sequences]
+            batch[key] = pad_sequence(values, batch_first=True, padding_value=padding.get(key, 0))
     return batch | _joined_media(examples, without=batch)
 
 
+def _values(example: Mapping[str, Tensor], key: str, fill: int) -> Tensor:
+    """Return an example's value for each token, which is `fill` if it lacks the key."""
+    return example[key] if key in example else torch.full_like(example["input_ids"], fill)
+
+
 def _joined_media(examples: Sequence[Mapping[str, Any]], without: Container[str]) -> dict[str, Any]:
+    """Join all the examples' keys but those in `without`."""
     keys = dict.fromkeys(
         key for example in examples for key, x in example.items() if key not in without and x is not None
     )
@@ -52,6 +60,7 @@ def _joined_media(examples: Sequence[Mapping[str, Any]], without: Container[str]
 
 
 def _tokens(number: int, example: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return an example's per-token keys without padding, with `labels` and `position_ids`."""
     if example.get("input_ids") is None:
         raise ValueError(f"Example {number} of the batch has no `input_ids`. Run the processor before the collator.")
     found = {
@@ -73,28 +82,29 @@ def _tokens(number: int, example: Mapping[str, Any]) -> dict[str, Tensor]:
     return found | {"labels": labels, "position_ids": positions}
 
 
-def _document_starts(position_ids: Any, length: int) -> Tensor:
-    """Where an example's own positions restart, if it has one for each token."""
+def _document_starts(position_ids: Tensor | Sequence[int] | None, length: int) -> Tensor:
+    """Return where an example's own positions restart, if it has one for each token."""
     positions = torch.as_tensor(() if position_ids is None else position_ids).flatten()
     return positions == 0 if len(positions) == length else torch.zeros(length, dtype=torch.bool)
 
 
 def _media(key: str, values: list[Any], examples: Sequence[Mapping[str, Any]]) -> Any:
+    """Join the values of one key along their first axis, and pad the others to one size."""
     if all(isinstance(value, bool | str) for value in values):  # an option of the model
         if len(set(values)) > 1:
-            raise ValueError(f"The examples disagree on `{key}`, so they cannot share a row. Pack them apart.")
+            raise ValueError(f"The examples disagree on `{key}`, so they cannot share a sequence. Pack them apart.")
         return values[0]
     tensors = [torch.atleast_1d(torch.as_tensor(value)) for value in values]
     if len({x.ndim for x in tensors}) > 1:
         raise ValueError(f"The examples' `{key}` have different numbers of axes. Use one processor for all of them.")
-    # Some processors group images by row, as [1, images, ...]. One row then has all the images.
-    by_row = key in ("pixel_values", "pixel_attention_mask") and any(
+    # Some processors group images by sequence, as [1, images, ...]. The one sequence then has all the images.
+    by_sequence = key in ("pixel_values", "pixel_attention_mask") and any(
         example.get("pixel_values") is not None
         and example.get("image_sizes") is None
         and torch.as_tensor(example["pixel_values"]).ndim == 5
         for example in examples
     )
-    tensors = [x.flatten(0, 1) for x in tensors] if by_row else tensors
+    tensors = [x.flatten(0, 1) for x in tensors] if by_sequence else tensors
     sizes = [max(x.shape[axis] for x in tensors) for axis in range(1, tensors[0].ndim)]
 
     def pad(x: Tensor) -> Tensor:
@@ -102,4 +112,4 @@ def _media(key: str, values: list[Any], examples: Sequence[Mapping[str, Any]]) -
         return F.pad(x, widths, value=-1 if key in PADDED_WITH_MINUS_ONE else 0) if any(widths) else x
 
     joined = tensors[0] if len(tensors) == 1 else torch.cat([pad(x) for x in tensors])
-    return joined[None] if by_row else joined
+    return joined[None] if by_sequence else joined

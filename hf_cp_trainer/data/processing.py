@@ -22,7 +22,7 @@ _UNUSED_KEYS = ("video_metadata", "attention_mask")
 
 
 def media_token_ids(processor: ProcessorMixin) -> Tensor:
-    """The tokens that stand for media. Gemma 3's `image_token` only opens an image, and `image_token_ids` fill it."""
+    """Return the tokens that stand for media. Gemma 3's `image_token` opens an image, and `image_token_ids` fill it."""
     tokenizer = getattr(processor, "tokenizer", processor)
     ids = set()
     for kind in MEDIA:
@@ -59,7 +59,7 @@ class ProcessorCall:
             raise ValueError(f"its media cannot be prepared ({error}). Mend the file, or remove the row.") from error
 
     def tokens(self) -> Inputs:
-        """Return the same for the tokens alone. No video is decoded, unless the processor looks at its pixels."""
+        """Return only the per-token inputs. No video is decoded, unless the processor looks at its pixels."""
         inputs = None
         if self._clips:
             with suppress(Exception):  # whatever a tensor without values makes the processor raise
@@ -129,16 +129,18 @@ def interleaves_sound(processor: ProcessorMixin) -> bool:
 
 
 def _filled(message: Message, media: Iterator[object]) -> Message:
-    """The message with the next of `media` in each of its media parts."""
-    if not isinstance(parts := message["content"], list):
+    """Return the message with the next of `media` in each of its media parts."""
+    if not isinstance(message["content"], list):
         return message
-    return message | {
-        "content": [x if x["type"] == "text" else {"type": x["type"], x["type"]: next(media)} for x in parts]
-    }
+    parts = []
+    for part in message["content"]:
+        kind = part["type"]
+        parts.append(part if kind == "text" else {"type": kind, kind: next(media)})
+    return message | {"content": parts}
 
 
 def _with_true_time_steps(processor: ProcessorMixin, clips: list[Clip]) -> ProcessorMixin:
-    """Qwen's omni processors take all videos to be sampled at one rate, whatever their metadata say."""
+    """Return a processor that uses each clip's own rate. Qwen's omni ones take one for all, whatever the metadata."""
     if not isinstance(processor, OmniModalProcessorMixin):
         return processor
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hf_cp_trainer.data.answers import Span, find_answers
-from hf_cp_trainer.data.conversation import WHOLE, Conversation, Cut, Message, Part, Tool, Turn
+from hf_cp_trainer.data.conversation import WHOLE, Call, Conversation, Cut, Message, Part, Tool, Turn
 from hf_cp_trainer.data.excerpts import Excerpts
 from hf_cp_trainer.data.template import OTHER_TEMPLATE, ChatTemplate, Openings
 
@@ -18,12 +18,22 @@ _REASONING = "reasoning"
 
 @dataclass(frozen=True)
 class Rendered:
+    """An example as the template writes it.
+
+    Attributes:
+        text: With a placeholder for each image, video and sound.
+        messages: Its turns, as the template took them.
+        answers: In characters of the text.
+    """
+
     text: str
-    messages: list[Message]  # as the template takes them
-    answers: list[Span]  # in characters
+    messages: list[Message]
+    answers: list[Span]
 
 
 class _Piece(NamedTuple):
+    """A turn's text, its reasoning or one of its calls. `what` names it in errors."""
+
     turn: int
     what: str
 
@@ -60,12 +70,13 @@ def cut_for_reasoning(template: ChatTemplate, conversation: Conversation) -> lis
 
 
 def render(template: ChatTemplate, conversation: Conversation, cut: Cut) -> Rendered:
-    """Raises `ValueError` if the template fails on the example, or drops a part of it."""
+    """Render one example of a conversation. Raises `ValueError` if the template fails, or drops a part of it."""
     turns = _prepared(template, conversation, cut)
     tools = conversation.tools
     text = template.text(turns, tools)
     lost, needs_prompt = _lost_pieces(template, turns, tools)
-    if dropped := lost[0].what if lost else _dropped_input(template, turns, tools, text):
+    dropped = lost[0].what if lost else _dropped_input(template, turns, tools, text)
+    if dropped:
         hint = " `--ignore_columns reasoning_content` leaves that key out." if dropped == _REASONING else ""
         raise ValueError(f"the chat template drops {dropped}. {OTHER_TEMPLATE}{hint}")
     answers = find_answers(template, turns, tools, text)
@@ -90,6 +101,7 @@ def _ended_by_openings(openings: Openings, turns: list[Turn], text: str, answers
 
 
 def _prepared(template: ChatTemplate, conversation: Conversation, cut: Cut) -> list[Turn]:
+    """Return the example's turns. Answers before its start are not labelled."""
     if not template.processor.chat_template:
         raise ValueError("the model has no chat template. Give one with `--chat-template`.")
     turns = [template.with_reasoning_apart(turn) for turn in conversation.turns[: cut.stop]]
@@ -97,7 +109,7 @@ def _prepared(template: ChatTemplate, conversation: Conversation, cut: Cut) -> l
 
 
 def _end_of_exchange(turns: list[Turn], answer: int) -> int:
-    """After the last answer that follows this one with no question in between."""
+    """Return the turn after the last answer that follows this one with no question in between."""
     last = answer
     for number in range(answer, len(turns)):
         if turns[number].role == "user":
@@ -119,7 +131,7 @@ def _lost_pieces(template: ChatTemplate, turns: list[Turn], tools: list[Tool]) -
     if len(shown) < len(pieces) and [turn.role for turn in turns[-2:]] == ["tool", "assistant"]:
         in_prompt = set(_MARKS.findall(template.text(marked[:-1], tools, asks=True))) - shown
     lost = [piece for mark, piece in pieces.items() if mark not in shown and mark not in in_prompt]
-    return [x for x in lost if x.what != _REASONING or turns[x.turn].is_labelled], bool(in_prompt)
+    return [piece for piece in lost if piece.what != _REASONING or turns[piece.turn].is_labelled], bool(in_prompt)
 
 
 def _continued_from_prompt(
@@ -133,11 +145,11 @@ def _continued_from_prompt(
         raise ValueError(f"the chat template drops reasoning. {OTHER_TEMPLATE}")
     own = answers[len(earlier) :]
     shift = len(prompt) - own[0].start
-    return prompt + text[own[0].start :], earlier + [Span(x.start + shift, x.end + shift, x.is_labelled) for x in own]
+    return prompt + text[own[0].start :], earlier + [span.shifted(shift) for span in own]
 
 
 def _dropped_input(template: ChatTemplate, turns: list[Turn], tools: list[Tool], text: str) -> str | None:
-    """What the template drops of that which can carry no mark."""
+    """Name the tools or the media that the template drops, if any. Those can carry no mark."""
     if tools and template.text(turns, []) == text:
         return "the list of tools"
     excerpts = Excerpts(turns)
@@ -164,10 +176,11 @@ def _shows_media(template: ChatTemplate, turns: list[Turn], tools: list[Tool], n
 
 
 def _marked(turn: Turn, number: int, pieces: dict[str, _Piece]) -> Turn:
-    """The turn with a mark in each of its pieces. The marks are added to `pieces`."""
+    """Return the turn with a mark in each of its pieces. The marks are added to `pieces`."""
 
     def mark(what: str) -> str:
-        pieces[new := f"mark{len(pieces):07}q7x"] = _Piece(number, what)
+        new = f"mark{len(pieces):07}q7x"
+        pieces[new] = _Piece(number, what)
         return new
 
     def part(given: Part) -> Part:
@@ -180,6 +193,9 @@ def _marked(turn: Turn, number: int, pieces: dict[str, _Piece]) -> Turn:
         inner = mark(_REASONING) if thought.replace("<think>", "").strip() else ""
         return given | {"text": thought + inner + closing + said + mark(what)}
 
-    calls = [x | {"arguments": x["arguments"] | {"b": mark(f"a tool call of turn {number + 1}")}} for x in turn.calls]
+    def call(given: Call) -> Call:
+        return given | {"arguments": given["arguments"] | {"b": mark(f"a tool call of turn {number + 1}")}}
+
+    calls = list(map(call, turn.calls))
     reasoning = turn.reasoning + (mark(_REASONING) if turn.reasoning.strip() else "")
     return replace(turn, parts=list(map(part, turn.parts)), calls=calls, reasoning=reasoning)

@@ -51,7 +51,7 @@ class Survey:
 
     @classmethod
     def joined(cls, shares: Iterable["Survey"]) -> "Survey":
-        """The survey of all rows, from those of their shares. Raises `RowError` for bad rows that are not skipped."""
+        """Merge the ranks' shares of all rows. Raises `RowError` for bad rows that are not skipped."""
         self = cls.merged(shares)
         if self.bad_rows and not (self.skips_bad_rows and self.lengths):
             hint = " `--bad_rows skip` leaves such rows out." if self.lengths else ""
@@ -60,7 +60,7 @@ class Survey:
 
     @classmethod
     def merged(cls, parts: Iterable["Survey"]) -> "Survey":
-        """The sum of surveys of different rows."""
+        """Add up surveys of different rows."""
         self = cls()
         for part in parts:
             self.lengths |= part.lengths
@@ -100,10 +100,11 @@ class Survey:
         return [length for length in self.lengths.values() if length is not None]
 
     def share(self, kind: str) -> float:
+        """Return the fraction of all tokens that are `labelled`, or that are `media`."""
         return self.counts[kind] / max(1, sum(self.known_lengths))
 
     def report(self) -> list[str]:
-        """A line for each cause of bad rows: the first such row with its message, and then the others."""
+        """Return a line for each cause of bad rows: the first such row with its message, and then the others."""
         by_cause: dict[str, list[BadRow]] = defaultdict(list)
         for bad in self.bad_rows.values():
             by_cause[_PARTICULARS.sub("", bad.cause)].append(bad)
@@ -123,6 +124,16 @@ class Survey:
 
 @dataclass(frozen=True)
 class Surveyor:
+    """Checks rows by making their examples.
+
+    Attributes:
+        rows: Of `read_chats`.
+        collator: Makes the examples.
+        decodes_media: Whether media are checked and measured.
+        drops_long_rows: Whether a row over the collator's limit is dropped, and is no bad row.
+        skips_bad_rows: Whether bad rows are left out, or stop the job.
+    """
+
     rows: Rows
     collator: ChatCollator
     decodes_media: bool = True

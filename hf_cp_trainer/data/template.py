@@ -4,11 +4,14 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from hf_cp_trainer.data.conversation import Call, Message, Tool, Turn
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+from hf_cp_trainer.data.conversation import Call, Message, Part, Tool, Turn
 from hf_cp_trainer.data.json_text import StandIns, dumps
 
+Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
 MARK = "\ue000"  # a private-use character, which no template holds
 ESCAPE = "\ufdd0"  # a noncharacter, which is put inside text that spells a control token
 OTHER_TEMPLATE = "Give a template that has it with `--chat-template`, or take it out of the data."
@@ -17,7 +20,12 @@ _THINKING = re.compile(r"<think>\n?(.*?)\n?</think>\n*", re.DOTALL)
 
 @dataclass(frozen=True)
 class Style:
-    """How a template wants a turn that calls tools."""
+    """How a template wants a turn that calls tools.
+
+    Attributes:
+        arguments_as_text: Whether the arguments are given as JSON, and not as a dict.
+        no_text: The content of such a turn if it says nothing.
+    """
 
     arguments_as_text: bool = False
     no_text: str | None = ""
@@ -38,7 +46,7 @@ class ChatTemplate:
         takes_parts: For each role, whether its content is given as a list of parts.
     """
 
-    def __init__(self, processor: Any) -> None:
+    def __init__(self, processor: Processor) -> None:
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
         added = sorted(map(str, self.tokenizer.added_tokens_decoder.values()), key=len, reverse=True)
@@ -48,10 +56,13 @@ class ChatTemplate:
             self._find_content_form(role)
 
     def text(self, turns: list[Turn], tools: list[Tool], asks: bool = False, style: Style | None = None) -> str:
-        """Render the turns, with the generation prompt if `asks`."""
+        """Render the turns, with the generation prompt if `asks`. Raises `ValueError` if the template fails."""
         numbers = StandIns()
-        messages = self.messages([replace(x, calls=numbers.put_in(x.calls)) if x.calls else x for x in turns], style)
-        options = {"tokenize": False, "add_generation_prompt": asks} | ({"tools": tools} if tools else {})
+        turns = [replace(turn, calls=numbers.put_in(turn.calls)) if turn.calls else turn for turn in turns]
+        messages = self.messages(turns, style)
+        options: dict[str, object] = {"tokenize": False, "add_generation_prompt": asks}
+        if tools:
+            options["tools"] = tools
         try:
             text = self.processor.apply_chat_template(messages, **options)
         except Exception as error:  # a template may raise anything
@@ -61,33 +72,34 @@ class ChatTemplate:
         return numbers.take_out(text).replace(ascii(ESCAPE)[1:-1], ESCAPE)  # as a `repr` or ASCII JSON writes it
 
     def tried(self, turns: list[Turn], tools: list[Tool], style: Style | None = None) -> str:
-        """The same, or nothing if the template fails."""
+        """Render the turns, or return nothing if the template fails."""
         try:
             return self.text(turns, tools, style=style)
         except ValueError:
             return ""
 
     def messages(self, turns: list[Turn], style: Style | None = None) -> list[Message]:
-        """The turns as the template takes them."""
-        style = style or (self._style if any(turn.calls for turn in turns) else Style())
+        """Return the turns as the template takes them."""
+        if style is None:
+            style = self._style if any(turn.calls for turn in turns) else Style()
+        return [self._message(turn, style) for turn in turns]
 
-        def message(turn: Turn) -> Message:
-            content: Any = turn.parts if turn.has_media or self.takes_parts[turn.role] else turn.text
-            if turn.calls and not turn.text:
-                content = None if style.no_text is None else type(content)()
-            result = {"role": turn.role, "content": content}
-            result |= {"reasoning_content": turn.reasoning} if turn.reasoning else {}
-            return result | turn.result_of | ({"tool_calls": list(map(call, turn.calls))} if turn.calls else {})
-
-        def call(given: Call) -> Call:
-            arguments = given["arguments"]
-            arguments = dumps(arguments, ensure_ascii=False) if style.arguments_as_text else arguments
-            return {"id": given["id"], "type": "function", "function": {"name": given["name"], "arguments": arguments}}
-
-        return list(map(message, turns))
+    def _message(self, turn: Turn, style: Style) -> Message:
+        takes_parts = turn.has_media or self.takes_parts[turn.role]
+        content: list[Part] | str | None = turn.parts if takes_parts else turn.text
+        if turn.calls and not turn.text:
+            empty: list[Part] | str = [] if takes_parts else ""
+            content = None if style.no_text is None else empty
+        message: Message = {"role": turn.role, "content": content}
+        if turn.reasoning:
+            message["reasoning_content"] = turn.reasoning
+        message |= turn.result_of
+        if turn.calls:
+            message["tool_calls"] = [_wrapped(call, style) for call in turn.calls]
+        return message
 
     def with_reasoning_apart(self, turn: Turn) -> Turn:
-        """The turn with a leading `<think>` block as its reasoning, if the template shows reasoning."""
+        """Return the turn with a leading `<think>` block as its reasoning, if the template shows reasoning."""
         if turn.role == "assistant" and not turn.reasoning and (match := _THINKING.match(turn.text)):
             if self.shows_reasoning:
                 return replace(turn.with_text(turn.text[match.end() :]), reasoning=match[1])
@@ -95,26 +107,33 @@ class ChatTemplate:
 
     @cached_property
     def shows_reasoning(self) -> bool:
+        """Whether the template renders the reasoning of a last answer, with text or with calls."""
         answers = (replace(turn, reasoning=MARK) for turn in (_said("assistant", "b"), _calling("f")))
         return any(MARK in self.tried([_said("user", "a"), turn], [], Style()) for turn in answers)
 
     @cached_property
     def closings(self) -> set[str]:
         """What ends an answer: at the conversation's end, and before another question."""
-        turns = [*_PROBES["assistant"], _said("user", "b")]
-        last, inner = (self.tried(turns[:count], []).partition(MARK)[2].strip() for count in (2, 3))
-        tokens = [self.added_tokens.match(rest) for rest in (last, inner)]
-        whole = {last} if last and inner.startswith(last) else set()
-        return whole | ({match[0] for match in tokens if match} if tokens[0] else set())
+        last = self._after_answer(_PROBES["assistant"]).strip()
+        inner = self._after_answer(_FOLLOWED_ANSWER).strip()
+        closings = set()
+        if last and inner.startswith(last):
+            closings.add(last)
+        if self._next_token(last):
+            closings |= {self._next_token(last), self._next_token(inner)}
+        return closings - {""}
 
     @cached_property
     def openings(self) -> Openings | None:
         """For a template that closes no answer, as GLM's: what the model must write to end one instead."""
-        if self.closings or not (answered := self.tried([*_PROBES["assistant"], _said("user", "b")], [])):
+        if self.closings or not self.tried(_FOLLOWED_ANSWER, []):
             return None
-        after_text = self._next_token(answered.partition(MARK)[2]) or self.tokenizer.eos_token or ""
-        called, returned = (self.tried(_PROBES["tool"][:count], [], Style()).rstrip() for count in (2, 3))
-        after_calls = called and returned.startswith(called) and self._next_token(returned[len(called) :])
+        after_text = self._next_token(self._after_answer(_FOLLOWED_ANSWER)) or self.tokenizer.eos_token or ""
+        called = self.tried(_PROBES["tool"][:-1], [], Style()).rstrip()
+        returned = self.tried(_PROBES["tool"], [], Style()).rstrip()
+        after_calls = ""
+        if called and returned.startswith(called):
+            after_calls = self._next_token(returned[len(called) :])
         return Openings(after_text, after_calls or after_text)
 
     @cached_property
@@ -124,15 +143,19 @@ class ChatTemplate:
             return {token.strip() for token in self.openings if token}
         stops = {self._closing_token(_PROBES["assistant"]), self._token_after_calls()}
         # Some templates close only the last answer with EOS. gpt-oss closes the others as it does its reasoning.
-        inner = self._closing_token([*_PROBES["assistant"], _said("user", "b")])
+        inner = self._closing_token(_FOLLOWED_ANSWER)
         reasoned = self.tried([_said("user", "a"), replace(_said("assistant", MARK), reasoning=MARK)], [])
         if inner not in reasoned.partition(MARK)[2].rpartition(MARK)[0]:
             stops.add(inner)
         return stops - {""}
 
+    def _after_answer(self, turns: list[Turn]) -> str:
+        """Return what the template writes after the marked answer."""
+        return self.tried(turns, []).partition(MARK)[2]
+
     def _closing_token(self, turns: list[Turn]) -> str:
         """Return the last added token of what closes the marked answer, or nothing."""
-        after_answer = self.tried(turns, []).partition(MARK)[2].lstrip()
+        after_answer = self._after_answer(turns).lstrip()
         closing = max(filter(after_answer.startswith, self.closings), key=len, default="")
         return self._last_token(closing)
 
@@ -158,7 +181,7 @@ class ChatTemplate:
     @cached_property
     def turn_tokens(self) -> set[str]:
         """The added tokens that open and close turns. Some tokenizers do not call them special."""
-        found = self.added_tokens.findall(self.tried([*_PROBES["assistant"], _said("user", "b")], []))
+        found = self.added_tokens.findall(self.tried(_FOLLOWED_ANSWER, []))
         return set(found) - {"<think>", "</think>"}
 
     @cached_property
@@ -177,7 +200,7 @@ class ChatTemplate:
         return (set(found) - set(asked)) | {"<think>", "</think>"}
 
     def _find_content_form(self, role: str) -> None:
-        """Parts for a processor and a string for a tokenizer, unless only the other form shows as plain text."""
+        """Set `takes_parts`: true for a processor and false for a tokenizer, unless only the other form works."""
         usual = self.takes_parts.get("user", self.processor is not self.tokenizer)
         for takes_parts in (usual, not usual):
             self.takes_parts[role] = takes_parts
@@ -193,6 +216,14 @@ class ChatTemplate:
             if MARK in text and "{'b': 1}" not in text:  # which is no JSON
                 return style
         raise ValueError(f"the chat template drops tool calls. {OTHER_TEMPLATE}")
+
+
+def _wrapped(call: Call, style: Style) -> Call:
+    """Return the call as OpenAI writes it."""
+    arguments = call["arguments"]
+    if style.arguments_as_text:
+        arguments = dumps(arguments, ensure_ascii=False)
+    return {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": arguments}}
 
 
 def _said(role: str, text: str) -> Turn:
@@ -212,3 +243,4 @@ _PROBES = {  # each holds only its own role and those above it
     "assistant": [_said("user", "a"), _said("assistant", MARK)],
     "tool": [_said("user", "a"), _calling("f"), _RESULT],
 }
+_FOLLOWED_ANSWER = [*_PROBES["assistant"], _said("user", "b")]

@@ -102,7 +102,8 @@ def _list_packets(container: InputContainer, stream: av.VideoStream) -> tuple[li
 
 def _check_complete(container: InputContainer, stream: av.VideoStream, end: float, longest_frame: float) -> None:
     """Raise if the file, whose last stream ends at `end` seconds, is shorter than it says."""
-    if container.format.name == "mpegts" and all(container.size % size for size in _TS_PACKET_BYTES):
+    file_size = max(0, container.size or 0)
+    if container.format.name == "mpegts" and all(file_size % size for size in _TS_PACKET_BYTES):
         raise ValueError("it is cut short, inside a packet")  # it has no header that gives its length
     promised = (container.duration or 0) / av.time_base
     if container.format.name == "avi":  # whose duration FFmpeg shortens to fit the file's size

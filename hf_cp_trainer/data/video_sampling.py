@@ -43,6 +43,7 @@ class _Rule:
 
     @classmethod
     def of(cls, video_processor: VideoProcessorMixin, frames: int | None, fps: float | None) -> "_Rule":
+        """Find the settings by which the processor follows the count or the rate, by trying them."""
         ways: list[dict[str, float | None]]
         if frames:
             ways = [{"num_frames": frames, "fps": None}, {"num_frames": frames, "fps": _EVERY_FRAME}]
@@ -58,6 +59,7 @@ class _Rule:
         return cls(video_processor, frames, fps, is_own=False)
 
     def indices(self, metadata: VideoMetadata) -> list[int]:
+        """Return the frames to take of such a video."""
         total = metadata.total_num_frames
         if self.is_own and (indices := _sample(self.video_processor, metadata)):
             if self.frames is None or len(indices) == self.frames <= total:
@@ -118,7 +120,7 @@ class VideoSampler:
         return self._within_budget(replace(clip, indices=indices))
 
     def describe(self) -> str:
-        """The sampling and the budget, in words."""
+        """Return the sampling and the budget, in words."""
         fps = self._rule.fps or getattr(self.processor.video_processor, "fps", None)
         if self._rule.frames:
             sampling = f"{self._rule.frames:,} frames"
@@ -160,7 +162,7 @@ class VideoSampler:
 
 
 def _with_budget(processor: ProcessorMixin, tokens: int) -> ProcessorMixin:
-    """The processor with the settings by which it scales a video's frames to a budget, if it has such."""
+    """Return the processor with the settings by which it scales a video's frames to a budget, if it has such."""
     video_processor = processor.video_processor
     if pixels_per_token := _pixels_per_token(processor):
         most = tokens * pixels_per_token
@@ -173,7 +175,7 @@ def _with_budget(processor: ProcessorMixin, tokens: int) -> ProcessorMixin:
 
 
 def _pixels_per_token(processor: ProcessorMixin) -> int | None:
-    """For a processor whose `size` is a budget of pixels for the whole video, as Qwen3-VL's is. Otherwise `None`."""
+    """Return a token's pixels if the processor's `size` is a budget for the whole video, as Qwen3-VL's is."""
     import PIL.Image
 
     video_processor = processor.video_processor
@@ -189,7 +191,7 @@ def _pixels_per_token(processor: ProcessorMixin) -> int | None:
 
 
 def _count_tokens(processor: ProcessorMixin, clip: Clip) -> int:
-    """The tokens of the clip's frames, without its sound's."""
+    """Count the tokens of the clip's frames, without its sound's."""
     silent = copy.copy(processor)
     silent.load_audio_from_video = False
     messages = [{"role": "user", "content": [{"type": "video"}]}]
@@ -204,7 +206,7 @@ def _with_video_processor(processor: ProcessorMixin, video_processor: VideoProce
 
 
 def _changed(video_processor: VideoProcessorMixin, **settings: Any) -> VideoProcessorMixin:
-    """A copy with other settings, as it would be loaded after it was saved with them."""
+    """Return a copy with other settings, as it would be loaded after it was saved with them."""
     saved = video_processor.to_dict() | settings
     if "video_sampling" in saved:  # from which SmolVLM's sets these two again
         saved["video_sampling"] |= {"max_frames": saved.get("num_frames"), "fps": saved.get("fps")}
@@ -212,7 +214,7 @@ def _changed(video_processor: VideoProcessorMixin, **settings: Any) -> VideoProc
 
 
 def _sample(video_processor: VideoProcessorMixin, metadata: VideoMetadata) -> list[int]:
-    """The frames that the processor would take, or none if its settings do not work for this video."""
+    """Return the frames that the processor would take, or none if its settings do not work for this video."""
     settings = {name: getattr(video_processor, name, None) for name in video_processor.valid_kwargs.__annotations__}
     try:
         indices = video_processor.sample_frames(metadata=copy.copy(metadata), **settings)
@@ -226,5 +228,5 @@ def _metadata(seconds: float, fps: float) -> VideoMetadata:
 
 
 def _evenly_spaced(total: int, count: int) -> list[int]:
-    """From the first to the last of `total`, with none twice."""
+    """Return up to `count` indices from the first to the last of `total`, with none twice."""
     return np.linspace(0, total - 1, min(total, max(1, count))).round().astype(int).tolist()

@@ -19,6 +19,7 @@ from hf_cp_trainer.data.fields import Columns
 from hf_cp_trainer.data.files import ExampleId, Rows, open_rows
 from hf_cp_trainer.data.inventory import Inventory
 from hf_cp_trainer.data.survey import Survey, Surveyor
+from hf_cp_trainer.data.template import Processor
 from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.model.loading import Pretrained
 from hf_cp_trainer.tuning.options import Flags, flag
@@ -61,18 +62,21 @@ class DataOptions(Flags):
     check_media: bool = flag(True, "Decode all media before training, to check and measure them.")
     max_length: int | None = flag(None, "The most tokens in an example.")
     long_rows: Literal["error", "drop", "truncate"] = flag("error", "What happens to a longer row.")
-    pack_length: int | None = flag(None, "Pack rows into batches of this many tokens, and balance the replicas.")
-    packing: bool = flag(False, "Flatten each batch into one row, without padding.")
+    pack_length: int | None = flag(None, "Pack examples into batches of this many tokens, and balance the replicas.")
+    packing: bool = flag(False, "Flatten each batch into one sequence, without padding.")
 
 
 @dataclass(frozen=True)
 class Data:
+    """A run's rows, and the collator that makes their examples for its model."""
+
     rows: Rows
     collator: ChatCollator
     options: DataOptions
 
     @classmethod
     def read(cls, model: Pretrained, data: str, options: DataOptions) -> "Data":
+        """Open the rows and the model's processor. No row is checked until `survey`."""
         if not options.check_media and (options.pack_length or options.long_rows == "drop"):
             raise ValueError("Packing and dropping need every row's length. Leave `--no_check_media` out.")
         limit = min(filter(None, (options.max_length, options.pack_length)), default=None)
@@ -158,11 +162,13 @@ def held_out(survey: Survey, eval_rows: int | None) -> tuple[list[ExampleId], li
     if count >= len(rows):
         raise ValueError(f"There are {len(rows)} rows, so `--eval_rows` must be between 0 and {len(rows) - 1}.")
     last = rows[-count - 1]  # that is trained on
-    return [x for x in survey.lengths if x.row <= last], [x for x in survey.lengths if x.row > last]
+    for_training = [example for example in survey.lengths if example.row <= last]
+    for_evaluation = [example for example in survey.lengths if example.row > last]
+    return for_training, for_evaluation
 
 
 def _columns(options: DataOptions) -> Columns:
-    """Words may also be parted by commas, and a `--config` file may give `columns` as a mapping."""
+    """Parse the flags for columns. Commas may part their words, and a `--config` file may give a mapping."""
     ignored = [key for word in options.ignore_columns or () for key in str(word).split(",")]
     if isinstance(options.columns, Mapping):
         return Columns.of(options.columns, ignored)
@@ -172,7 +178,8 @@ def _columns(options: DataOptions) -> Columns:
     return Columns.of(dict(pairs), ignored)
 
 
-def _processor(model: Pretrained, options: DataOptions) -> Any:
+def _processor(model: Pretrained, options: DataOptions) -> Processor:
+    """Load the model's processor with the user's settings and chat template."""
     try:
         settings: Any = options.processor_options or {}
         settings = dict(json.loads(settings) if isinstance(settings, str) else settings)
@@ -195,9 +202,10 @@ def _processor(model: Pretrained, options: DataOptions) -> Any:
     return processor
 
 
-def _check_known(settings: Mapping[str, Any], processor: Any) -> None:
-    """`from_pretrained` takes any name, and ignores those that no part of the processor has."""
-    parts = [processor, *(getattr(processor, name, None) for name in getattr(processor, "get_attributes", list)())]
+def _check_known(settings: Mapping[str, Any], processor: Processor) -> None:
+    """Refuse settings that no part of the processor has, which `from_pretrained` would ignore."""
+    names: list[str] = getattr(processor, "get_attributes", list)()
+    parts: list[Any] = [processor, *(getattr(processor, name, None) for name in names)]
     known = set(_LOADING_OPTIONS)
     for part in parts:
         known |= {*dir(part), *parameters(part.__init__)}
