@@ -52,9 +52,8 @@ class ControlTokens:
         if isinstance(example, Conversation):
             turns = [self._escaped_turn(turn) for turn in example.turns]
             tools = self._escaped(example.tools, self._in_questions)
-            return replace(
-                example, turns=turns, tools=tools, has_escapes=(turns, tools) != (example.turns, example.tools)
-            )
+            has_escapes = turns != example.turns or tools != example.tools
+            return replace(example, turns=turns, tools=tools, has_escapes=has_escapes)
         if opening := self._in_questions.match(example.prompt or example.completion):
             raise ValueError(
                 f"its plain text opens with the special token {opening[0]}, so a template may have been applied "
@@ -89,7 +88,7 @@ class ControlTokens:
             parts=[part | {"text": next(texts)} if part["type"] == "text" else part for part in turn.parts],
             reasoning=self._escaped(turn.reasoning, self._in_questions),
             calls=self._escaped(turn.calls, self._in_results),
-            answers=self._escaped(turn.answers, self._in_results),
+            result_of=self._escaped(turn.result_of, self._in_results),
         )
 
     def _escaped(self, value: Any, tokens: re.Pattern[str]) -> Any:
