@@ -40,7 +40,8 @@ class Encoded:
     counts: Sequence[int]
 
     def __call__(self, wanted: Sequence[Tensor]) -> Tensor:
-        return Route.fetch(self.cp, self.counts, wanted)(self.local)
+        features = self.local[: self.counts[self.cp.rank]]  # a rank that got no item has encoded a spare one
+        return Route.fetch(self.cp, self.counts, wanted)(features)
 
 
 @dataclass

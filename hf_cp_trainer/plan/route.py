@@ -195,7 +195,12 @@ class Route:
         self.outgoing.add_adjoint(self.exchange.start_adjoint(self.incoming.adjoint(y))(), total)
 
     def _run(self, x: Tensor) -> Tensor:
-        return self.start(x)()
+        return _as_new_tensor(self.start(x)(), x)
 
     def _run_adjoint(self, y: Tensor) -> Tensor:
-        return self.start_adjoint(y)()
+        return _as_new_tensor(self.start_adjoint(y)(), y)
+
+
+def _as_new_tensor(result: Tensor, given: Tensor) -> Tensor:
+    """Hide from autograd that a result is a view of a temporary buffer, or it could not be changed in place."""
+    return result if result.untyped_storage() is given.untyped_storage() else result.detach()

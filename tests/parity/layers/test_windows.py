@@ -13,7 +13,7 @@ from hf_cp_trainer.layers.attention.window import Window
 
 def counting_windows():
     forward, calls = Window.forward, []
-    Window.forward = lambda self, *args: calls.append(self.reach) or forward(self, *args)
+    Window.forward = lambda self, *args: calls.append(self.halo_size) or forward(self, *args)
     return calls
 
 
