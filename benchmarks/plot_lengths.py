@@ -32,7 +32,7 @@ def main() -> None:
             axes.plot(lengths, [latest[n][field] for n in lengths], marker="o", label=label)
     ticks = sorted({run["length"] for run in runs})
     for axes, name in ((time, "step, s"), (memory, "peak, GiB")):
-        axes.set(xscale="log", xlabel="tokens in a row", ylabel=name, ylim=0)
+        axes.set(xscale="log", xlabel="tokens in a sequence", ylabel=name, ylim=0)
         axes.set_xticks(ticks, [f"{n:,}" for n in ticks])
         axes.minorticks_off()
     time.legend()

@@ -49,7 +49,8 @@ GROUPS = {
         for length in (131072, 524288)
     ],
     "wire": [PACKED, f"{PACKED} --wire", f"{PACKED} --wire --head-groups 2"],
-    "strategies": ["--liger --strategy ring", "--liger --strategy transformer_engine"],
+    "strategies": ["--stock --liger"]
+    + [f"--liger --strategy {name}" for name in ("all_to_all", "ring", "transformer_engine")],
     "kernels": ["--liger", PACKED],  # run it again with FlashAttention 4 or Transformer Engine installed
     "media": [
         f"--liger {flags}{size}"

@@ -11,7 +11,7 @@ WORKLOADS = {
     "packed": "Llama, packed documents with log-normal lengths",
     "mixed": "Llama, by turns: packed documents, one document, and two padded sequences",
     "window": "Gemma 3 layers: five with a window of 1,024 tokens, then one with full attention",
-    "frames": "Qwen3-VL, with 90% of the row taken by 512-pixel images",
+    "frames": "Qwen3-VL, with 90% of the sequence taken by 512-pixel images",
     "video": "Qwen3-VL, the same frames as one video",
 }
 NEMOTRON_LAYERS = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"

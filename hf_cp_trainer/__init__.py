@@ -5,6 +5,7 @@ from hf_cp_trainer.data.collator import ChatCollator
 from hf_cp_trainer.data.files import read_chats
 from hf_cp_trainer.data.packing import PackingCollator
 from hf_cp_trainer.data.sampler import PackingSampler
+from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.integrations.accelerate.accelerator import ContextParallelAccelerator
 from hf_cp_trainer.integrations.trainer.core import ContextParallelTrainer
 from hf_cp_trainer.model.families import Family, Items, register_family
@@ -21,6 +22,7 @@ __all__ = [
     "PackingCollator",
     "PackingSampler",
     "Pretrained",
+    "UnsupportedError",
     "read_chats",
     "register_family",
     "verify",

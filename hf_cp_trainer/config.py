@@ -1,4 +1,4 @@
-"""The options."""
+"""The options of the trainer and the accelerator."""
 
 from dataclasses import dataclass, field
 
@@ -13,12 +13,12 @@ class Thresholds:
 
     Args:
         fusing_devices: The kinds of device on which small operations are compiled into fused kernels.
-        fused_tokens: A shard up to this many tokens would not repay the compiler's time.
-        fused_tower_values: The same for the queries of a tower's attention.
+        fused_tokens: A shard of up to this many tokens is not fused, since that would not repay the compiler's time.
+        fused_tower_values: A tower's attention with up to this many values of queries is not fused.
         tower_chunk_values: The values of pixels or sound that a tower encodes at a time: about 60,000 patches.
         exchanged_query_values: Ulysses exchanges up to this many values of queries at once, and more in turns.
-        head_imbalance: The head's tokens are spread evenly once a rank has this many times the mean...
-        head_imbalance_tokens: ...and this many more.
+        head_imbalance: The head's tokens are spread evenly once a rank has this many times the mean.
+        head_imbalance_tokens: A rank may have this many tokens beyond that.
         unsharded_gradient_values: Up to this many values of gradients stay unsharded between micro-batches.
     """
 
@@ -46,11 +46,11 @@ class ContextParallelConfig:
         keep_attention: Keep attention's output through activation checkpointing, so that its forward kernel runs
             once. `None` keeps it for as many layers as fit in memory.
         head_groups: Exchange a rank's heads in this many groups, so that one group's transfer overlaps another's
-            compute. `None` uses two for long rows when a rank has at least two key/value heads.
+            compute. `None` uses two for long sequences when a rank has at least two key/value heads.
         loss_chunk_tokens: How many tokens' logits exist at once.
         mlp_chunk_tokens: A rank with more tokens than this runs its MLPs in chunks of this size.
         shard_logits: Keep the logits sharded under any loss. With `False`, only the model's own loss does, and other
-            callers get ordinary tensors of the whole rows.
+            callers get ordinary tensors of the full sequences.
         collate_once: On each node, only the first rank of a CP group runs the collator, and the others map its batch.
             Use it when the collator decodes media. `None` turns it on for a `ChatCollator` that has a processor.
         fused_kernels: Run the faster forms of norms, RoPE, MLPs, LoRA, experts, scans, the softmax and the towers.
@@ -87,6 +87,7 @@ class ContextParallelConfig:
 
 
 def config_or_default(cp_config: ContextParallelConfig | None) -> ContextParallelConfig:
+    """Check the type of a `cp_config` argument, and return it or the default."""
     if not isinstance(cp_config, ContextParallelConfig | None):
         raise TypeError(f"`cp_config` is a {type(cp_config).__name__}. Give a `ContextParallelConfig`.")
     return cp_config or ContextParallelConfig()

@@ -1,18 +1,19 @@
 """Small functions on tensors and devices that every package uses."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import psutil
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.nn import functional as F
 
 
 def as_bytes(x: Tensor) -> Tensor:
-    """A view of a contiguous tensor, which may have any stride if it has one element."""
+    """View a contiguous tensor as flat bytes. Unlike `view`, it accepts one element with an odd stride."""
     return x.as_strided([x.numel()], [1]).view(torch.uint8)
 
 
@@ -26,6 +27,7 @@ def pad_first_axis(x: Tensor, length: int, value: float = 0.0) -> Tensor:
 
 
 def inverse(permutation: Tensor) -> Tensor:
+    """Return the permutation that undoes this one, on the host."""
     return torch.empty_like(permutation).scatter_(0, permutation, torch.arange(len(permutation)))
 
 
@@ -35,10 +37,12 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
 
 
 def spans(count: int, size: int) -> list[slice]:
+    """Cut `count` items into slices of `size`. The last may reach past the end."""
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def free_bytes(device: torch.device) -> int:
+    """Return what this process can still allocate, with the free blocks in torch's cache."""
     if device.type != "cuda":
         return psutil.virtual_memory().available
     unclaimed, total = torch.cuda.mem_get_info(device)
@@ -47,16 +51,22 @@ def free_bytes(device: torch.device) -> int:
 
 
 def copy_into(target: Tensor, x: Tensor) -> Tensor:
-    """Outside autograd. A strided copy is three times as fast by 16 bytes, where alignment allows it."""
-    to, source = target, x
-    with suppress(RuntimeError):
-        to, source = target.view(torch.complex128), x.view(torch.complex128)
-    to.copy_(source)
+    """Copy `x` into `target` outside autograd, and return that.
+
+    A strided copy is three times as fast with elements of 16 bytes, so it uses those where the alignment allows.
+    """
+    try:
+        wide_target = target.view(torch.complex128)
+        wide_source = x.view(torch.complex128)
+    except RuntimeError:
+        target.copy_(x)
+    else:
+        wide_target.copy_(wide_source)
     return target
 
 
 def dense(x: Tensor) -> Tensor:
-    """`contiguous()` by `copy_into`."""
+    """Return `x.contiguous()`, outside autograd and by the faster copy."""
     return x if x.is_contiguous() else copy_into(x.new_empty(x.shape), x)
 
 
@@ -76,24 +86,26 @@ class _Linear(torch.autograd.Function):
         return ctx.adjoint(grads[0]), None, None
 
 
-def on_one_thread(device: torch.device) -> AbstractContextManager:
-    """A context for the many small host operations for which a GPU waits. Waking other threads can take 10 ms each."""
+def on_one_thread(device: torch.device) -> AbstractContextManager[object]:
+    """Return a context for the many small host operations for which a GPU waits.
+
+    They run on one thread, since waking the others can take 10 ms each time.
+    """
     return nullcontext() if device.type == "cpu" else on_threads(1)
 
 
-def on_threads(count: int) -> AbstractContextManager:
-    """A context in which this thread's host operations run on `count` threads, whatever `OMP_NUM_THREADS` says."""
+def on_threads(count: int) -> AbstractContextManager[object]:
+    """Return a context in which host operations run on `count` threads, whatever `OMP_NUM_THREADS` says."""
     return _thread_pools().limit(limits=count, user_api="openmp")
 
 
 @cache
-def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController  # `torch.set_num_threads` would also bind threads that start later
-
+def _thread_pools() -> ThreadpoolController:
+    """`torch.set_num_threads` would also limit threads that start later."""
     return ThreadpoolController()
 
 
 @cache
-def side_stream(device: torch.device) -> Any:
-    """For copies between the host and the device."""
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the stream for copies between the host and the device."""
     return torch.get_device_module(device).Stream()

@@ -91,10 +91,10 @@ OPTIONAL_LAYERS: dict[str, Callable[[int], dict[str, Any]]] = {
     "indexer_types": lambda depth: {"indexer_types": ["full"] * 4 + ["shared"] * (depth - 4)},
 }  # fmt: skip
 NOTES = {
-    "deepseek_v4": "Every rank gathers the narrow projection that a compressor pools, and pools the whole row.",
+    "deepseek_v4": "Every rank gathers the narrow projection that a compressor pools, and pools the full sequence.",
     "kolibri1_1": "Its keys and values are rounded to 4 bits. Without that, the tests find it exact. Pad on the left.",
-    "mllama": "Rows that have images must be padded, not packed.",
-    "recurrent_gemma": "Its scan is transformers' Python loop over the tokens, which is slow on long rows.",
+    "mllama": "Examples that have images must be padded, not packed.",
+    "recurrent_gemma": "Its scan is transformers' Python loop over the tokens, which is slow on long sequences.",
 }
 INTRODUCTION = """\
 # Models
@@ -184,13 +184,13 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         INTRODUCTION.format(total=len(results), version=transformers.__version__, **totals).rstrip(),
         "## Exact, checked with media",
         f"The ranks share the work of all the towers that were checked for {sharing} of these {len(with_media)}. Any "
-        "other tower runs whole on every rank; see [Media](media.md#sharing-a-towers-work).",
+        "other tower runs in full on every rank; see [Media](media.md#sharing-a-towers-work).",
         table("Media | Shared", {name: f"{', '.join(x['media'])} | {shared(x)}" for name, x in with_media.items()}),
         "## Exact, checked with text",
         ", ".join(f"`{name}`" for name in text_only if name not in takes_images),
         "These also take media, in a layout that `verify` cannot make from a config.",
         ", ".join(f"`{name}`" for name in text_only if name in takes_images),
-        *(["## Exact, but not with packed rows", table("Reason", unpacked)] if unpacked else []),
+        *(["## Exact, but not with packed sequences", table("Reason", unpacked)] if unpacked else []),
         "## Notes",
         table("Note", NOTES),
         "## Refused",

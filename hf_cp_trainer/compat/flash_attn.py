@@ -18,7 +18,7 @@ _OPTIONS = {
     "softmax_scale", "causal", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "window_size_left",
     "window_size_right",
 }  # fmt: skip
-# Read on import. By default it compiles anew in each process, and the folder of its cache is one that all users share.
+# Read on import. By default it compiles again in each process, and the folder of its cache is one that all users share.
 _DISK_CACHE = {
     "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
     "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": os.path.join(HF_ASSETS_CACHE, "hf_cp_trainer", "flash_attention_4"),
@@ -27,14 +27,15 @@ _DISK_CACHE = {
 
 @cache
 def has_flash4() -> bool:
+    """Whether a known release is installed and its functions take the expected arguments. It warns if not."""
     if not is_installed("flash-attn-4", ">=4.0.0b43,<4.1"):
         return False
     try:
         with environment_defaults(_DISK_CACHE):
             from flash_attn.cute import interface
 
-        _check(interface._flash_attn_fwd, ["q", "k", "v"], _OPTIONS | {"return_lse"})
-        _check(interface._flash_attn_bwd, ["q", "k", "v", "out", "dout", "lse"], _OPTIONS)
+        _check_signature(interface._flash_attn_fwd, ["q", "k", "v"], _OPTIONS | {"return_lse"})
+        _check_signature(interface._flash_attn_bwd, ["q", "k", "v", "out", "dout", "lse"], _OPTIONS)
     except Exception as error:  # it fails in many ways with another release of CUTLASS
         warn_once(f"FlashAttention 4 is installed, but cannot be used: {error!r}. Using torch's kernels.")
         return False
@@ -49,7 +50,7 @@ def flash4_forward(*args: Any, **kwargs: Any) -> Any:
 
 
 def flash4_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    """Full attention within each of `[items, tokens, heads, dim]`, with autograd."""
+    """Run bidirectional attention on `[items, tokens, heads, dim]`, with autograd."""
     from flash_attn.cute.interface import flash_attn_func
 
     return flash_attn_func(q, k, v, softmax_scale=scale)[0]
@@ -70,12 +71,15 @@ def _has_tested_tiles() -> bool:
 
 
 def _with_taller_tiles(select: Callable[[Any], Any], inputs: Any) -> Any:
-    """For heads of 128 it takes 80 queries a tile, but 64 under a causal mask. On long documents 80 is faster there."""
+    """Choose backward tiles of 80 queries for heads of width 128.
+
+    Under a causal mask the library takes 64, which is slower on long documents.
+    """
     config = select(inputs)
     return replace(config, tile_m=80, dQ_swapAB=True) if inputs.head_dim == 128 and not inputs.local else config
 
 
-def _check(function: Callable[..., Any], tensors: list[str], options: set[str]) -> None:
+def _check_signature(function: Callable[..., Any], tensors: list[str], options: set[str]) -> None:
     found = list(signature(function).parameters)
     if found[: len(tensors)] != tensors or not options.issubset(found):
-        raise TypeError(f"`{function.__name__}` takes other arguments than in 4.0.0b43")
+        raise TypeError(f"`{function.__name__}` takes different arguments than in 4.0.0b43")

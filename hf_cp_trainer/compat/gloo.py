@@ -1,4 +1,4 @@
-"""Gloo, the backend of CPU ranks."""
+"""Workarounds for two races in Gloo, the backend of CPU ranks."""
 
 import atexit
 import os
@@ -29,10 +29,10 @@ def wait_for_gloo_at_exit() -> None:
 
 
 def gloo_with_one_worker() -> AbstractContextManager:
-    """A context in which new gloo groups get one worker thread.
+    """Return a context in which new gloo groups get one worker thread.
 
     In torch 2.14, a group's two workers write the name of their last collective to one string with no lock.
-    The name of `full_tensor`'s is long enough to lie on the heap, which that race then corrupts.
+    The name of `full_tensor`'s is long enough to be on the heap, which that race then corrupts.
     """
 
     def with_one_worker(self: Any, store: Any, rank: int, size: int, timeout: timedelta, **_: Any) -> None:
@@ -48,7 +48,7 @@ def gloo_with_one_worker() -> AbstractContextManager:
 
 @contextmanager
 def mesh_safe_on_gloo() -> Iterator[None]:
-    """A context in which a new mesh of CPU ranks has only groups with one worker.
+    """Return a context in which a new mesh of CPU ranks has only groups with one worker.
 
     An axis that spans all ranks would take the default group, which the launcher's code has made with two.
     """

@@ -1,4 +1,4 @@
-"""Telling Liger's code, and standing in for it."""
+"""Recognising Liger's functions, choosing its kernels, and a faster form of one of them."""
 
 import os
 from collections.abc import Callable
@@ -17,17 +17,17 @@ def is_liger_code(function: Callable) -> bool:
 
 
 def liger_in_triton() -> AbstractContextManager:
-    """A context in which Liger runs its Triton kernels on an NVIDIA GPU, unless the user has chosen others.
+    """Return a context in which Liger runs its Triton kernels on an NVIDIA GPU, unless the user has chosen others.
 
     With CUTLASS installed it prefers those in CuTe. They compile in each process, and RoPE's for each new length.
     """
-    is_open = torch.version.cuda is not None and "LIGER_KERNEL_IMPL" not in os.environ
+    is_undecided = torch.version.cuda is not None and "LIGER_KERNEL_IMPL" not in os.environ
     choices = {f"LIGER_KERNEL_IMPL_{operation}": "nvidia-triton" for operation in _OPERATIONS_IN_CUTE}
-    return environment_defaults(choices if is_open else {})
+    return environment_defaults(choices if is_undecided else {})
 
 
 def rotate_patches(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """What Liger's rotary embedding for vision towers computes. Its own goes through copies in fp32."""
+    """Compute Liger's rotary embedding for vision towers, in a form that compiles without its copies in fp32."""
 
     def rotate(x: Tensor) -> Tensor:
         wide = x.float()

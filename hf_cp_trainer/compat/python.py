@@ -1,11 +1,10 @@
-"""Changing another library's objects for a while, and telling where its code comes from."""
+"""Temporary changes to other libraries' objects, and facts about what is installed."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
@@ -13,7 +12,7 @@ _MISSING = object()
 
 
 @contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute of an instance, a class or a Python module until the block ends."""
     before = vars(owner).get(name, _MISSING)
     _assign(owner, name, value)
@@ -23,10 +22,12 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         _assign(owner, name, before)
 
 
-def _assign(owner: Any, name: str, value: Any) -> None:
-    """An instance's own `__setattr__` is passed by: that of `nn.Module` would register the value."""
-    if isinstance(owner, type):
-        delattr(owner, name) if value is _MISSING else setattr(owner, name, value)
+def _assign(owner: object, name: str, value: object) -> None:
+    """Set or delete an attribute. It bypasses an instance's `__setattr__`, as `nn.Module`'s would register a value."""
+    if isinstance(owner, type) and value is _MISSING:
+        delattr(owner, name)
+    elif isinstance(owner, type):
+        setattr(owner, name, value)
     elif value is _MISSING:
         vars(owner).pop(name, None)
     else:
@@ -45,15 +46,15 @@ def environment_defaults(values: Mapping[str, str]) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def defining_module(function: Callable) -> str:
-    """The name of the Python module that defines a function."""
+def defining_module(function: Callable[..., object]) -> str:
+    """Return the name of the Python module that defines a function."""
     if isinstance(function, partial):
         return defining_module(function.func)
     return getattr(function, "__module__", None) or ""
 
 
 def is_installed(package: str, releases: str) -> bool:
-    """Whether it is there in one of the releases whose inner functions we know."""
+    """Whether the package is installed in a release that matches `releases`, such as `">=1.2,<2"`."""
     try:
         return SpecifierSet(releases).contains(version(package), prereleases=True)
     except PackageNotFoundError:

@@ -1,10 +1,10 @@
-"""torch."""
+"""Private names of torch, and workarounds for its faults."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,15 @@ from torch.utils import _python_dispatch, _pytree
 
 from hf_cp_trainer.compat.python import patched
 
-tree_flatten, tree_leaves = _pytree.tree_flatten, _pytree.tree_leaves
-tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
+Subclass = TypeVar("Subclass", bound=Tensor)
+Context: TypeAlias = AbstractContextManager[object]
+
+tree_flatten = _pytree.tree_flatten
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
+Store: TypeAlias = torch._C._distributed_c10d.Store
+Operator: TypeAlias = torch._ops.OpOverload  # an ATen operator, as `__torch_dispatch__` gets it
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
 unflatten_state_dict = _nested_dict.unflatten_state_dict
@@ -34,76 +41,81 @@ cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def rng_forked(device: torch.device) -> Any:
-    """A context that restores the host's and this device's generators. Torch versions name "no device" differently."""
-    return (
-        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
-    )
+def rng_forked(device: torch.device) -> Context:
+    """Return a context that restores the host's and this device's generators when it ends."""
+    if device.type == "cpu":  # releases of torch differ in the `device_type` that they accept for the host
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
 
 
 def in_backward() -> bool:
+    """Whether autograd is running a backward pass, which includes a checkpoint's recomputation."""
     return torch._C._current_graph_task_id() != -1
 
 
 def saving_hook() -> Callable[..., Any] | None:
-    """What now gets the tensors that are saved for backward. Each run of a checkpoint has its own."""
+    """Return the active pack hook for saved tensors. Each run of a checkpoint has its own."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks[0] if hooks else None
 
 
 def in_selective_checkpoint() -> bool:
-    """Such a checkpoint hands results from its first run to its second by counting operations."""
-    return any(
-        type(x).__module__ == "torch.utils.checkpoint" for x in _python_dispatch._get_current_dispatch_mode_stack()
-    )
+    """Whether a selective checkpoint is running. It matches its two runs' operations by counting them."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
 
 
-def unseen_by_selective_checkpoint() -> AbstractContextManager:
+def unseen_by_selective_checkpoint() -> Context:
+    """Return a context whose operations a selective checkpoint does not count."""
     return _python_dispatch._disable_current_modes() if in_selective_checkpoint() else nullcontext()
 
 
 def backward_keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def tensor_version(tensor: Tensor) -> int:
-    """A counter that in-place changes advance."""
+    """Return the counter that each in-place change advances."""
     return tensor._version
 
 
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiply the tensors in place, with one kernel."""
     torch._foreach_mul_(tensors, factor)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
+    """Return the tensor of which this one is a view, if it is one."""
     return tensor._base
 
 
-def plain_tensor_functions() -> Any:
-    """A context in which tensor subclasses act as plain tensors."""
+def plain_tensor_functions() -> Context:
+    """Return a context in which tensor subclasses act as plain tensors."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def opaque_subclass(x: Tensor, kind: Any) -> Any:
-    """`x` as a tensor of this class that is no view, and that `torch.compile` does not trace."""
+def opaque_subclass(x: Tensor, kind: type[Subclass]) -> Subclass:
+    """Return `x` as a tensor of this class that is no view, and that `torch.compile` does not trace."""
     torch._dynamo.config.nontraceable_tensor_subclasses.add(kind)
     return Tensor._make_subclass(kind, x)
 
 
 def shared_memory_bytes(device: torch.device) -> int:
-    """The most that a block of threads can have. Only NVIDIA's cards give more on request."""
+    """Return the most shared memory that a thread block can have. Only NVIDIA's GPUs give more on request."""
     card: Any = torch.cuda.get_device_properties(device)
     return card.shared_memory_per_block if torch.version.hip else card.shared_memory_per_block_optin
 
 
-def flex_compile_settings() -> Any:
-    """A context in which floats compile as constants, and many head shapes never cause a fall back to eager."""
+def flex_compile_settings() -> Context:
+    """Return a context in which floats compile as constants, and many shapes never cause a fallback to eager."""
     return torch._dynamo.config.patch(specialize_float=True, recompile_limit=256)
 
 
 def with_fusion_settings(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Give a compiled function the same, and let it run uncompiled where compiling fails, as with no C compiler.
+    """Give a compiled function the settings of `flex_compile_settings`, and two more.
 
+    It runs uncompiled where compiling fails, as it does with no C compiler.
     Its backward expects gradients in the layout of the outputs. Older torch would copy them to be contiguous.
     """
     tracing = torch._dynamo.config.patch(specialize_float=True, recompile_limit=256, suppress_errors=True)
@@ -120,16 +132,18 @@ def mark_dynamic(x: Tensor, axis: int) -> None:
     torch._dynamo.maybe_mark_dynamic(x, axis)
 
 
-def parameters_replaced(module: Any, values: dict[str, Tensor]) -> AbstractContextManager:
+def parameters_replaced(module: nn.Module, values: dict[str, Tensor]) -> Context:
+    """Return a context in which the module has these tensors in place of its parameters of the same names."""
     return patched(module, "_parameters", module._parameters | values) if values else nullcontext()
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Whether the module itself has a forward or a backward hook."""
     return any((*forward_hooks(module).values(), module._backward_hooks, module._backward_pre_hooks))
 
 
-def calls_replaced(module: nn.Module, function: Callable[..., Any]) -> Any:
-    """A context in which `module(...)` runs `function` and none of the module's hooks."""
+def calls_replaced(module: nn.Module, function: Callable[..., object]) -> Context:
+    """Return a context in which `module(...)` runs `function` and none of the module's hooks."""
     return patched(module, "_call_impl", function)
 
 
@@ -139,12 +153,13 @@ def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def forward_hooks(module: nn.Module) -> dict[str, dict[int, Callable]]:
+    """Return the module's live tables of forward hooks and pre-hooks, by their attributes' names."""
     return {name: getattr(module, name) for name in ("_forward_pre_hooks", "_forward_hooks")}
 
 
 @contextmanager
 def hooks_filtered(module: nn.Module, every: dict[str, dict], keep: Callable[[Callable], bool]) -> Iterator[None]:
-    """Of `every` hook that `forward_hooks` found, run only those that pass `keep`."""
+    """Run only the forward hooks that pass `keep`. `every` is the result of `forward_hooks`."""
     with ExitStack() as stack:
         for name, hooks in every.items():
             kept = type(hooks)(pair for pair in hooks.items() if keep(pair[1]))
@@ -154,12 +169,12 @@ def hooks_filtered(module: nn.Module, every: dict[str, dict], keep: Callable[[Ca
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """Its attributes, without the tables of its parameters, buffers and children."""
+    """Return the module's attributes, without the tables of its parameters, buffers and children."""
     return {name: x for name, x in vars(module).items() if name not in ("_parameters", "_buffers", "_modules")}
 
 
 def gradient_hooks(x: Tensor) -> dict[int, Callable]:
-    """The live table of what `register_hook` was given."""
+    """Return the live table of the hooks that `x.register_hook` was given."""
     return {} if x._backward_hooks is None else x._backward_hooks
 
 
@@ -170,12 +185,13 @@ def share_gradient_hooks(old: Tensor, new: Tensor) -> None:
             setattr(new, name, getattr(old, name))
 
 
-def buffers_copied(module: nn.Module) -> Any:
-    """A context after which the module's own buffers are as they were."""
+def buffers_copied(module: nn.Module) -> Context:
+    """Return a context after which the module's own buffers are as they were."""
     return patched(module, "_buffers", tree_map_only(Tensor, Tensor.clone, dict(module._buffers)))
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
+    """Return the model inside the wrapper of `torch.compile`, or else the model."""
     return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
 
 
@@ -183,7 +199,8 @@ def uncompiled(model: nn.Module) -> nn.Module:
 def checkpoints_wrapped(modules: Iterable[nn.Module], around: Callable[..., Any]) -> Iterator[None]:
     """Make both kinds of activation checkpointing call `around(module, checkpoint, function, *args, **kwargs)`.
 
-    Neither is reentrant then. That kind loses the gradient of what layers pass on the side, such as shared keys.
+    The kinds are transformers' and torch's wrapper. Both become non-reentrant.
+    A reentrant checkpoint loses the gradient of what layers pass on the side, such as shared keys.
     """
     with ExitStack() as stack:
         for module in modules:
@@ -196,11 +213,13 @@ def checkpoints_wrapped(modules: Iterable[nn.Module], around: Callable[..., Any]
 
 
 def is_checkpointed(module: nn.Module) -> bool:
-    return "checkpoint_fn" in vars(module) or (module.training and vars(module).get("gradient_checkpointing", False))
+    """Whether torch's wrapper or transformers' own flag recomputes this module in backward."""
+    is_wrapper = "checkpoint_fn" in vars(module)
+    return is_wrapper or (module.training and vars(module).get("gradient_checkpointing", False))
 
 
 def plain_name(name: str) -> str:
-    """A parameter's name without the wrappers of checkpointing and compilation."""
+    """Return a parameter's name without the wrappers of checkpointing and compilation."""
     return name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
 
 
@@ -219,16 +238,16 @@ def buffers_sharded(context_parallel: Callable[..., Any], buffers: list[Tensor],
         _attention._replaced_functions.pop(replacement, None)  # torch would keep each step's for ever
 
 
-def job_store() -> Any:
-    """The key-value store through which the ranks found each other, or `None` if it lies inside this process."""
+def job_store() -> Store | None:
+    """Return the key-value store through which the ranks found each other, or `None` if it is local to this process."""
     store = inner = dist.distributed_c10d._get_default_store()
     while isinstance(inner, dist.PrefixStore):
         inner = inner.underlying_store
     return None if isinstance(inner, dist.HashStore) else store
 
 
-def groups_timing_out_after(timeout: timedelta | None) -> AbstractContextManager:
-    """A context in which new process groups get this timeout. A device mesh gives its groups torch's default."""
+def groups_timing_out_after(timeout: timedelta | None) -> Context:
+    """Return a context in which new process groups get this timeout. A device mesh gives its groups torch's default."""
     if timeout is None:
         return nullcontext()
     return patched(dist.distributed_c10d, "_get_default_timeout", lambda _: timeout)
@@ -238,7 +257,7 @@ def set_default_groups_timeout(timeout: timedelta) -> None:
     (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout)  # public in newer torch
 
 
-def autograd_functions_wrapped(around: Callable[..., Any]) -> AbstractContextManager:
+def autograd_functions_wrapped(around: Callable[..., Any]) -> Context:
     """Call `around(kind, apply, args, kwargs)` for `kind.apply(...)`, which tensor subclasses cannot intercept."""
     stock = vars(torch.autograd.Function)["apply"]
 
@@ -248,24 +267,31 @@ def autograd_functions_wrapped(around: Callable[..., Any]) -> AbstractContextMan
     return patched(torch.autograd.Function, "apply", classmethod(apply))
 
 
-def hollow_tensor(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, **layout: Any) -> Any:
-    """A tensor of a class with `__torch_dispatch__`, which has no memory."""
+def hollow_tensor(
+    kind: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device, **layout: Any
+) -> Subclass:
+    """Return a tensor that has no memory, of a class with `__torch_dispatch__`."""
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device, **layout)
 
 
-def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-    """Those that an ATen operator changes in place."""
-    given = [(x, args[i] if i < len(args) else kwargs.get(x.name)) for i, x in enumerate(operator._schema.arguments)]
-    return tree_leaves([value for x, value in given if x.alias_info and x.alias_info.is_write])
+def written_arguments(operator: Operator, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
+    """Return the arguments that an ATen operator changes in place."""
+    written = []
+    for place, argument in enumerate(operator._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            written.append(args[place] if place < len(args) else kwargs.get(argument.name))
+    return tree_leaves(written)
 
 
 def random_state(device: torch.device) -> Tensor:
+    """Return the state of torch's global generator for this device."""
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
 
 @contextmanager
 def replayed(state: Tensor, device: torch.device) -> Iterator[None]:
-    """Draw again what was drawn after `random_state`."""
+    """Inside the block, draw again what was drawn after `random_state` returned this state."""
     with rng_forked(device):
-        (torch if device.type == "cpu" else torch.get_device_module(device)).set_rng_state(state)
+        module = torch if device.type == "cpu" else torch.get_device_module(device)
+        module.set_rng_state(state)
         yield

@@ -1,4 +1,4 @@
-"""Transformer Engine."""
+"""The inner attention functions of Transformer Engine."""
 
 from functools import cache
 from typing import Any

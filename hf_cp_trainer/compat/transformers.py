@@ -1,4 +1,4 @@
-"""transformers' models and configs."""
+"""Private names of transformers' models and configs, and workarounds for their faults."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, masking_utils
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 from transformers.integrations import moe
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from hf_cp_trainer.compat.python import defining_module, patched
-from hf_cp_trainer.compat.torch import checkpoints_wrapped, forward_hooks, hooks_filtered
+from hf_cp_trainer.compat.torch import Context, checkpoints_wrapped, forward_hooks, hooks_filtered
 
 
-def attention_of(config: Any) -> str | None:
+def attention_of(config: PreTrainedConfig) -> str | None:
+    """Return the name of the config's attention function, such as "sdpa"."""
     return getattr(config, "_attn_implementation", None)
 
 
-def attention_replaced(config: Any, name: str) -> Any:
-    """A context in which this config, and none of its sub-configs, names another attention function."""
+def attention_replaced(config: PreTrainedConfig, name: str) -> Context:
+    """Return a context in which this config, and none of its sub-configs, names another attention function."""
     return patched(config, "_attn_implementation_internal", name)
 
 
@@ -31,7 +32,7 @@ def input_gradients_unforced(model: nn.Module) -> Iterator[None]:
     def is_kept(hook: Callable) -> bool:
         return not getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
 
-    with checkpoints_wrapped(model.modules(), _plainly), ExitStack() as stack:
+    with checkpoints_wrapped(model.modules(), _call_checkpoint), ExitStack() as stack:
         for module in model.modules():
             hooks = forward_hooks(module)
             if not all(is_kept(hook) for table in hooks.values() for hook in table.values()):
@@ -39,12 +40,15 @@ def input_gradients_unforced(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _plainly(_: nn.Module, checkpoint: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_checkpoint(_: nn.Module, checkpoint: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(*args, **kwargs)
 
 
 def unsum_replicated_gradients(model: nn.Module, ranks: int) -> None:
-    """Tensor parallelism sums some gradients over its ranks after each backward, earlier micro-batches' included."""
+    """Divide the accumulated gradients of replicated weights by `ranks`, before the next micro-batch's backward.
+
+    Tensor parallelism sums them over its ranks after each backward, the earlier micro-batches' included.
+    """
     for parameter in model.parameters():
         hooks = (parameter._post_accumulate_grad_hooks or {}).values()
         if parameter.grad is not None and any(getattr(hook, "__name__", "") == "_all_reduce_grad" for hook in hooks):
@@ -52,6 +56,7 @@ def unsum_replicated_gradients(model: nn.Module, ranks: int) -> None:
 
 
 def shifts_labels(model: nn.Module) -> bool:
+    """Whether the loss of the model's class scores each token against the next one's label."""
     return LOSS_MAPPING.get(getattr(model, "loss_type", None) or "", ForCausalLMLoss) is ForCausalLMLoss
 
 
@@ -60,12 +65,13 @@ def has_standard_loss(model: nn.Module) -> bool:
     return shifts_labels(model) and vars(model).get("_loss_function", ForCausalLMLoss) is ForCausalLMLoss
 
 
-def loss_function_replaced(model: nn.Module, function: Callable[..., Tensor]) -> Any:
+def loss_function_replaced(model: nn.Module, function: Callable[..., Tensor]) -> Context:
+    """Return a context in which `function` is the model's `loss_function`."""
     return patched(model, "_loss_function", function)
 
 
 def never_saved(model: nn.Module) -> Iterable[str]:
-    """The weights that `save_pretrained` leaves out."""
+    """Return the names of the weights that `save_pretrained` leaves out."""
     return getattr(model, "_keys_to_ignore_on_save", None) or ()
 
 
@@ -73,15 +79,16 @@ grouped_linear = moe._grouped_linear
 
 
 def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    """Run the experts' own gated activation."""
     return experts._apply_gate(gate_and_up)
 
 
-def is_expert_parallel(experts: Any) -> bool:
-    return experts._is_expert_parallel
+def is_expert_parallel(experts: nn.Module) -> bool:
+    return bool(experts._is_expert_parallel)
 
 
-def grouped_experts_wrapped(around: Callable[..., Tensor]) -> Any:
-    """A context in which experts that would train on grouped products call `around(stock, module, ...)`."""
+def grouped_experts_wrapped(around: Callable[..., Tensor]) -> Context:
+    """Return a context in which experts that would train on grouped products call `around(stock, module, ...)`."""
     functions = moe.ALL_EXPERTS_FUNCTIONS
     wrapped = {name: partial(around, functions._global_mapping[name]) for name in ("auto", "grouped_mm")}
     return patched(functions, "_local_mapping", wrapped | functions._local_mapping)
@@ -94,6 +101,6 @@ def without_offload(checkpoint: Callable[..., Any]) -> Callable[..., Any]:
     return checkpoint
 
 
-def full_masks_kept() -> Any:
-    """A context in which a bidirectional mask with no padding is still built. Without one, SDPA obeys `is_causal`."""
+def full_masks_kept() -> Context:
+    """Return a context in which a bidirectional mask is built even with no padding. Else SDPA obeys `is_causal`."""
     return patched(masking_utils, "_ignore_bidirectional_mask_sdpa", lambda *_, **__: False)

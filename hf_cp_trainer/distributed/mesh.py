@@ -1,4 +1,4 @@
-"""The groups of ranks that a job has."""
+"""The process groups of a job."""
 
 import os
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
@@ -20,14 +20,23 @@ def is_sharded(model: nn.Module) -> bool:
 
 @dataclass(frozen=True)
 class Mesh:
-    """This rank's place on each axis of the job: replicas, then context parallelism, then tensor parallelism."""
+    """This rank's group on each axis of the job. From outer to inner: replicas, context and tensor parallelism.
+
+    Args:
+        world: All ranks.
+        cp: The ranks that split a sequence.
+        peers: The ranks that share a batch: `cp`, times tensor parallelism.
+        replicas: One rank of each set of peers. They have different batches.
+        device_mesh: torch's mesh, if the job has context or tensor parallelism.
+        timeout: For the groups that are made later.
+    """
 
     world: Group
-    cp: Group  # the ranks that split a row
-    peers: Group  # the ranks that share a batch: `cp`, times tensor parallelism
-    replicas: Group  # one rank of each CP group: those that have different batches
+    cp: Group
+    peers: Group
+    replicas: Group
     device_mesh: DeviceMesh | None = None
-    timeout: timedelta | None = None  # for the groups that are made later
+    timeout: timedelta | None = None
 
     @classmethod
     def of(
@@ -41,10 +50,15 @@ class Mesh:
         names = set(device_mesh.mesh_dim_names or ()) if device_mesh else set()
         if device_mesh is None or names.isdisjoint({"cp", "tp"}):
             return cls(world, alone, alone, world)
-        cp = peers = Group.of(device_mesh["cp"].get_group(), device) if "cp" in names else alone
+
+        cp = Group.of(device_mesh["cp"].get_group(), device) if "cp" in names else alone
+        peers = cp
         if "tp" in names:
-            peers = Group.of(dist.new_subgroups(cp.size * device_mesh["tp"].size(), timeout=timeout)[0], device)
-        replicas = Group.of(device_mesh["dp"].get_group(), device) if peers.size < world.size else alone
+            handle, _ = dist.new_subgroups(cp.size * device_mesh["tp"].size(), timeout=timeout)
+            peers = Group.of(handle, device)
+        replicas = alone
+        if peers.size < world.size:
+            replicas = Group.of(device_mesh["dp"].get_group(), device)
         return cls(world, cp, peers, replicas, device_mesh, timeout)
 
     @property
@@ -57,8 +71,9 @@ class Mesh:
 
     @property
     def cp_ranks_per_node(self) -> int:
-        """A node's ranks go to tensor parallelism first."""
-        return max(1, int(os.environ.get("LOCAL_WORLD_SIZE", self.world.size)) // self.tp_size)
+        """How many ranks of a CP group fit on one node. Tensor parallelism takes its ranks first."""
+        ranks_per_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.world.size))
+        return max(1, ranks_per_node // self.tp_size)
 
     def connect(self) -> None:
         """Make each group allocate its buffers now, so that a memory plan does not count them as free."""
@@ -67,11 +82,14 @@ class Mesh:
         self.cp.connect(all_to_all=True)
 
     def lockstep(self, model: nn.Module) -> Group:
-        """The ranks that must make each call of this model together."""
+        """Return the ranks that must call this model together: all of them, if FSDP2 gathers its weights."""
         return self.world if is_sharded(model) else self.peers
 
     def split_cp(self, inner: int) -> tuple[Group, Group]:
-        """Return this rank's run of `inner` neighbours in the CP group, and the ranks at its place in each run."""
+        """Arrange the CP group as a grid, and return this rank's inner and outer group.
+
+        An inner group has `inner` consecutive ranks. An outer group has one rank of each inner group.
+        """
         alone = Group(self.device)
         if inner == self.cp.size:
             return self.cp, alone
@@ -80,10 +98,11 @@ class Mesh:
         assert self.device_mesh is not None and self.device_mesh.mesh_dim_names is not None
         axis = self.device_mesh.mesh_dim_names.index("cp")
         ranks = self.device_mesh.mesh.movedim(axis, -1).reshape(-1, self.cp.size // inner, inner)
-        near, across = (
-            dist.new_subgroups_by_enumeration(r.flatten(0, 1).tolist(), self.timeout)[0] for r in (ranks, ranks.mT)
-        )
-        groups = Group.of(near, self.device), Group.of(across, self.device)
-        for group in groups:
-            group.connect(all_to_all=True)
-        return groups
+        return self._new_group(ranks), self._new_group(ranks.mT)
+
+    def _new_group(self, ranks: Tensor) -> Group:
+        """Make a group of each list along the last axis of `ranks`, and return this rank's. All ranks must call it."""
+        handle, _ = dist.new_subgroups_by_enumeration(ranks.flatten(0, 1).tolist(), self.timeout)
+        group = Group.of(handle, self.device)
+        group.connect(all_to_all=True)
+        return group

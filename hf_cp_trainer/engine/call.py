@@ -48,12 +48,12 @@ class Call:
     Attributes:
         modules: From the one that was called down to the decoder.
         lockstep: The ranks that make this call together: all, if FSDP2 holds the weights.
-        own_keys: Those of the keys that we read ourselves which the user's `forward` takes too.
-        rendezvous: The ranks meet again at the decoder, and there hear of each other's errors before it.
+        own_keys: The keys of `OWN_KEYS` in this batch that the user's `forward` takes too.
+        rendezvous: The exchange at the start of the decoder, where the ranks learn of each other's errors.
         plan: Set by `prepare`.
         loss: Set by `prepare`, if the call has next-token labels.
         returns_only_loss: The model's own loss is all that the caller reads.
-        frees_gathered_inputs: Nothing reads the whole batch's embeddings and features once they are sharded.
+        frees_gathered_inputs: Nothing reads the full batch's embeddings and features once they are sharded.
         mrope: A context in which the model computes each packed document's own positions.
         context: That of the decoder's current call. A call of the model may make several.
         memory: The memory plan of the decoder's current call.
@@ -102,7 +102,8 @@ class Call:
 
     def _read_together(self, inputs: Inputs) -> tuple[Batch, UsersCode]:
         """Parse the batch, and compare it between the ranks. If any rank's is bad, all raise."""
-        parts, peers = self.parts, self.job.mesh.peers
+        parts = self.parts
+        peers = self.job.mesh.peers
         around_towers = self._modules_around_towers()
         with Rendezvous(self.lockstep) as rendezvous:
             check_no_cache(inputs, self.step, parts)
@@ -140,7 +141,7 @@ class Call:
         )
 
     def _modules_around_towers(self) -> list[nn.Module]:
-        """Return those in which the user's code would meet media features."""
+        """Return the modules in which the user's code could see media features."""
         if not self.parts.towers():
             return []
         return [*self.modules, *(module for part in self.parts.encoders() for module in part.modules())]
@@ -160,7 +161,8 @@ class Call:
 
     def prepare(self) -> None:
         """Merge a custom model's media, and make the plan and the loss."""
-        parts, job = self.parts, self.job
+        parts = self.parts
+        job = self.job
         owns_embeddings = self.batch.inputs.get("inputs_embeds") is None and not any(map(is_custom, self.modules))
         with job.autocast():
             scale = self.run_merge_hook(self.modules)
@@ -181,7 +183,7 @@ def own_keys_taken(modules: list[nn.Module]) -> set[str]:
 
 
 def _with_full_gradients(batch: Batch, cp: Group) -> Batch:
-    """A rank reads only a part of the embeddings or the pixels, but its caller may ask for the gradient of all."""
+    """Give inputs that require a gradient their full one on every rank, although a rank reads only a part of them."""
     differentiable = {
         key: value
         for key, value in batch.inputs.items()

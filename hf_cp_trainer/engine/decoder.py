@@ -1,4 +1,4 @@
-"""The decoder's edge: the whole batch goes in, this rank's shard runs through the layers, and the batch comes out."""
+"""A call of the decoder: it gets the full batch, runs its layers on this rank's shard, and returns the full shape."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,7 +18,13 @@ from hf_cp_trainer.engine.checks import check_decoder_call, without_empty_cache
 from hf_cp_trainer.engine.cross_attention import with_zero_media_states
 from hf_cp_trainer.engine.probing import probed
 from hf_cp_trainer.engine.sharded_model import Findings, ShardedModel
-from hf_cp_trainer.engine.shards import batch_positions, settled, shard_inputs, unshard_output, with_defaults
+from hf_cp_trainer.engine.shards import (
+    batch_positions,
+    gather_other_lazy_inputs,
+    shard_inputs,
+    unshard_output,
+    with_defaults,
+)
 from hf_cp_trainer.errors import UnsupportedError, announce
 from hf_cp_trainer.layers.attention.interface import prepare_schedules
 from hf_cp_trainer.layers.context import Budget, ShardContext
@@ -61,7 +67,9 @@ def shard_decoder(decoder: nn.Module, call: Call) -> Undoable:
 
 def run_decoder(call: Call, forward: Function, inputs: Inputs) -> Any:
     """Shard the inputs, run the layers, and return the output as one process would have it."""
-    model, parts, step = call.model, call.parts, call.step
+    model = call.model
+    parts = call.parts
+    step = call.step
     inputs, plan = _read_inputs(call, forward, inputs)
 
     workload = Workload.of(parts, call.job.config, plan, inputs, has_media=bool(media_keys(call.batch.inputs)))
@@ -71,21 +79,21 @@ def run_decoder(call: Call, forward: Function, inputs: Inputs) -> Any:
     agreed_offer = MemoryOffer(agreed.kept_bytes, agreed.layers_not_recomputed, agreed.layers_kept_gathered)
     call.memory = step.memory.plan(parts, workload, agreed_offer)
 
-    inputs = settled(inputs)
+    inputs = gather_other_lazy_inputs(inputs)
     if own_record.lacks_media_states and not agreed.lacks_media_states:
         inputs = with_zero_media_states(forward, inputs, plan.segments, parts, call.job)
     with probed(model, forward) as positions_skip_padding:
         positions = batch_positions(inputs.get("position_ids"), plan, positions_skip_padding)
         inputs = with_defaults(forward, inputs, plan.segments, positions)
         context = call.context = _make_context(call, plan, positions, inputs)
-        local_inputs = _joining_backward(parts, shard_inputs(inputs, plan, call.job, step.exits))
+        local_inputs = _with_features_requiring_grad(parts, shard_inputs(inputs, plan, call.job, step.exits))
         call.merge.has_ended = True
         if call.frees_gathered_inputs:
             _free_gathered_inputs(call, inputs)
         with model.applying(model.patches.decoder, call), context.active(), step.randomness.own(parts.decoder.training):
             prepare_schedules(local_inputs.get("attention_mask"), context)
             output = forward(**local_inputs)
-    _name_kernels(model, context)
+    _record_kernels(model, context)
 
     stays_sharded = agreed.can_shard_logits or call.returns_only_loss
     unshard_hidden = partial(_sharded_hidden, call, context) if stays_sharded else plan.all_gather
@@ -94,21 +102,22 @@ def run_decoder(call: Call, forward: Function, inputs: Inputs) -> Any:
 
 def _read_inputs(call: Call, forward: Function, inputs: Inputs) -> tuple[Inputs, ShardPlan]:
     """Return the decoder's checked inputs and their plan. It is the call's, unless the model changed the tokens."""
-    parts, plan = call.parts, call.plan
+    parts = call.parts
+    plan = call.plan
     is_first_call = not call.rendezvous.has_exchanged
     if parts.family.embed:
         inputs = dict(parts.family.embed(parts.decoder, inputs))
     inputs = without_empty_cache(inputs, is_first_call)
     tokens = tokens_of(inputs)
     assert tokens is not None
-    has_other_shape = plan.segments.shape != tokens.shape[:2]
-    if is_first_call and has_other_shape and (plan.segments.is_packed or call.returns_only_loss):
+    shape_has_changed = plan.segments.shape != tokens.shape[:2]
+    if is_first_call and shape_has_changed and (plan.segments.is_packed or call.returns_only_loss):
         raise UnsupportedError(
             f"The batch has {plan.segments.shape} tokens, but {type(parts.decoder).__name__} got "
             f"{tuple(tokens.shape[:2])}. A merge that changes the length belongs in `prepare_model_inputs_for_cp`, "
             "which must also return the expanded `labels`."
         )
-    if has_other_shape or not is_first_call:
+    if shape_has_changed or not is_first_call:
         plan = ShardPlan.of(plan.cp, segments_of(inputs), call.job.layout)
     elif isinstance(mask := inputs.get("attention_mask"), Tensor):
         non_padding = non_padding_tokens({"attention_mask": mask}, plan.segments.shape)
@@ -125,7 +134,9 @@ def _scores_padding(call: Call) -> bool:
 
 def _can_shard_logits(model: ShardedModel) -> bool:
     """Whether the head may run after the model's call has ended. DDP and a model's own FSDP2 must see it inside."""
-    job, mesh, head = model.job, model.job.mesh, model.parts.head
+    job = model.job
+    mesh = job.mesh
+    head = model.parts.head
     if head is None or not job.config.shard_logits or not vocabulary(head) or is_sharded(head):
         return False
     is_ddp = mesh.cp.size == 1 and mesh.world.size > 1
@@ -135,6 +146,7 @@ def _can_shard_logits(model: ShardedModel) -> bool:
 
 
 def _make_context(call: Call, plan: ShardPlan, positions: Tensor, inputs: Inputs) -> ShardContext:
+    """Collect what the layers need to know of this call."""
     ulysses, ring = call.job.attention_groups(call.parts)
     reads_only_targets = call.returns_only_loss and call.model.findings.reads_only_targets
     return ShardContext(
@@ -153,7 +165,10 @@ def _make_context(call: Call, plan: ShardPlan, positions: Tensor, inputs: Inputs
 
 
 def add_noise_before_sharding(embedding: nn.Module, call: Call) -> Undoable:
-    """NEFTune scales its noise by the sequence's length, and draws it from the generator that the ranks share."""
+    """Run an embedding with NEFTune on the full batch, and give the decoder its shard of the result.
+
+    NEFTune scales its noise by the sequence's length, and draws it from the generator that the ranks share.
+    """
     input_ids = call.context.input_ids
     if input_ids is None or not (embedding.training and hasattr(embedding, "neftune_noise_alpha")):
         return nullcontext()
@@ -161,8 +176,11 @@ def add_noise_before_sharding(embedding: nn.Module, call: Call) -> Undoable:
     return calls_replaced(embedding, lambda ids: ready.pop() if ready else call_with_hooks(embedding, ids))
 
 
-def _joining_backward(parts: ModelParts, inputs: Inputs) -> Inputs:
-    """Another replica's batch may have media. Then its backward runs through the layers, and so must this one's."""
+def _with_features_requiring_grad(parts: ModelParts, inputs: Inputs) -> Inputs:
+    """Make backward run through all layers if a tower is trainable, even for a batch without media.
+
+    Another replica's batch may have media, and FSDP2 needs all replicas to run the same layers' backward.
+    """
     if not (torch.is_grad_enabled() and any(map(trainable, parts.towers().values()))):
         return inputs
     features = {key: inputs.get(key) for key in ("inputs_embeds", MEDIA_STATES)}
@@ -171,14 +189,17 @@ def _joining_backward(parts: ModelParts, inputs: Inputs) -> Inputs:
 
 
 def _free_gathered_inputs(call: Call, inputs: Inputs) -> None:
-    """The model's frames still name the features and the embeddings. A family that we know reads neither again."""
+    """Free the full batch's features and embeddings.
+
+    The model's local variables still refer to them, but a family that we know does not read them again.
+    """
     call.merge.table.sources.clear()
     if call.parts.family.towers and call.model.findings.towers.shared and call.job.mesh.cp.size > 1:
         tensors = (inputs.get("inputs_embeds"), *(inputs.get("deepstack_visual_embeds") or ()))
         release(x for x in tensors if type(x) is Tensor)
 
 
-def _name_kernels(model: ShardedModel, context: ShardContext) -> None:
+def _record_kernels(model: ShardedModel, context: ShardContext) -> None:
     """Note which kernels the first call has run, and say so on a GPU."""
     if model.findings.kernels:
         return
@@ -191,7 +212,7 @@ def _name_kernels(model: ShardedModel, context: ShardContext) -> None:
 
 
 def _sharded_hidden(call: Call, context: ShardContext, hidden: Tensor) -> Tensor:
-    """Return the last hidden state with the whole batch's shape. Each rank still holds only its own tokens'."""
+    """Return the last hidden state with the full batch's shape. Each rank still holds only its own tokens'."""
     if hidden.ndim != 3:
         return context.plan.all_gather(hidden)
     findings = call.model.findings if call.returns_only_loss else Findings()  # other calls say nothing of its needs

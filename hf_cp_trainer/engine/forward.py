@@ -27,7 +27,7 @@ from hf_cp_trainer.weights.units import inside_root
 
 
 def run_call(model: ShardedModel, module: nn.Module, inputs: Inputs) -> Any:
-    """Call `module` on the whole batch, and return what one process would get."""
+    """Call `module` on the full batch, and return what one process would get."""
     inputs = made_whole(inputs, "forward")
     begin_stage(model.job.mesh.cp, is_loss=True)
     call = Call(model, module, inputs)
@@ -50,7 +50,7 @@ def run_call(model: ShardedModel, module: nn.Module, inputs: Inputs) -> Any:
 
 
 def _run_or_fall_back(model: ShardedModel, module: nn.Module, inputs: Inputs) -> Any:
-    """A second model of the step, such as a teacher, runs unsharded if its call is refused."""
+    """Run a call. If it is refused for a second model of the step, such as a teacher, run that unsharded."""
     if model.step is None or model.parts.model is model.step.trained:
         return run_call(model, module, inputs)
     try:
@@ -124,5 +124,5 @@ def join_call(module: nn.Module, call: Call) -> Undoable:
 
 
 def call_directly(encoder: nn.Module, _: Call) -> Undoable:
-    """The call is inside FSDP2's root already."""
+    """Undo `call_inside_root` during a call, which is inside FSDP2's root already."""
     return calls_replaced(encoder, partial(call_with_hooks, encoder))

@@ -1,4 +1,7 @@
-"""The head's calls during a step."""
+"""Makes the language-model head return sharded logits during a step.
+
+Such logits are computed only when they are read. So each call of the head records what it would have used.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,45 +24,54 @@ from hf_cp_trainer.model.parts import vocabulary
 from hf_cp_trainer.weights.units import inside_root
 from hf_cp_trainer.weights.usable import is_sharded_by_us, kept_gathered
 
-# For each head whose logits are still in use: how to copy its weights before an update changes them.
-Unread = WeakKeyDictionary[Head, Callable[[Head], None]]
+# For each recorded call whose logits are still in use: how to copy its weights before an update changes them.
+WeightSavers = WeakKeyDictionary[Head, Callable[[Head], None]]
 
 
 @contextmanager
 def record_head_calls(module: nn.Module, model: ShardedModel) -> Iterator[None]:
-    """A context in which the head, given sharded hidden states, returns sharded logits."""
+    """Inside the block the head returns sharded logits, if it is given the decoder's sharded hidden states."""
     step = model.step
     assert step is not None
-    unread = Unread()
+    weight_savers = WeightSavers()
 
     def project(*args: Any, **kwargs: Any) -> Tensor:
-        hidden = args[0].lazy if len(args) == 1 and isinstance(args[0], ShardedLogits) and not kwargs else None
-        if hidden and isinstance(hidden.node, Shard) and hidden.axis == hidden.ndim - 1 and not hidden.folded:
-            head = _head_now(model, module, step.training)
-            unread[head] = partial(_keep_weights, model, torch.is_grad_enabled())
+        if len(args) == 1 and not kwargs and _is_sharded_hidden_state(args[0]):
+            head = _record_head(model, module, step.training)
+            weight_savers[head] = partial(_keep_weights, model, torch.is_grad_enabled())
             with step.randomness.own(head.has_dropout):
-                return ShardedLogits.of(head.project(hidden, vocabulary(module)))
+                return ShardedLogits.of(head.project(args[0].lazy, vocabulary(module)))
         args, kwargs = made_whole((args, kwargs), type(module).__name__)
         return call_with_hooks(module, *args, **kwargs)
 
-    def before_an_update(*_: Any) -> None:
-        for head, keep in list(unread.items()):
-            keep(head)
+    def save_weights(*_: object) -> None:
+        for head, save in list(weight_savers.items()):
+            save(head)
 
-    step.exits.enter_context(register_optimizer_step_pre_hook(before_an_update))
-    step.exits.callback(before_an_update)
+    step.exits.enter_context(register_optimizer_step_pre_hook(save_weights))
+    step.exits.callback(save_weights)
     with calls_replaced(module, project):
         yield
 
 
-def _head_now(model: ShardedModel, module: nn.Module, is_training: bool) -> Head:
+def _is_sharded_hidden_state(x: object) -> bool:
+    """Whether `x` is a view of the decoder's output that still has the hidden width as its last axis."""
+    if not isinstance(x, ShardedLogits):
+        return False
+    lazy = x.lazy
+    return isinstance(lazy.node, Shard) and lazy.axis == lazy.ndim - 1 and not lazy.folded
+
+
+def _record_head(model: ShardedModel, module: nn.Module, is_training: bool) -> Head:
+    """Record the head as it is now, so that it can run later."""
     root = model.parts.model
 
     def enter(run: Callable[[], Any]) -> Any:
         with kept_gathered(root):
             return inside_root(root, module, run)
 
-    head, weights = Head(module, enter, model.job.dtype), parameter_places(module)
+    head = Head(module, enter, model.job.dtype)
+    weights = parameter_places(module)
     if not torch.is_grad_enabled() and isinstance(root, FSDPModule) and not is_sharded_by_us(root):
         head.keep_weights(weights)  # or reading the logits might gather the whole model again
     elif not torch.is_grad_enabled() and is_training:  # a teacher may be this model with other weights swapped in
@@ -68,10 +80,12 @@ def _head_now(model: ShardedModel, module: nn.Module, is_training: bool) -> Head
 
 
 def _keep_weights(model: ShardedModel, has_gradient: bool, head: Head) -> None:
+    """Copy the weights that an update could change before the logits are read."""
     root = model.parts.model
-    shards, weights = weight_shards(root), parameter_places(head.module)
+    shards = weight_shards(root)
+    weights = parameter_places(head.module)
     if has_gradient:
-        learning = {place: shards.get(place, x) for place, x in weights.items() if x.requires_grad}
-        head.keep_weights(learning, model.job.mesh.lockstep(root))
+        trainable = {place: shards.get(place, x) for place, x in weights.items() if x.requires_grad}
+        head.keep_weights(trainable, model.job.mesh.lockstep(root))
     else:  # with no gradient to hand to FSDP2, each replica can read its logits as often as it likes
         head.keep_weights({place: x for place, x in weights.items() if place in shards or x.requires_grad})

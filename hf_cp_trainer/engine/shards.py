@@ -1,4 +1,4 @@
-"""From the decoder's whole inputs to this rank's shard of them, and from its outputs back to whole rows."""
+"""Shards the decoder's inputs along the sequence, and gathers its outputs."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -20,20 +20,21 @@ from hf_cp_trainer.plan.segments import NONE, Segments
 from hf_cp_trainer.plan.shard_plan import ShardPlan
 from hf_cp_trainer.tensors import upload
 
-WHOLE_KEYS = ("logits_to_keep", MEDIA_STATES)  # that every rank gets as they are
+REPLICATED_KEYS = ("logits_to_keep", MEDIA_STATES)  # every rank gets these as they are
 _FILLS = FILLS | {"visual_pos_masks": False}
 
 
 def token_axis(name: str, x: Tensor, segments: Segments) -> int | None:
+    """Return the sequence axis of a decoder's input, or `None` if it has no value per token."""
     if name == "position_ids":
         return x.ndim - 1
     if name in MEDIA_MASKS:
         return 2 if x.ndim == 4 else None
-    return 1 if x.shape[:2] == segments.shape and name not in WHOLE_KEYS else None
+    return 1 if x.shape[:2] == segments.shape and name not in REPLICATED_KEYS else None
 
 
-def with_defaults(forward: Callable[..., Any], inputs: Inputs, segments: Segments, positions: Tensor) -> Inputs:
-    """Spell out what the decoder would otherwise work out from the tokens that it sees."""
+def with_defaults(forward: Callable[..., object], inputs: Inputs, segments: Segments, positions: Tensor) -> Inputs:
+    """Add the inputs that the decoder would otherwise derive from its own shard, such as the positions."""
     defaults = {"position_ids": positions, "use_cache": False}
     if inputs.get("attention_mask") is None:  # without one, transformers reads the zigzag's jump as a boundary
         defaults["attention_mask"] = torch.ones_like(segments.non_padding, dtype=torch.long, device=positions.device)
@@ -55,14 +56,14 @@ def batch_positions(given: Tensor | None, plan: ShardPlan, skip_padding: bool) -
     return positions.expand(*positions.shape[:-2], batch_size, -1).contiguous()
 
 
-def settled(inputs: Inputs) -> Inputs:
-    """Keep the embeddings and DeepStack's features lazy, if they still are. Make all other rows real."""
+def gather_other_lazy_inputs(inputs: Inputs) -> Inputs:
+    """Turn the lazy tensors among the inputs into real ones, but for the embeddings and DeepStack's features."""
 
-    def settle(key: str, x: LazyRows) -> Tensor:
+    def resolve(key: str, x: LazyRows) -> Tensor:
         return x if x.is_lazy and key in ("inputs_embeds", "deepstack_visual_embeds") else x.gathered(key)
 
     has_lazy = [key for key, value in inputs.items() if any(isinstance(x, LazyRows) for x in tree_leaves(value))]
-    return inputs | {key: tree_map_only(LazyRows, partial(settle, key), inputs[key]) for key in has_lazy}
+    return inputs | {key: tree_map_only(LazyRows, partial(resolve, key), inputs[key]) for key in has_lazy}
 
 
 def shard_inputs(inputs: Inputs, plan: ShardPlan, job: Job, step_exits: ExitStack) -> Inputs:
@@ -73,7 +74,8 @@ def shard_inputs(inputs: Inputs, plan: ShardPlan, job: Job, step_exits: ExitStac
         local["deepstack_visual_embeds"] = _shard_deepstack(inputs, layout)
     if layout.cp_size == 1:
         return local
-    if isinstance(masks := inputs.get("attention_mask"), Mapping):  # by kind of layer; a recurrent one's is the padding
+    masks = inputs.get("attention_mask")
+    if isinstance(masks, Mapping):  # one for each kind of layer; a recurrent layer's is the 2-D padding mask
         local["attention_mask"] = {
             kind: layout.shard(x, 1, FILLS["attention_mask"]) if isinstance(x, Tensor) and x.ndim == 2 else x
             for kind, x in masks.items()
@@ -95,7 +97,7 @@ def shard_inputs(inputs: Inputs, plan: ShardPlan, job: Job, step_exits: ExitStac
 def _shard_by_torch(inputs: Inputs, axes: dict[str, int], plan: ShardPlan, job: Job, step_exits: ExitStack) -> Inputs:
     """Let `context_parallel` shard private copies of the inputs in place, until the step ends.
 
-    It is shown whole chunks and not tokens, because torch 2.11 lists its index in Python.
+    It is given an axis of chunks and not of tokens, because torch 2.11 lists its index in Python.
     """
     cp = plan.cp
     buffers = {key: plan.layout.for_torch(inputs[key], axis, _FILLS.get(key)) for key, axis in axes.items()}
@@ -121,20 +123,20 @@ def unshard_output(output: Any, plan: ShardPlan, unshard_hidden: Callable[[Tenso
     """Return the decoder's output as one process would have it. `unshard_hidden` handles the last hidden state."""
     layout = plan.layout
     hidden = output if isinstance(output, Tensor) else output[0]
-    done = {id(hidden): unshard_hidden(hidden)}
+    unsharded = {id(hidden): unshard_hidden(hidden)}
 
     def unshard(name: str, x: Tensor) -> Tensor:
-        if id(x) not in done and layout.cp_size > 1:
+        if id(x) not in unsharded and layout.cp_size > 1:
             if x.ndim == 2 and len(x) == layout.num_local_tokens:  # router logits
-                done[id(x)] = plan.all_gather(x.unflatten(0, layout.local_shape)).flatten(0, 1)
+                unsharded[id(x)] = plan.all_gather(x.unflatten(0, layout.local_shape)).flatten(0, 1)
             elif x.shape[:2] == layout.local_shape:
-                done[id(x)] = _refusing_hooks(plan.all_gather(x), x, name)
+                unsharded[id(x)] = _refuse_gradient_hooks(plan.all_gather(x), x, name)
             else:
                 raise UnsupportedError(
                     f"{owner} returns `{name}`, which has no value per token and so cannot be put together from the "
                     f"ranks. {USE_TRAINER}"
                 )
-        return done.get(id(x), x)
+        return unsharded.get(id(x), x)
 
     if not isinstance(output, Mapping):
         return tree_map_only(Tensor, partial(unshard, "an output"), output)
@@ -143,12 +145,15 @@ def unshard_output(output: Any, plan: ShardPlan, unshard_hidden: Callable[[Tenso
     return output
 
 
-def _refusing_hooks(whole: Tensor, local: Tensor, name: str) -> Tensor:
-    """The later layers read `local`, so their gradient would pass a hook on `whole` by."""
+def _refuse_gradient_hooks(gathered: Tensor, local: Tensor, name: str) -> Tensor:
+    """Return `gathered`, and make backward raise if the user has put a hook on it.
+
+    The later layers read `local`, so their gradient would bypass that hook.
+    """
     if not local.requires_grad:
-        return whole
-    whole.register_hook(lambda _: None).remove()  # makes the table
-    hooks = gradient_hooks(whole)
+        return gathered
+    gathered.register_hook(lambda _: None).remove()  # makes the table
+    hooks = gradient_hooks(gathered)
 
     def check(_: Tensor) -> None:
         if not all(map(is_library_code, hooks.values())):
@@ -158,4 +163,4 @@ def _refusing_hooks(whole: Tensor, local: Tensor, name: str) -> Tensor:
             )
 
     local.register_hook(check)
-    return whole
+    return gathered

@@ -1,9 +1,13 @@
-"""Reading where a batch's documents and padding lie, from any of the keys that can say it."""
+"""Finds a batch's documents and padding.
+
+Collators mark documents in three ways: by `cu_seqlens`, by `seq_idx`, or by `position_ids` that restart.
+A batch may use several, which must then agree.
+"""
 
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +17,12 @@ from torch.nn import functional as F
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.plan.segments import Segments, left_padding
 
+# The names of `cu_seqlens`: of the documents' own lengths, and of the slots that they are padded to.
 LENGTH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_kv")
-OFFSET_KEYS = (
+SLOT_KEYS = (
     "cu_seqlens_padded", "cu_seqlens_q_padded", "cu_seqlens_kv_padded", "cu_seq_lens_q_padded", "cu_seq_lens_k_padded",
 )  # fmt: skip
-PACKING_KEYS = (*LENGTH_KEYS, *OFFSET_KEYS, "seq_idx", "max_length_q", "max_length_k", "max_seqlen", "qkv_format")
+PACKING_KEYS = (*LENGTH_KEYS, *SLOT_KEYS, "seq_idx", "max_length_q", "max_length_k", "max_seqlen", "qkv_format")
 BOUNDARY_KEYS = ("attention_mask", "padding_mask", "position_ids", *PACKING_KEYS)
 
 
@@ -62,43 +67,58 @@ def _are_equal(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
 
 def read_segments(batch: Mapping[str, Any], shape: tuple[int, int]) -> Segments:
-    """Combine the masks, cumulative lengths and positions of a batch, and refuse those that contradict each other."""
+    """Combine the masks, `cu_seqlens` and positions of a batch. Raise `ValueError` if they contradict each other."""
     non_padding = non_padding_tokens(batch, shape)
-    claims: dict[str, Tensor] = {}  # each source's first tokens
-    if found := _read_cumulative(batch, non_padding):
-        name, claims[name], non_padding = found
+    starts_by_key: dict[str, Tensor] = {}  # `[batch, length]`: true at each document's first token
+    slots = _read_cu_seqlens(batch, non_padding)
+    if slots is not None:
+        starts_by_key[slots.key] = slots.starts
+        non_padding = slots.non_padding
     if batch.get("seq_idx") is not None:
-        claims["seq_idx"] = F.pad(_token_mask(batch, "seq_idx", shape).diff(dim=1) != 0, (1, 0))
-    follows = non_padding & (
-        torch.arange(shape[1]) > left_padding(non_padding)[:, None]
-    )  # non_padding, with a real one before them
-    claims = {name: _next_non_padding(starts, non_padding) & follows for name, starts in claims.items()}
-    if (positions := batch.get("position_ids")) is not None:
-        skips_count = batch.get("attention_mask") is None and batch.get("padding_mask") is None and not claims
-        claims["position_ids"] = _restarts(positions.cpu(), non_padding, follows, skips_count) & follows
-    (name, starts), *others = claims.items() or [("", torch.zeros_like(non_padding))]
-    for other, other_starts in others:
-        if (wrong := starts != other_starts).any():
-            row, column = wrong.nonzero()[0].tolist()
-            yes, no = (name, other) if starts[row, column] else (other, name)
+        changes = _per_token(batch, "seq_idx", shape).diff(dim=1) != 0
+        starts_by_key["seq_idx"] = F.pad(changes, (1, 0))
+
+    # A sequence's first real token begins its first document, and is not marked as a start.
+    can_start = non_padding & (torch.arange(shape[1]) > left_padding(non_padding)[:, None])
+    starts_by_key = {key: _next_non_padding(starts, non_padding) & can_start for key, starts in starts_by_key.items()}
+    if batch.get("position_ids") is not None:
+        has_mask = batch.get("attention_mask") is not None or batch.get("padding_mask") is not None
+        jumps_start_documents = not has_mask and not starts_by_key  # as in transformers
+        restarts = _position_restarts(batch["position_ids"].cpu(), non_padding, can_start, jumps_start_documents)
+        starts_by_key["position_ids"] = restarts & can_start
+
+    if not starts_by_key:
+        return Segments(non_padding, torch.zeros_like(non_padding))
+    return Segments(non_padding, _agreed_starts(starts_by_key))
+
+
+def _agreed_starts(starts_by_key: Mapping[str, Tensor]) -> Tensor:
+    """Return the starts that all keys give, or raise at the first token where two differ."""
+    (key, starts), *others = starts_by_key.items()
+    for other_key, other_starts in others:
+        differs = starts != other_starts
+        if differs.any():
+            sequence, token = differs.nonzero()[0].tolist()
+            starting, not_starting = (key, other_key) if starts[sequence, token] else (other_key, key)
             raise ValueError(
-                f"The document boundaries contradict each other: `{yes}` starts a document at row {row}, token "
-                f"{column}, and `{no}` does not. Make them agree, or leave one of them out."
+                f"The document boundaries contradict each other: `{starting}` starts a document at token {token} of "
+                f"sequence {sequence}, and `{not_starting}` does not. Make them agree, or leave one of them out."
             )
-    return Segments(non_padding, starts)
+    return starts
 
 
 def non_padding_tokens(batch: Mapping[str, Any], shape: tuple[int, ...]) -> Tensor:
-    """Those that neither mask calls padding."""
+    """Return `[batch, length]`: true where neither `attention_mask` nor `padding_mask` marks padding."""
     non_padding = torch.ones(shape, dtype=torch.bool)
     if batch.get("attention_mask") is not None:
-        non_padding &= _token_mask(batch, "attention_mask", shape) != 0
+        non_padding &= _per_token(batch, "attention_mask", shape) != 0
     if batch.get("padding_mask") is not None:
-        non_padding &= _token_mask(batch, "padding_mask", shape) == 0
+        non_padding &= _per_token(batch, "padding_mask", shape) == 0
     return non_padding
 
 
-def _token_mask(batch: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Tensor:
+def _per_token(batch: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Tensor:
+    """Return an entry of the batch on the host, and check that it has one value for each token."""
     mask = batch[name]
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         kind = f"a {mask.ndim}-D tensor" if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
@@ -112,80 +132,125 @@ def _token_mask(batch: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> 
 
 
 def _previous_non_padding(non_padding: Tensor) -> Tensor:
-    """The column of the last real token before each token, or 0."""
-    return F.pad((torch.arange(non_padding.shape[1]) * non_padding).cummax(1).values[:, :-1], (1, 0))
+    """Return for each token the index of the last non-padding token before it, or 0."""
+    indices = torch.arange(non_padding.shape[1]) * non_padding
+    return F.pad(indices.cummax(1).values[:, :-1], (1, 0))
 
 
 def _next_non_padding(starts: Tensor, non_padding: Tensor) -> Tensor:
-    """Move each start that lies on padding to the next real token."""
-    seen = starts.cumsum(1)
-    return non_padding & (seen > seen.gather(1, _previous_non_padding(non_padding)))
+    """Move each start that falls on padding to the next non-padding token."""
+    starts_so_far = starts.cumsum(1)
+    return non_padding & (starts_so_far > starts_so_far.gather(1, _previous_non_padding(non_padding)))
 
 
-def _restarts(positions: Tensor, non_padding: Tensor, follows: Tensor, skips_count: bool) -> Tensor:
-    if positions.ndim == 1:
-        positions = positions[None]
-    if (
-        positions.ndim > 3
-        or positions.shape[-1] != non_padding.shape[1]
-        or positions.shape[-2] not in (1, len(non_padding))
-    ):
-        raise ValueError(
-            f"`position_ids` has shape {tuple(positions.shape)}, but the tokens have {tuple(non_padding.shape)}. "
-            "Give [rows, length], or [3 or 4, rows, length] for mRoPE."
-        )
+# From `position_ids`
+
+
+def _position_restarts(
+    positions: Tensor, non_padding: Tensor, can_start: Tensor, jumps_start_documents: bool
+) -> Tensor:
+    """Return `[batch, length]`: true where the positions begin a new document.
+
+    Args:
+        positions: `[length]`, `[batch, length]`, or `[3 or 4, batch, length]` for mRoPE.
+        non_padding: `[batch, length]`.
+        can_start: The non-padding tokens that have another before them. The result holds only for these.
+        jumps_start_documents: Whether a jump forward starts a document too, in positions that mostly rise by one.
+    """
+    positions = torch.atleast_2d(positions)
+    _check_positions_shape(positions, non_padding)
     if not non_padding.any():
         return non_padding
     if positions.ndim == 3 and len(positions) != 4:  # mRoPE goes back inside images, but to zero only at a start
         return (positions == 0).all(0).expand_as(non_padding)
-    positions = (positions[0] if positions.ndim == 3 else positions).expand_as(non_padding)
-    step = positions - (
-        positions.roll(1, 1) if non_padding.all() else positions.gather(1, _previous_non_padding(non_padding))
-    )
+    if positions.ndim == 3:  # the first of four axes holds the text's positions
+        positions = positions[0]
+
+    positions = positions.expand_as(non_padding)
+    previous = positions.roll(1, 1) if non_padding.all() else positions.gather(1, _previous_non_padding(non_padding))
+    step = positions - previous
     step[:, 0] = 0
     rises = step > 0
-    pauses = follows & (step == 0) & F.pad(rises[:, 1:], (0, 1))
-    if pauses.any() and positions[pauses].max() > positions[non_padding].min():  # neighbours share positions
+
+    # A repeated position is a document of one token, unless it is above the lowest: then neighbours share positions.
+    repeats = can_start & (step == 0) & F.pad(rises[:, 1:], (0, 1))
+    if repeats.any() and positions[repeats].max() > positions[non_padding].min():
         return step < 0
-    counts_tokens = 2 * (follows & (step == 1)).count_nonzero() > (follows & rises).count_nonzero()
-    return step != 1 if skips_count and counts_tokens else step <= 0  # as in transformers, a mask makes skips harmless
+    mostly_rise_by_one = 2 * (can_start & (step == 1)).count_nonzero() > (can_start & rises).count_nonzero()
+    if jumps_start_documents and mostly_rise_by_one:
+        return step != 1
+    return step <= 0
 
 
-def _read_cumulative(batch: Mapping[str, Any], non_padding: Tensor) -> tuple[str, Tensor, Tensor] | None:
-    """Return the key that was read, the documents' first tokens and the real tokens."""
-    lengths, offsets = _one_of(batch, LENGTH_KEYS), _one_of(batch, OFFSET_KEYS)
-    if not (placed := offsets or lengths):
-        return None
-    (name, edges), total = placed, non_padding.numel()
-    sizes = (lengths or placed)[1].diff()
-    uncovered = offsets is None and non_padding.flatten()[int(edges[-1]) :].any()
-    if edges[-1] > total or uncovered:
+def _check_positions_shape(positions: Tensor, non_padding: Tensor) -> None:
+    batch_size, length = non_padding.shape
+    if positions.ndim > 3 or positions.shape[-1] != length or positions.shape[-2] not in (1, batch_size):
         raise ValueError(
-            f"The document boundaries contradict the batch: `{name}` ends at {int(edges[-1])}, but there are {total} "
+            f"`position_ids` has shape {tuple(positions.shape)}, but the tokens have {(batch_size, length)}. "
+            "Give [batch, length], or [3 or 4, batch, length] for mRoPE."
+        )
+
+
+# From `cu_seqlens`
+
+
+class _CuSeqlens(NamedTuple):
+    key: str
+    values: Tensor
+
+
+class _Slots(NamedTuple):
+    """What a batch's `cu_seqlens` say. Both tensors are `[batch, length]`."""
+
+    key: str
+    starts: Tensor
+    non_padding: Tensor  # without the padding at the end of each document's slot
+
+
+def _read_cu_seqlens(batch: Mapping[str, Any], non_padding: Tensor) -> _Slots | None:
+    """Read the documents' lengths and slots. If only one of the two is given, the documents fill their slots."""
+    given_lengths = _find_cu_seqlens(batch, LENGTH_KEYS)
+    given_slots = _find_cu_seqlens(batch, SLOT_KEYS)
+    slots = given_slots or given_lengths
+    if slots is None:
+        return None
+    lengths = (given_lengths or slots).values.diff()
+    slot_sizes = slots.values.diff()
+
+    end = int(slots.values[-1])
+    num_tokens = non_padding.numel()
+    leaves_tokens_out = given_slots is None and non_padding.flatten()[end:].any()
+    if end > num_tokens or leaves_tokens_out:
+        raise ValueError(
+            f"The document boundaries contradict the batch: `{slots.key}` ends at {end}, but there are {num_tokens} "
             "tokens. End it at the last token, or give `cu_seqlens_padded` for padded documents."
         )
-    if len(sizes) != len(edges) - 1 or (sizes > edges.diff()).any():
+    if len(lengths) != len(slot_sizes) or (lengths > slot_sizes).any():
         raise ValueError(
-            f"The document boundaries contradict each other: the lengths {sizes.tolist()} do not fit the slots "
-            f"{edges.diff().tolist()} of `{name}`. Give each document one slot, at least as long as it is."
+            f"The document boundaries contradict each other: the lengths {lengths.tolist()} do not fit the slots "
+            f"{slot_sizes.tolist()} of `{slots.key}`. Give each document one slot, at least as long as it is."
         )
-    token = torch.arange(total)
-    document = (torch.bucketize(token, edges, right=True) - 1).clamp(max=len(sizes) - 1)
-    place = (token - edges[document]).view_as(non_padding)
-    return name, place == 0, non_padding & (place < sizes[document].view_as(non_padding))
+
+    tokens = torch.arange(num_tokens).view_as(non_padding)
+    documents = (torch.bucketize(tokens, slots.values, right=True) - 1).clamp(max=len(lengths) - 1)
+    offsets = tokens - slots.values[documents]
+    return _Slots(slots.key, starts=offsets == 0, non_padding=non_padding & (offsets < lengths[documents]))
 
 
-def _one_of(batch: Mapping[str, Any], names: tuple[str, ...]) -> tuple[str, Tensor] | None:
-    """Read cumulative lengths that may be given under several names."""
-    found = [
-        (name, torch.as_tensor(batch[name]).cpu().long().flatten()) for name in names if batch.get(name) is not None
-    ]
-    found = [(name, edges[edges >= 0]) for name, edges in found]  # NeMo pads them with negative numbers
-    for name, edges in found:
-        if len(edges) < 2 or edges[0] != 0 or (edges.diff() < 0).any():
-            raise ValueError(f"`{name}` is {edges.tolist()}. Give one list of boundaries that rises from 0.")
-        if not edges.equal(found[0][1]):
+def _find_cu_seqlens(batch: Mapping[str, Any], keys: tuple[str, ...]) -> _CuSeqlens | None:
+    """Return the first of these keys that the batch has. Any others must have the same values."""
+    first = None
+    for key in keys:
+        if batch.get(key) is None:
+            continue
+        values = torch.as_tensor(batch[key]).cpu().long().flatten()
+        values = values[values >= 0]  # NeMo pads them with negative numbers
+        if len(values) < 2 or values[0] != 0 or (values.diff() < 0).any():
+            raise ValueError(f"`{key}` is {values.tolist()}. Give one list of boundaries that rises from 0.")
+        if first is None:
+            first = _CuSeqlens(key, values)
+        elif not values.equal(first.values):
             raise ValueError(
-                f"The document boundaries contradict each other: `{found[0][0]}` and `{name}` differ. Make them equal."
+                f"The document boundaries contradict each other: `{first.key}` and `{key}` differ. Make them equal."
             )
-    return found[0] if found else None
+    return first

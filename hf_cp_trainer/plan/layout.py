@@ -136,7 +136,7 @@ class Layout(ABC):
         if self.cp_size == 1:
             return shards[0]
         in_order = shards.flatten(0, 2).index_select(0, upload(self.slots, shards.device))
-        return in_order.unflatten(0, (self.batch_size, self.length))
+        return torch.unflatten(in_order, 0, (self.batch_size, self.length))
 
     def for_torch(self, x: Tensor, dim: int, fill: int | None) -> Tensor:
         """Return a padded copy of `x` from which torch's `context_parallel` takes this layout's shards.
@@ -147,13 +147,13 @@ class Layout(ABC):
         order = torch.cat([first_halves, second_halves.flip(0)]).flatten()
         is_sorted = bool((order.diff() > 0).all())
         copy = self.pad(x, dim, fill) if is_sorted else self._take(x, order, dim, fill)
-        return copy.unflatten(dim, (2 * self.cp_size, -1))
+        return torch.unflatten(copy, dim, (2 * self.cp_size, -1))
 
     # Chunks and their halos
 
     def split_into_chunks(self, shard: Tensor) -> Tensor:
         """View `[batch, local_length, ...]` as `[batch * chunks_per_rank, chunk_length, ...]`."""
-        return shard.unflatten(1, (-1, self.chunk_length)).flatten(0, 1)
+        return torch.unflatten(shard, 1, (-1, self.chunk_length)).flatten(0, 1)
 
     @property
     def chunk_starts(self) -> Tensor:

@@ -30,7 +30,7 @@ class Piece:
 
     @property
     def size(self) -> int:
-        return self.local.stop - self.local.start
+        return int(self.local.stop - self.local.start)
 
     def part(self, start: int, stop: int) -> "Piece":
         """Return its tokens from `start` up to `stop`."""

@@ -1,4 +1,4 @@
-"""What the loss is divided by."""
+"""The loss's scale: the number of tokens that a summed loss is divided by."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ COUNT = "num_items_in_batch"
 
 
 def count_targets(targets: Tensor | None) -> int:
+    """Return the number of targets that are not ignored."""
     return 0 if targets is None else int((targets != IGNORE).sum())
 
 
@@ -31,27 +32,28 @@ class LossScale:
 
     @classmethod
     def of_step(cls, targets: Iterable[Tensor], replicas: Group) -> "LossScale":
-        """`targets` are this replica's micro-batches'. Every replica must call it."""
-        total = sum(replicas.all_gather_int(sum(map(count_targets, targets))))
+        """Count an optimizer step's targets, given those of this replica's micro-batches. All replicas must call it."""
+        local_count = sum(map(count_targets, targets))
+        total = sum(replicas.all_gather_int(local_count))
         return cls(max(1, total) / replicas.size)
 
     @classmethod
     def given(cls, count: Tensor | float | None) -> "LossScale":
-        """From `num_items_in_batch`."""
+        """Return the scale that a caller's `num_items_in_batch` asks for."""
         return cls(None if count is None else float(count))
 
     def as_count(self, device: torch.device) -> Tensor | None:
-        """As `num_items_in_batch`."""
+        """Return the scale as a value for `num_items_in_batch`."""
         if self.tokens is None:
             return None
         return torch.tensor(int(self.tokens) if self.tokens.is_integer() else self.tokens, device=device)
 
     def for_caller_dividing_by(self, micro_batches: int) -> "LossScale":
-        """For a caller that takes the loss for a micro-batch's mean, and averages those."""
+        """Return the scale for a caller that will itself divide each loss by the number of micro-batches."""
         return self if self.tokens is None else LossScale(self.tokens / micro_batches)
 
     def after_merge(self, before: int, after: int, replicas: Group) -> "LossScale":
-        """For a call whose merge of media has changed its number of targets."""
+        """Return the scale once a merge of media has changed the call's number of targets from `before` to `after`."""
         if before == after or self.tokens is None:
             return self
         if replicas.size > 1 or self.tokens != before:

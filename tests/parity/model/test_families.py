@@ -5,16 +5,27 @@ from harness import on_ranks, repeat
 from scenarios import check_scenario
 from zoo import FAMILIES
 
-SCENARIOS = ("padded", "packed", "left", "accumulate", "lora")
+# The default run has these cases, and `-m full` has the others.
+QUICK = {
+    "padded": "llama qwen3 phi3 llama4_text mistral4 llava gemma4 mistral3 qwen2_5_omni_thinker",
+    "packed": "llama qwen3_moe gemma2 deepseek_v3 phi3 nemotron_h falcon_h1 qwen3_next mistral4 llava_onevision "
+    "qwen2_5_vl qwen3_5 gemma4 internvl nemotron_h_omni kimi_k25 qwen2_5_omni_thinker",
+    "left": "qwen3_moe mistral nemotron_h granitemoehybrid llava_onevision smolvlm internvl phi4_multimodal",
+    "accumulate": "gemma2 gpt_oss falcon_h1 bamba qwen2_5_vl qwen3_vl nemotron_h_omni nemotron_h_omni_video",
+    "lora": "deepseek_v3 gpt2 qwen3_next lfm2 qwen3_5 gemma3 kimi_k25 qwen2_audio",
+}
 
 
-# By default each family runs one scenario, and every other family a packed row too.
+def test_the_default_run_has_every_family():
+    assert {name for names in QUICK.values() for name in names.split()} == set(FAMILIES)
+
+
 @pytest.mark.parametrize(
     ("name", "scenario"),
     [
-        pytest.param(name, scenario, marks=() if j in (1, (0, 2, 3, 4)[i // 2 % 4])[i % 2 :] else pytest.mark.full)
-        for i, name in enumerate(FAMILIES)
-        for j, scenario in enumerate(SCENARIOS)
+        (name, scenario) if name in quick.split() else repeat(name, scenario)
+        for name in FAMILIES
+        for scenario, quick in QUICK.items()
     ],
 )
 @on_ranks(2)
@@ -23,9 +34,7 @@ def test_two_ranks(name, scenario):
 
 
 @pytest.mark.parametrize(("cp", "dp"), [(1, 1), (3, 1), (2, 2), repeat(4, 1)])
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "qwen3_5" else pytest.mark.full) for name in FAMILIES]
-)
+@pytest.mark.parametrize("name", [name if name == "qwen3_5" else repeat(name) for name in FAMILIES])
 @on_ranks()
 def test_other_sizes(name, cp, dp):
     check_scenario(name, "accumulate", dp)
