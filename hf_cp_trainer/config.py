@@ -19,6 +19,7 @@ class Thresholds:
         exchanged_query_values: Ulysses exchanges up to this many values of queries at once, and more in turns.
         head_imbalance: The head's tokens are spread evenly once a rank has this many times the mean.
         head_imbalance_tokens: A rank may have this many tokens beyond that.
+        logit_block_values: An operation after the head sees about this many logits at once.
         unsharded_gradient_values: Up to this many values of gradients stay unsharded between micro-batches.
     """
 
@@ -29,6 +30,7 @@ class Thresholds:
     exchanged_query_values: int = 2**28
     head_imbalance: float = 1.125
     head_imbalance_tokens: int = 256
+    logit_block_values: int = 2**25
     unsharded_gradient_values: int = 2**29
 
 

@@ -1,1 +1,4 @@
-"""The loss: what it is divided by, and how it is computed without the whole logits."""
+"""Computing a loss without the full logits.
+
+`logits/` keeps them sharded under any loss. `standard` and `chunked` are the faster path of the model's own loss.
+"""

@@ -1,7 +1,12 @@
-"""The standard loss in one pass: each chunk's gradient is taken while its logits exist."""
+"""The model's own cross-entropy in one pass: each chunk's gradient is computed while its logits exist.
+
+Any other loss runs the head again in backward (see `logits/chunks.py`). This one need not, because its gradient with
+respect to the logits is known in advance, up to one factor: `softmax(logits) - one_hot(target)`. So forward computes
+the gradients of the hidden states and of the head, and backward only multiplies them by that factor.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,115 +16,164 @@ from torch.distributed.tensor import DTensor
 
 from hf_cp_trainer.layers.chunks import ChunkGradients
 from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths
-from hf_cp_trainer.loss.logits.chunks import WIDE_ELEMENTS
-from hf_cp_trainer.loss.logits.evaluate import Share
-from hf_cp_trainer.loss.logits.graph import Lazy, Map, Rows
+from hf_cp_trainer.loss.logits.assignment import TokenAssignment
+from hf_cp_trainer.loss.logits.graph import Lazy, Map, Selection
+from hf_cp_trainer.loss.logits.program import Program, Values, run_with_heads
 from hf_cp_trainer.plan.batch import check_range
 from hf_cp_trainer.tensors import pad_first_axis, spans, upload
 
-Transform = Callable[[Tensor], Tensor]
-FUSED_ELEMENTS = 2**27  # the logits that the compiled softmax sees at once: enough rows to fill a GPU
+FUSED_BLOCK_VALUES = 2**27  # the logits that the compiled softmax sees at once: enough tokens to fill a GPU
 
 
-def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore: int) -> Tensor | None:
-    """Return the sum over the whole rows, or `None` unless the logits are a head's, scaled or capped."""
+def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore_index: int) -> Tensor | None:
+    """Return the cross-entropy summed over the batch, on every rank.
+
+    Args:
+        logits: With the vocabulary on the last axis.
+        targets: One for each of their tokens.
+        ignore_index: The target of the tokens that are not scored. The head does not run on those.
+
+    Returns:
+        `None` if this path does not apply: the logits must be a head's, at most scaled or capped, and not in fp16.
+    """
     targets = targets.flatten().cpu()
-    is_scored = targets != ignore
+    is_scored = targets != ignore_index
     targets = targets[is_scored]
     check_range("labels", targets, logits.shape[-1])
-    share = Share(Rows(logits.node, logits.rows.tokens[is_scored]))
-    maps: list[Any] = [instruction.node for instruction in share.program[1:]]
-    if not maps or not all(isinstance(node, Map) and len(node.inputs) == 1 for node in maps):
+    assignment = TokenAssignment(Selection(logits.node, logits.selection.tokens[is_scored]))
+    maps = _as_chain(assignment.program)
+    if not maps:
         return None
-    projection, *steps = maps
-    if projection.sample.dtype == torch.float16:  # the gradient must wait for the loss's scale, or it overflows
+    head, *transforms = maps
+    if head.prototype.dtype == torch.float16:  # the gradient must wait for the loss's scale, or it overflows
         return None
+
     # A rank with no target still scores one ignored token, so that every rank has the same gradients to reduce.
-    count = max(1, len(share.mine))
-    own = upload(pad_first_axis(share.own(targets), count, ignore), share.cp.device)
-    score = partial(_score_chunk, steps, ignore, share.context.fuses)
-    size, learns = share.context.config.loss_chunk_tokens, logits.node.sample.requires_grad
+    num_tokens = max(1, assignment.num_local_tokens)
+    cp = assignment.cp
+    local_targets = upload(pad_first_axis(assignment.take_local(targets), num_tokens, ignore_index), cp.device)
+    config = assignment.context.config
+    if assignment.context.fuses:
+        scorer = _Scorer(transforms, ignore_index, compiled_for_all_lengths(_softmax, (0, 0, 0)), FUSED_BLOCK_VALUES)
+    else:
+        scorer = _Scorer(transforms, ignore_index, _softmax, config.thresholds.logit_block_values)
+    needs_grad = logits.node.prototype.requires_grad
 
-    def run(leaves: dict[int, Tensor], weights: list[Tensor]) -> Tensor:
-        return _ChunkedLoss.apply(
-            projection, score, own, size, learns, pad_first_axis(leaves[0], count)[None], *weights
-        )
+    def local_loss(leaves: Values, parameters: list[Tensor]) -> Tensor:
+        hidden = pad_first_axis(leaves[0], num_tokens)[None]
+        chunk_size = config.loss_chunk_tokens
+        return _ChunkedLoss.apply(head, scorer, local_targets, chunk_size, needs_grad, hidden, *parameters)
 
-    return share.cp.all_reduce(share.with_heads(run, share.leaves()))
-
-
-def _score_chunk(
-    steps: Sequence[Transform], ignore: int, fuses: bool, logits: Tensor, targets: Tensor, grad: Tensor | None
-) -> Tensor:
-    """Return the summed cross-entropy, and write its gradient into `grad`."""
-    softmax = compiled_for_all_lengths(_softmax, (0, 0, 0)) if fuses else _softmax
-    most = FUSED_ELEMENTS if fuses else WIDE_ELEMENTS
-    losses = [
-        _score(steps, ignore, softmax, logits[at], targets[at], None if grad is None else grad[at])
-        for at in spans(len(logits), max(1, most // logits.shape[-1]))
-    ]
-    return torch.stack(losses).sum()
+    return cp.all_reduce(run_with_heads(assignment.program, local_loss, assignment.local_leaves()))
 
 
-def _score(
-    steps: Sequence[Transform], ignore: int, softmax: Callable, logits: Tensor, targets: Tensor, grad: Tensor | None
-) -> Tensor:
-    start = logits = logits.detach().requires_grad_(grad is not None)
-    with torch.enable_grad():
-        for step in steps:
-            logits = step(logits)
-    scored = (targets != ignore)[:, None]
-    chosen = targets[:, None] * scored
-    if grad is None:
-        return -softmax(logits.detach(), chosen, None).where(scored, 0).sum()
-    slope = grad if logits is start else torch.empty_like(logits)  # the gradient after the steps
-    log_probs = softmax(logits.detach(), chosen, slope.detach())
-    slope.scatter_(1, chosen, log_probs.expm1().to(slope.dtype))
-    if len(targets) == 1:  # only a lone token can be an ignored one
-        slope *= scored
-    if logits is not start:
-        grad.copy_(torch.autograd.grad(logits, start, slope)[0])
-    return -log_probs.where(scored, 0).sum()
+def _as_chain(program: Program) -> list[Map]:
+    """Return the maps of a program that applies one after the other to a single leaf. For any other, return none."""
+    maps = []
+    for instruction in program[1:]:
+        if not (isinstance(instruction.node, Map) and len(instruction.node.inputs) == 1):
+            return []
+        maps.append(instruction.node)
+    return maps
 
 
-def _softmax(logits: Tensor, chosen: Tensor, probs: Tensor | None) -> Tensor:
-    """Return the log-probabilities of the `chosen` entries, and write all the probabilities into `probs`."""
+@dataclass(frozen=True)
+class _Scorer:
+    """Computes the cross-entropy of the head's output, and its gradient.
+
+    Args:
+        transforms: What the model does to the logits after the head, such as scaling or capping them.
+        ignore_index: The target of a token that is not scored.
+        softmax: `_softmax`, or its compiled form.
+        block_values: How many logits to work on at once, since the softmax takes them in fp32.
+    """
+
+    transforms: Sequence[Callable[[Tensor], Tensor]]
+    ignore_index: int
+    softmax: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    block_values: int
+
+    def score(self, logits: Tensor, targets: Tensor, grad: Tensor | None) -> Tensor:
+        """Return the summed loss of `[tokens, vocabulary]` logits, and write their gradient into `grad` if given."""
+        block_size = max(1, self.block_values // logits.shape[-1])
+        losses = [
+            self._score_block(logits[block], targets[block], None if grad is None else grad[block])
+            for block in spans(len(logits), block_size)
+        ]
+        return torch.stack(losses).sum()
+
+    def _score_block(self, head_output: Tensor, targets: Tensor, grad: Tensor | None) -> Tensor:
+        head_output = head_output.detach().requires_grad_(grad is not None)
+        logits = head_output
+        with torch.enable_grad():
+            for transform in self.transforms:
+                logits = transform(logits)
+        is_scored = (targets != self.ignore_index)[:, None]
+        classes = targets[:, None] * is_scored  # an ignored token gets class 0
+        if grad is None:
+            return -self.softmax(logits.detach(), classes, None).where(is_scored, 0).sum()
+
+        # The gradient is the probabilities, less 1 at the target. `expm1` keeps that difference precise.
+        logits_grad = grad if logits is head_output else torch.empty_like(logits)
+        log_probs = self.softmax(logits.detach(), classes, logits_grad.detach())
+        logits_grad.scatter_(1, classes, log_probs.expm1().to(logits_grad.dtype))
+        if len(targets) == 1:  # only a lone token can be an ignored one
+            logits_grad *= is_scored
+        if logits is not head_output:
+            grad.copy_(torch.autograd.grad(logits, head_output, logits_grad)[0])
+        return -log_probs.where(is_scored, 0).sum()
+
+
+def _softmax(logits: Tensor, classes: Tensor, probs: Tensor | None) -> Tensor:
+    """Return the log-probabilities of the `[tokens, 1]` classes, and write all probabilities into `probs` if given."""
     log_probs = logits.float().log_softmax(-1)
-    of_chosen = log_probs.gather(1, chosen)
+    class_log_probs = log_probs.gather(1, classes)
     if probs is not None:
         probs.copy_(log_probs.exp_())
-    return of_chosen
+    return class_log_probs
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Takes the gradients while each chunk's logits exist, so that nothing is computed twice."""
+    """The summed loss of `[1, tokens, hidden]` states. Forward computes the gradients, and backward scales them."""
 
     @staticmethod
     def forward(
-        ctx: Any, head: Callable, score: Callable, targets: Tensor, size: int, learn: bool, x: Tensor, *weights: Tensor
+        ctx: Any,
+        head: Callable[[Tensor], Tensor],
+        scorer: _Scorer,
+        targets: Tensor,
+        chunk_size: int,
+        needs_grad: bool,
+        hidden: Tensor,
+        *parameters: Tensor,
     ) -> Tensor:
-        total, chunks = x.new_zeros((), dtype=torch.float32), spans(len(targets), size)
-        gradients = ChunkGradients(x, weights, len(chunks)) if learn else None
-        for span in chunks:
-            chunk = x[:, span].detach().requires_grad_(learn)
-            with torch.set_grad_enabled(learn):
-                logits = head(chunk[0])
-            grad = torch.empty_like(logits)
-            total += score(logits, targets[span], grad if learn else None)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        chunks = spans(len(targets), chunk_size)
+        gradients = ChunkGradients(hidden, parameters, len(chunks)) if needs_grad else None
+        for chunk in chunks:
+            chunk_hidden = hidden[:, chunk].detach().requires_grad_(needs_grad)
+            with torch.set_grad_enabled(needs_grad):
+                logits = head(chunk_hidden[0])
+            logits_grad = torch.empty_like(logits)
+            total += scorer.score(logits, targets[chunk], logits_grad if needs_grad else None)
             edge = get_gradient_edge(logits) if gradients else None
             del logits  # before the head's gradient is made
             if gradients and edge:
-                gradients.add(span, chunk, edge, grad)
-            del grad, edge
+                gradients.add(chunk, chunk_hidden, edge, logits_grad)
+            del logits_grad, edge
         if gradients:
             ctx.save_for_backward(*gradients.result())
         return total
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return *[None] * 5, *(None if x is None else _scaled(x, grads[0]) for x in ctx.saved_tensors)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (factor,) = grads
+        scaled = [None if x is None else _scale(x, factor) for x in ctx.saved_tensors]
+        return None, None, None, None, None, *scaled
 
 
-def _scaled(x: Tensor, factor: Tensor) -> Tensor:
-    """A plain product would first round the factor, one over the token count, to 16 bits."""
-    return x * factor if isinstance(x, DTensor) else torch.mul(x, factor[None], out=torch.empty_like(x))
+def _scale(x: Tensor, factor: Tensor) -> Tensor:
+    """Return `x * factor`. A plain product would first round the factor, one over the token count, to 16 bits."""
+    if isinstance(x, DTensor):
+        return x * factor
+    return torch.mul(x, factor[None], out=torch.empty_like(x))

@@ -1,1 +1,13 @@
-"""Images, video and audio before the decoder: the towers that encode them, their merge with the text, and mRoPE."""
+"""Images, video and audio, from the batch to the decoder's input.
+
+A multimodal model encodes its media with *towers*, and *merges* their features into the text's embeddings. No rank
+should do all of that for a long video, so the ranks share both steps, while the model's own code stays as it is:
+
+    pixels -> towers: each rank encodes some items -> merge, on ids in place of values -> each rank fetches its tokens'
+
+- The towers: start at `towers.py`.
+- The merge: start at `lazy_rows.py`. `merge.py` decides when it is lazy, and `merge_hook.py` serves custom models.
+- `mrope.py` handles the positions that a model computes for its media's tokens.
+- `attention.py`, `patch_embedding.py` and `rotary.py` make towers faster.
+- `precision.py` and `batch_norm.py` keep their numbers right.
+"""

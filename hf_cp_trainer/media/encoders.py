@@ -1,46 +1,58 @@
-"""Finding the places in a model at which media become features."""
+"""Finding the functions of a model that turn media into features."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from hf_cp_trainer.model.parts import ModelParts
 
-METHODS = ("get_image_features", "get_video_features", "get_audio_features")
+FEATURE_METHODS = {"get_image_features": "image", "get_video_features": "video", "get_audio_features": "audio"}
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """A place at which media can be divided: a `get_*_features` method, or else a tower's own `forward`."""
+    """A method whose calls can be split into items: a model's `get_*_features`, or a tower's own `forward`.
 
-    owner: Any
+    Args:
+        owner: The module that has the method.
+        name: The method's name.
+        kind: `"image"`, `"video"` or `"audio"`.
+        towers: The towers and projectors that it may call.
+    """
+
+    owner: nn.Module
     name: str
-    kind: str  # image, video or audio
+    kind: str
     towers: list[nn.Module]
 
     def modules(self) -> list[nn.Module]:
+        """Return the towers and all the modules inside them."""
         return [module for tower in self.towers for module in tower.modules()]
 
 
-def encoders(parts: ModelParts) -> list[Encoder]:
-    # The innermost model with a method does the work; outer ones pass the call on.
-    owners = {name: module for module in parts.chain for name in METHODS if hasattr(type(module), name)}
-    found, towers = [], parts.towers()
+def find_encoders(parts: ModelParts) -> list[Encoder]:
+    """Return the model's `get_*_features` methods, and then the `forward` of each Hugging Face model in a tower."""
+    towers = parts.towers()
+    audio_towers = [tower for name, tower in towers.items() if "audio" in name]
+    vision_towers = [tower for name, tower in towers.items() if "audio" not in name]
+    # The innermost model with a method does the work, and the outer ones pass the call on.
+    owners = {name: module for module in parts.chain for name in FEATURE_METHODS if hasattr(type(module), name)}
+
+    encoders = []
     for name, owner in owners.items():
-        kind = name.split("_")[1]
-        found.append(
-            Encoder(owner, name, kind, [x for path, x in towers.items() if ("audio" in path) == (kind == "audio")])
-        )
+        kind = FEATURE_METHODS[name]
+        encoders.append(Encoder(owner, name, kind, audio_towers if kind == "audio" else vision_towers))
     for name, tower in towers.items():
         for path, model in _outermost_models(tower, name):
-            found.append(Encoder(model, "forward", "audio" if "audio" in path else "image", [model]))
-    return found
+            kind = "audio" if "audio" in path else "image"
+            encoders.append(Encoder(model, "forward", kind, [model]))
+    return encoders
 
 
 def _outermost_models(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the dotted path and the module of each Hugging Face model in `module` that is not inside another."""
     if isinstance(module, PreTrainedModel):
         yield path, module
     else:
@@ -48,6 +60,6 @@ def _outermost_models(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Mo
             yield from _outermost_models(child, f"{path}.{name}")
 
 
-def projectors(parts: ModelParts) -> list[nn.Module]:
-    """The parts beside the towers, to which a model without a `get_*_features` method hands their output."""
-    return [x for x in parts.towers().values() if not any(isinstance(y, PreTrainedModel) for y in x.modules())]
+def find_projectors(parts: ModelParts) -> list[nn.Module]:
+    """Return the plain modules beside the towers. A model without `get_*_features` gives them the towers' output."""
+    return [part for part in parts.towers().values() if not any(isinstance(x, PreTrainedModel) for x in part.modules())]

@@ -1,235 +1,322 @@
-"""Embeddings and features that hold no memory, on which the model's own merge runs.
+"""Lazy embeddings and features, on which the model's own code merges text and media.
 
-Each has a row number where the real tensor has a row. Operations that only move whole rows move those numbers, so at
-the decoder each rank knows which rows its tokens need. Any other operation gets the real tensor, on every rank.
+A merge only moves vectors: it puts each media feature in the place of a placeholder token's embedding. So it can run
+on the vectors' ids (see `vectors.py`) in place of their values. A lazy `[..., width]` tensor is a `[...]` tensor of
+ids on the host, and each operation that moves complete vectors is applied to those:
+
+    embeds = embed_tokens(input_ids)                    ids [0, 1, 2, 3, 4]
+    features = get_image_features(pixels)               ids [5, 6]
+    embeds = embeds.masked_scatter(is_image, features)  ids [0, 5, 6, 3, 4]
+
+At the decoder, each rank fetches only its own tokens' vectors. A rank with the first two tokens embeds token 0, and
+gets feature 5 from the rank that encoded it. So no rank ever holds the embeddings of a full sequence.
+
+Any other operation, such as `embeds * 2`, makes every rank gather the full tensor, and runs on that.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import hollow_tensor, plain_tensor_functions, tensor_version, tree_leaves, tree_map_only
-from hf_cp_trainer.media.routing import ZERO, Replicated, RowTable, Source
+from hf_cp_trainer.media.vectors import ZERO_ID, ReplicatedVectors, VectorSource, VectorTable
+from hf_cp_trainer.model.lazy_tensor import READS_METADATA_OF_OTHER, LazyTensor, TorchFunction, operation_name, to_host
 
-_DESCRIBE = frozenset({
+T = TypeVar("T")
+
+_METADATA = frozenset({
     "shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_meta", "is_nested", "size", "dim", "numel",
     "__len__", "is_floating_point", "element_size", "requires_grad",
 })  # fmt: skip
-_TAKE_A_TEMPLATE = frozenset({"expand_as", "view_as", "reshape_as", "type_as", "to"})  # as their second argument
 _CASTS = frozenset({"to", "type", "type_as", "float", "double", "bfloat16", "half", "contiguous"})
 _RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"})
+_JOINS = frozenset({"cat", "concat", "stack"})
+_SPLITS = frozenset({"split", "split_with_sizes", "chunk", "unbind"})
 
 
-class _NotByRows(Exception):
-    """The operation needs the real tensor."""
+class _NeedsValues(Exception):
+    """The operation does more than move complete vectors."""
 
 
 @dataclass(eq=False)
 class _Storage:
-    """What a tensor and its views share."""
+    """What a lazy tensor and its views share, so that a change in place reaches them all.
 
-    table: RowTable
-    numbers: Tensor
-    learns: bool
-    real: Tensor | None = None  # from the first operation that needed it
+    Args:
+        table: Where the ids lead.
+        ids: Those of the tensor that owns the storage. Its views' ids are views of them.
+        grad_enabled: Whether autograd was on when the tensor was made.
+        values: The full `[vectors, width]`, once an operation has needed them.
+    """
+
+    table: VectorTable
+    ids: Tensor
+    grad_enabled: bool
+    values: Tensor | None = None
 
 
-class LazyRows(Tensor):
-    """`[..., width]`, with `numbers` `[...]` on the host."""
+class LazyRows(LazyTensor):
+    """Embeddings or features of shape `[..., width]`, which hold only the id of each vector.
 
-    numbers: Tensor
+    Attributes:
+        ids: `[...]`, on the host.
+    """
+
+    ids: Tensor
     _storage: _Storage
 
     @classmethod
-    def of(cls, table: RowTable, source: Source, shape: Sequence[int], dtype: torch.dtype) -> "LazyRows":
-        numbers = table.add(source, shape[:-1])
-        return cls._new(_Storage(table, numbers, torch.is_grad_enabled()), numbers, shape[-1], dtype)
+    def of(cls, table: VectorTable, source: VectorSource, shape: Sequence[int], dtype: torch.dtype) -> "LazyRows":
+        """Add a source to the table, and return all its vectors as a lazy tensor of this shape."""
+        ids = table.add(source, shape[:-1])
+        return cls._new(_Storage(table, ids, torch.is_grad_enabled()), ids, shape[-1], dtype)
 
     @classmethod
-    def _new(cls, storage: _Storage, numbers: Tensor, width: int, dtype: torch.dtype) -> "LazyRows":
-        self = hollow_tensor(cls, (*numbers.shape, width), dtype, storage.table.cp.device)
-        self.numbers, self._storage = numbers, storage
+    def _new(cls, storage: _Storage, ids: Tensor, width: int, dtype: torch.dtype) -> "LazyRows":
+        self = hollow_tensor(cls, (*ids.shape, width), dtype, storage.table.cp.device)
+        self.ids = ids
+        self._storage = storage
         return self
 
     @property
     def is_lazy(self) -> bool:
-        return self._storage.real is None
+        """Whether neither this tensor nor a view of it has been gathered. After that, its ids no longer count."""
+        return self._storage.values is None
 
     def own_rows(self, wanted: Sequence[Tensor]) -> Tensor:
-        """Return this rank's rows, given each rank's places among all of them."""
-        numbers = self.numbers.flatten()
-        return self._storage.table.fetch([numbers[places] for places in wanted], self.shape[-1], self.dtype)
+        """Return the `[vectors, width]` that this rank wants. Every rank must call it.
+
+        Args:
+            wanted: For each rank, the flat indices in this tensor of the vectors that it wants.
+        """
+        ids = self.ids.flatten()
+        return self._storage.table.fetch([ids[indices] for indices in wanted], self.shape[-1], self.dtype)
 
     def gathered(self, operation: str) -> Tensor:
-        storage, numbers, width = self._storage, self.numbers, self.shape[-1]
-        if storage.real is None:
-            storage.table.on_gather(operation)
-            with torch.set_grad_enabled(storage.learns):
-                storage.real = storage.table.fetch(
-                    [storage.numbers.flatten()] * storage.table.cp.size, width, self.dtype
-                )
-                storage.real = storage.real.clone()  # not a view, so that it can be changed in place
-        strides = [*(stride * width for stride in numbers.stride()), 1]
-        return storage.real.as_strided(self.shape, strides, (numbers.storage_offset() or 0) * width)
-
-    def like(self, numbers: Tensor, dtype: torch.dtype | None = None) -> "LazyRows":
-        """A view if `numbers` is a view of this tensor's, and else a tensor of its own."""
+        """Return the full tensor, as a view of the storage's values. Those are gathered at the first use."""
         storage = self._storage
-        if numbers.untyped_storage().data_ptr() != storage.numbers.untyped_storage().data_ptr():
-            numbers = numbers.clone(memory_format=torch.contiguous_format)
-            storage = _Storage(storage.table, numbers, torch.is_grad_enabled())
-        return self._new(storage, numbers, self.shape[-1], dtype or self.dtype)
+        table = storage.table
+        width = self.shape[-1]
+        if storage.values is None:
+            table.on_gather(operation)
+            with torch.set_grad_enabled(storage.grad_enabled):
+                wanted = [storage.ids.flatten()] * table.cp.size
+                storage.values = table.fetch(wanted, width, self.dtype).clone()  # a view could not be changed in place
+        strides = [*(stride * width for stride in self.ids.stride()), 1]
+        offset = (self.ids.storage_offset() or 0) * width
+        return storage.values.as_strided(self.shape, strides, offset)
 
-    def numbers_of(self, x: Any) -> Tensor:
-        """Those of another operand, which may be a real tensor."""
-        if not isinstance(x, Tensor) or x.shape[-1:] != self.shape[-1:]:
-            raise _NotByRows
-        if isinstance(x, LazyRows) and x._storage.table is self._storage.table and x.is_lazy:
-            return x.numbers
-        table, rows = self._storage.table, made_real(x, "").reshape(-1, x.shape[-1]).clone()
-        return table.add(Replicated(table.cp, partial(rows.index_select, 0)), x.shape[:-1])
+    def with_ids(self, ids: Tensor, dtype: torch.dtype | None = None) -> "LazyRows":
+        """Return the lazy tensor with these ids. It is a view of this one if they are a view of its ids."""
+        storage = self._storage
+        is_view = ids.untyped_storage().data_ptr() == storage.ids.untyped_storage().data_ptr()
+        if not is_view:
+            ids = ids.clone(memory_format=torch.contiguous_format)
+            storage = _Storage(storage.table, ids, torch.is_grad_enabled())
+        return self._new(storage, ids, self.shape[-1], dtype or self.dtype)
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"LazyRows(size={tuple(self.shape)}, dtype={self.dtype})"
+    def ids_of(self, operand: object) -> Tensor:
+        """Return the ids of another operand's vectors in this tensor's table. An ordinary tensor is added to it."""
+        if not isinstance(operand, Tensor) or operand.shape[-1:] != self.shape[-1:]:
+            raise _NeedsValues
+        table = self._storage.table
+        if isinstance(operand, LazyRows) and operand._storage.table is table and operand.is_lazy:
+            return operand.ids
+        vectors = made_real(operand, "").reshape(-1, operand.shape[-1]).clone()
+        source = ReplicatedVectors(table.cp, partial(vectors.index_select, 0))
+        return table.add(source, operand.shape[:-1])
+
+    def _can_stay_lazy(self) -> bool:
+        """Whether an operation can run on the ids now. They could not record that `no_grad` cuts off a gradient."""
+        return self.is_lazy and (torch.is_grad_enabled() or not self._storage.grad_enabled)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        name, kwargs = (
-            getattr(func.__self__, "__name__", "") if func.__name__ == "__get__" else func.__name__,
-            kwargs or {},
-        )
-        if name in (_DESCRIBE if args and isinstance(args[0], cls) else _TAKE_A_TEMPLATE):
+    def __torch_function__(
+        cls, func: TorchFunction, types: object, args: tuple = (), kwargs: dict[str, object] | None = None
+    ) -> object:
+        name = operation_name(func)
+        kwargs = kwargs or {}
+        is_first_argument = bool(args) and isinstance(args[0], cls)
+        if name in (_METADATA if is_first_argument else READS_METADATA_OF_OTHER):
             with plain_tensor_functions():
                 return func(*args, **kwargs)
-        lazies = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
-        if all(x.is_lazy and x._storage.learns <= torch.is_grad_enabled() for x in lazies):
+        operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
+        if all(x._can_stay_lazy() for x in operands):
             try:
-                return _by_rows(name, func, lazies[0], args, kwargs)
-            except _NotByRows:
+                return _apply_to_ids(name, func, operands[0], args, kwargs)
+            except _NeedsValues:
                 pass
         args, kwargs = made_real((args, kwargs), name.strip("_"))
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: object, types: object, args: tuple = (), kwargs: object = None) -> NoReturn:  # type: ignore[override]
+        """Refuse code that has bypassed `__torch_function__`, and would read memory that does not exist."""
         raise RuntimeError(f"{func} got media features that hold no memory yet.")
 
 
-def made_real(values: Any, operation: str) -> Any:
-    if not any(isinstance(x, LazyRows) for x in tree_leaves(values)):
-        return values
-    return tree_map_only(LazyRows, lambda x: x.gathered(operation), values)
+def made_real(values: T, operation: str) -> T:
+    """Replace the lazy embeddings and features in nested containers with full tensors, for the named operation."""
+    return LazyRows.gather_all(values, operation)
 
 
 def version_of(x: Tensor) -> int | None:
-    """A counter that changes in place advance, if there is one. Asking torch for it would gather lazy rows."""
+    """Return a counter that changes in place advance, if `x` has one. Asking torch would gather a lazy tensor."""
     if isinstance(x, LazyRows):
-        return version_of(x.numbers) if x.is_lazy else None
+        return version_of(x.ids) if x.is_lazy else None
     return None if x.is_inference() else tensor_version(x)
 
 
-def _by_rows(name: str, func: Any, some: LazyRows, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """`some` is one of the lazy operands."""
-    if name in ("cat", "concat", "stack", "where"):
-        return _where(some, *args, **kwargs) if name == "where" else _join(func, some, *args, **kwargs)
-    if not args or args[0] is not some:
-        raise _NotByRows
-    if name in _CASTS or name.startswith("new_"):
-        return _from_sample(name, func, some, args[1:], kwargs)
+# The operations that only move vectors. Each raises `_NeedsValues` for arguments with which it would do more.
+
+
+def _apply_to_ids(name: str, function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str, Any]) -> object:
+    """Run one of torch's functions on ids. `x` is the first lazy tensor among its arguments."""
+    if name in _JOINS:
+        return _join(function, x, *args, **kwargs)
+    if name == "where":
+        return _where(x, args, kwargs)
+    if not args or args[0] is not x:
+        raise _NeedsValues
+    args = args[1:]
+    if name in _CASTS:
+        return _cast(function, x, args, kwargs)
+    if name.startswith("new_"):
+        return _create(name, function, x, args, kwargs)
     if name in _RESHAPES:
-        shape = func(torch.empty(some.shape, device="meta"), *args[1:], **kwargs).shape
-        if shape[-1:] != some.shape[-1:]:
-            raise _NotByRows
-        return some.like(some.numbers.reshape(shape[:-1]))
-    if name in ("split", "split_with_sizes", "chunk", "unbind"):
-        dim = kwargs.get("dim", args[-1] if len(args) > 1 + (name != "unbind") else 0)
-        if not 0 <= dim < some.ndim - 1:
-            raise _NotByRows
-        return tuple(map(some.like, func(some.numbers, *_on_host(args[1:]), **_on_host(kwargs))))
-    operation = _OPERATIONS.get(name)
-    if operation is None or kwargs:
-        raise _NotByRows
-    return operation(*args)
+        return _reshape(function, x, args, kwargs)
+    if name in _SPLITS:
+        return _split(name, function, x, args, kwargs)
+    if name not in _OTHER_OPERATIONS or kwargs:
+        raise _NeedsValues
+    return _OTHER_OPERATIONS[name](x, *args)
 
 
-def _from_sample(name: str, func: Any, x: LazyRows, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Casts and factories."""
-    args, kwargs = tree_map_only(LazyRows, _sample, (args, kwargs))
-    if name == "new_zeros" and not kwargs:
-        shape = list(map(int, args[0] if isinstance(args[0], Sequence) else args))
-        if len(shape) > 1 and shape[-1] == x.shape[-1]:
-            return x.like(torch.full(shape[:-1], ZERO))
-    result = func(sample := _sample(x), *args, **kwargs)
-    if name.startswith("new_") or not isinstance(result, Tensor):
+def _join(function: TorchFunction, x: LazyRows, tensors: Sequence[Tensor], dim: int = 0, **options: object) -> LazyRows:
+    """Run `cat` or `stack` along an axis before the last."""
+    if options or not 0 <= dim < x.ndim - 1 or any(tensor.dtype != x.dtype for tensor in tensors):
+        raise _NeedsValues
+    return x.with_ids(function([x.ids_of(tensor) for tensor in tensors], dim))
+
+
+def _where(x: LazyRows, args: tuple, kwargs: dict[str, object]) -> LazyRows:
+    """Run `torch.where`, if it chooses between complete vectors of one dtype."""
+    if kwargs or len(args) != 3:
+        raise _NeedsValues
+    condition, if_true, if_false = args
+    if any(getattr(choice, "dtype", None) != x.dtype for choice in (if_true, if_false)):
+        raise _NeedsValues
+    return x.with_ids(torch.where(_vector_mask(condition), x.ids_of(if_true), x.ids_of(if_false)))
+
+
+def _cast(function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str, object]) -> object:
+    """Note a cast to a floating-point type, which the fetch will make. An empty tensor shows what the call does."""
+    args, kwargs = tree_map_only(LazyRows, _prototype, (args, kwargs))
+    prototype = _prototype(x)
+    result = function(prototype, *args, **kwargs)
+    if not isinstance(result, Tensor):  # `x.type()` returns a name
         return result
-    if result.device != sample.device or not result.is_floating_point():
-        raise _NotByRows
-    return x if result is sample else x.like(x.numbers.clone(), result.dtype)
+    if result.device != prototype.device or not result.is_floating_point():
+        raise _NeedsValues
+    return x if result is prototype else x.with_ids(x.ids.clone(), result.dtype)
 
 
-def _sample(x: LazyRows) -> Tensor:
+def _create(name: str, function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str, object]) -> Tensor:
+    """Run a `new_*` method. Zero vectors of the same width are lazy, since a merge may go on to fill them."""
+    args, kwargs = tree_map_only(LazyRows, _prototype, (args, kwargs))
+    if name == "new_zeros" and not kwargs:
+        sizes = args[0] if isinstance(args[0], Sequence) else args
+        shape = list(map(int, sizes))
+        if len(shape) > 1 and shape[-1] == x.shape[-1]:
+            return x.with_ids(torch.full(shape[:-1], ZERO_ID))
+    return function(_prototype(x), *args, **kwargs)
+
+
+def _reshape(function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str, object]) -> LazyRows:
+    """Run a reshape that leaves the last axis alone."""
+    shape = function(torch.empty(x.shape, device="meta"), *args, **kwargs).shape
+    if shape[-1:] != x.shape[-1:]:
+        raise _NeedsValues
+    return x.with_ids(x.ids.reshape(shape[:-1]))
+
+
+def _split(name: str, function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
+    """Run `split`, `chunk` or `unbind` along an axis before the last."""
+    num_args_before_dim = 0 if name == "unbind" else 1
+    positional_dim = args[-1] if len(args) > num_args_before_dim else 0
+    dim = kwargs.get("dim", positional_dim)
+    if not 0 <= dim < x.ndim - 1:
+        raise _NeedsValues
+    return tuple(map(x.with_ids, function(x.ids, *to_host(args), **to_host(kwargs))))
+
+
+def _clone(x: LazyRows) -> LazyRows:
+    return x.with_ids(x.ids.clone())
+
+
+def _zeros_like(x: LazyRows) -> LazyRows:
+    return x.with_ids(torch.full_like(x.ids, ZERO_ID))
+
+
+def _masked_scatter(x: LazyRows, mask: Tensor, source: Tensor) -> LazyRows:
+    is_replaced = _vector_mask(mask).expand(x.ids.shape)
+    source_ids = x.ids_of(source)
+    if source.dtype != x.dtype or source_ids.numel() < is_replaced.sum():
+        raise _NeedsValues
+    return x.with_ids(x.ids.masked_scatter(is_replaced, source_ids))
+
+
+def _get_item(x: LazyRows, key: object) -> LazyRows:
+    return x.with_ids(x.ids[_vector_key(x, key)])
+
+
+def _set_item(x: LazyRows, key: object, value: object) -> None:
+    x.ids[_vector_key(x, key)] = x.ids_of(value)
+
+
+_OTHER_OPERATIONS: dict[str, Callable[..., LazyRows | None]] = {
+    "clone": _clone,
+    "zeros_like": _zeros_like,
+    "masked_scatter": _masked_scatter,
+    "__getitem__": _get_item,
+    "__setitem__": _set_item,
+}
+
+
+def _prototype(x: LazyRows) -> Tensor:
+    """Return an empty, ordinary tensor with the dtype and the device of `x`."""
     return torch.empty(0, dtype=x.dtype, device=x.device)
 
 
-def _join(func: Any, some: LazyRows, tensors: Sequence[Tensor], dim: int = 0, **options: Any) -> LazyRows:
-    if options or not 0 <= dim < some.ndim - 1 or any(x.dtype != some.dtype for x in tensors):
-        raise _NotByRows
-    return some.like(func([some.numbers_of(x) for x in tensors], dim))
-
-
-def _where(some: LazyRows, *args: Any, **options: Any) -> LazyRows:
-    if options or len(args) != 3 or any(getattr(x, "dtype", None) != some.dtype for x in args[1:]):
-        raise _NotByRows
-    return some.like(torch.where(_row_mask(args[0]), some.numbers_of(args[1]), some.numbers_of(args[2])))
-
-
-def _scatter(x: LazyRows, mask: Tensor, source: Tensor) -> LazyRows:
-    chosen, rows = _row_mask(mask).expand(x.numbers.shape), x.numbers_of(source)
-    if source.dtype != x.dtype or rows.numel() < chosen.sum():
-        raise _NotByRows
-    return x.like(x.numbers.masked_scatter(chosen, rows))
-
-
-def _assign(x: LazyRows, key: Any, value: Any) -> None:
-    x.numbers[_row_key(x, key)] = x.numbers_of(value)
-
-
-def _row_mask(mask: Any) -> Tensor:
-    """A mask that is the same along the width."""
-    if (
-        type(mask) is not Tensor
-        or mask.dtype != torch.bool
-        or not mask.ndim
-        or (mask.shape[-1] > 1 and mask.stride(-1))
-    ):
-        raise _NotByRows
+def _vector_mask(mask: object) -> Tensor:
+    """Return one flag for each vector on the host, from a `[..., width]` mask that is broadcast along the width."""
+    if type(mask) is not Tensor or mask.dtype != torch.bool or mask.ndim == 0:
+        raise _NeedsValues
+    is_broadcast = mask.shape[-1] <= 1 or mask.stride(-1) == 0
+    if not is_broadcast:
+        raise _NeedsValues
     return mask[..., 0].cpu()
 
 
-def _row_key(x: LazyRows, key: Any) -> tuple:
-    parts = list(key) if isinstance(key, tuple) else [key]
+def _vector_key(x: LazyRows, key: object) -> tuple:
+    """Return the index into the ids that equals `x[key]`, if that takes complete vectors."""
+    parts = tuple(key) if isinstance(key, tuple) else (key,)
     if any(part is Ellipsis or isinstance(part, LazyRows | bool | list) for part in parts):
-        raise _NotByRows
-    axes = sum(part.ndim if getattr(part, "dtype", None) == torch.bool else part is not None for part in parts)
-    if axes == x.ndim and isinstance(parts[-1], slice) and parts[-1] == slice(None):
-        return _on_host(tuple(parts[:-1]))
-    if axes >= x.ndim:
-        raise _NotByRows
-    return _on_host(tuple(parts))
+        raise _NeedsValues
+    num_axes = sum(map(_count_indexed_axes, parts))
+    if num_axes < x.ndim:
+        return to_host(parts)
+    if num_axes == x.ndim and isinstance(parts[-1], slice) and parts[-1] == slice(None):
+        return to_host(parts[:-1])
+    raise _NeedsValues
 
 
-def _on_host(values: Any) -> Any:
-    return tree_map_only(Tensor, Tensor.cpu, values)
-
-
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    "clone": lambda x: x.like(x.numbers.clone()),
-    "zeros_like": lambda x: x.like(torch.full_like(x.numbers, ZERO)),
-    "masked_scatter": _scatter,
-    "__getitem__": lambda x, key: x.like(x.numbers[_row_key(x, key)]),
-    "__setitem__": _assign,
-}
+def _count_indexed_axes(part: object) -> int:
+    """Return how many of a tensor's axes one part of an index uses up."""
+    if isinstance(part, Tensor) and part.dtype == torch.bool:
+        return part.ndim
+    return 0 if part is None else 1

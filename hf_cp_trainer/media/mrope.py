@@ -1,112 +1,162 @@
-"""mRoPE: the positions in time, height and width that a model computes for its media's tokens."""
+"""mRoPE: the positions in time, height and width that a model such as Qwen-VL computes for its media's tokens.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+The model computes them only if it gets no `position_ids`, and it takes each sequence for one document. A packed batch
+has `position_ids` that only count tokens, and several documents in a sequence. `prepare_mrope` hides those positions,
+and shows the model's own function a padded batch with one document in each sequence.
+
+`mrope_on_host` only saves time.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import tree_map_only
 from hf_cp_trainer.distributed.batches import fingerprint
 from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.model.families.registry import Arguments
 from hf_cp_trainer.model.introspection import named, parameters
+from hf_cp_trainer.model.lazy_tensor import to_host
 from hf_cp_trainer.plan.batch import Batch
 from hf_cp_trainer.plan.segments import Segments
 
 TEXT_KEYS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "mm_token_type_ids"}
+RopeIndex = tuple[Tensor, Tensor]  # what `get_rope_index` returns: the positions, and each sequence's offset
 
 
 def prepare_mrope(modules: Sequence[nn.Module], batch: Batch) -> tuple[Batch, AbstractContextManager]:
-    """Return the batch to call the model with, and the context in which it computes each document's positions."""
-    owner = _owner(modules, batch.inputs, batch.segments)
-    if owner is None:
+    """Return the batch to call the model with, and a context in which it computes each document's own positions.
+
+    Args:
+        modules: From the one that was called down to the decoder.
+        batch: It stays as it is unless it is packed, has media, and has positions that only count tokens.
+    """
+    model = _find_mrope_model(modules, batch)
+    if model is None:
         return batch, nullcontext()
     mask = batch.inputs.get("attention_mask", torch.ones_like(batch.inputs["input_ids"]))
-    by_document = _by_document(owner, batch.segments, batch.inputs["position_ids"])
-    return batch.with_inputs({"attention_mask": mask}, without={"position_ids"}), by_document
+    context = _compute_by_document(model, batch.segments, batch.inputs["position_ids"])
+    return batch.with_inputs({"attention_mask": mask}, without={"position_ids"}), context
 
 
-def _owner(modules: Sequence[nn.Module], batch: Mapping[str, Any], segments: Segments) -> nn.Module | None:
-    """Return the module that must compute mRoPE for a flattened batch with media, whose positions only count tokens."""
-    positions = batch.get("position_ids")
-    flattened = segments.is_packed or (len(segments.non_padding) == 1 and bool(segments.non_padding.all()))
-    if positions is None or positions.ndim != 2 or batch.get("input_ids") is None or not flattened:
+def _find_mrope_model(modules: Sequence[nn.Module], batch: Batch) -> PreTrainedModel | None:
+    """Return the module that must compute mRoPE in place of the batch's `position_ids`, if any."""
+    segments = batch.segments
+    positions = batch.inputs.get("position_ids")
+    # A packing collator may also give a pack of one document.
+    could_be_pack = segments.is_packed or (len(segments.non_padding) == 1 and bool(segments.non_padding.all()))
+    if positions is None or positions.ndim != 2 or batch.inputs.get("input_ids") is None or not could_be_pack:
         return None
 
-    def given_media(method: str) -> nn.Module | None:
-        owner = next((module for module in modules[::-1] if hasattr(type(module), method)), None)
-        keys = parameters(getattr(type(owner), method)).keys() - TEXT_KEYS if owner else ()
-        return owner if any(isinstance(batch.get(key), Tensor) for key in keys) else None
-
-    if owner := given_media("compute_3d_position_ids"):
-        return owner if segments.is_packed or bool((positions.cpu() == segments.offsets).all()) else None
-    if segments.is_packed and (owner := given_media("get_rope_index")):
+    if model := _find_model_given_media(modules, "compute_3d_position_ids", batch.inputs):
+        only_counts_tokens = segments.is_packed or bool((positions.cpu() == segments.offsets).all())
+        return model if only_counts_tokens else None
+    model = _find_model_given_media(modules, "get_rope_index", batch.inputs) if segments.is_packed else None
+    if model:
         raise UnsupportedError(
-            f"{type(owner).__name__} has no `compute_3d_position_ids`, so its mRoPE positions cannot be computed for "
+            f"{type(model).__name__} has no `compute_3d_position_ids`, so its mRoPE positions cannot be computed for "
             "each packed document. Give 3-row `position_ids`, or do not pack."
         )
     return None
 
 
-@contextmanager
-def _by_document(model: nn.Module, segments: Segments, text_positions: Tensor) -> Iterator[None]:
-    """Make the model compute mRoPE positions as if each document were a row of its own."""
-    original: Any = model.compute_3d_position_ids
-    tokens = segments.non_padding.flatten().nonzero()[:, 0]
-    sizes = segments.ids.flatten()[tokens].unique_consecutive(return_counts=True)[1]
+def _find_model_given_media(modules: Sequence[nn.Module], method: str, inputs: Arguments) -> PreTrainedModel | None:
+    """Return the innermost module with this method, if the batch has media for it, such as `image_grid_thw`."""
+    model = _find_innermost_with(modules, method)
+    if model is None:
+        return None
+    media_keys = parameters(getattr(type(model), method)).keys() - TEXT_KEYS
+    return model if any(isinstance(inputs.get(key), Tensor) for key in media_keys) else None
 
-    def compute(*args: Any, **kwargs: Any) -> Tensor:
-        arguments = named(original, args, kwargs) or {}
+
+def _find_innermost_with(modules: Sequence[nn.Module], method: str) -> PreTrainedModel | None:
+    return next((module for module in reversed(modules) if hasattr(type(module), method)), None)
+
+
+@contextmanager
+def _compute_by_document(model: PreTrainedModel, segments: Segments, text_positions: Tensor) -> Iterator[None]:
+    """Make the model compute mRoPE positions as if each document were a sequence of its own.
+
+    Args:
+        model: The module with `compute_3d_position_ids`.
+        segments: The batch's documents.
+        text_positions: The batch's own positions, which hold if the model computes none.
+    """
+    original = model.compute_3d_position_ids
+    host_tokens = segments.non_padding.flatten().nonzero()[:, 0]
+    _, lengths = segments.ids.flatten()[host_tokens].unique_consecutive(return_counts=True)
+
+    def compute_3d_position_ids(*args: object, **kwargs: object) -> Tensor:
         device = text_positions.device
-        index, mask = tokens.to(device), torch.arange(int(sizes.max()), device=device) < sizes.to(device)[:, None]
+        tokens = host_tokens.to(device)
+        is_token = torch.arange(int(lengths.max()), device=device) < lengths.to(device)[:, None]  # [documents, longest]
+
+        arguments = named(original, args, kwargs) or {}
         for name in ("input_ids", "mm_token_type_ids"):
-            if (x := arguments.get(name)) is not None:
-                arguments[name] = x.new_zeros(mask.shape).masked_scatter_(mask, x.flatten()[index])
-        arguments["attention_mask"] = mask.long()
-        if (embeds := arguments.get("inputs_embeds")) is not None:  # only its shape is read
-            arguments["inputs_embeds"] = embeds.new_zeros(()).expand(*mask.shape, 1)
+            packed = arguments.get(name)
+            if packed is not None:
+                arguments[name] = packed.new_zeros(is_token.shape).masked_scatter_(is_token, packed.flatten()[tokens])
+        arguments["attention_mask"] = is_token.long()
+        embeds = arguments.get("inputs_embeds")
+        if embeds is not None:  # only its shape is read
+            arguments["inputs_embeds"] = embeds.new_zeros(()).expand(*is_token.shape, 1)
+
         with patched(model, "rope_deltas", None):
-            positions = original(**arguments)
+            positions = original(**arguments)  # [axes, documents, longest]
         if positions is None:
             return text_positions
-        flat = positions.new_zeros(len(positions), segments.non_padding.numel())
-        return flat.index_copy_(1, index, positions[:, mask]).unflatten(1, segments.shape)
+        flat_positions = positions.new_zeros(len(positions), segments.non_padding.numel())
+        return flat_positions.index_copy_(1, tokens, positions[:, is_token]).unflatten(1, segments.shape)
 
-    with patched(model, "compute_3d_position_ids", compute):
+    with patched(model, "compute_3d_position_ids", compute_3d_position_ids):
         yield
 
 
 @contextmanager
-def mrope_on_host(modules: Iterable[Any], batch: Mapping[str, Any], towers: Iterable[nn.Module]) -> Iterator[None]:
-    """`get_rope_index` loops over the frames in Python. Run it on the host, while the device works on the tower."""
-    owner = next((module for module in [*modules][::-1] if hasattr(type(module), "get_rope_index")), None)
-    if owner is None:
+def mrope_on_host(modules: Sequence[nn.Module], batch: Arguments, towers: Iterable[nn.Module]) -> Iterator[None]:
+    """Run the model's `get_rope_index`, which loops over the frames in Python, on the host and early.
+
+    It runs on the batch's own tensors as soon as a tower's work has been queued, while the device is busy with that.
+    If the model later calls it with equal arguments, it gets that result.
+
+    Args:
+        modules: From the one that was called down to the decoder.
+        batch: The call's inputs.
+        towers: The modules after whose `forward` it runs.
+    """
+    model = _find_innermost_with(modules, "get_rope_index")
+    if model is None:
         yield
         return
-    method, done = owner.get_rope_index, dict[int, Any]()
+    original = model.get_rope_index
+    results: dict[int, RopeIndex] = {}  # by a hash of the arguments
 
-    def to_host(arguments: Mapping[str, Any]) -> dict[str, Any]:
-        known = {key: x for key, x in arguments.items() if key in parameters(method) and x is not None}
-        return tree_map_only(Tensor, Tensor.cpu, known)
+    def host_arguments(arguments: Arguments) -> dict[str, Any]:
+        return to_host({key: x for key, x in arguments.items() if key in parameters(original) and x is not None})
 
-    def compute(arguments: dict[str, Any]) -> Any:
-        if (mark := fingerprint([arguments])) not in done:
-            done[mark] = method(**arguments)
-        return done[mark]
+    def compute_once(arguments: Arguments) -> RopeIndex:
+        key = fingerprint([arguments])
+        if key not in results:
+            results[key] = original(**arguments)
+        return results[key]
 
-    def get_rope_index(*args: Any, **kwargs: Any) -> Any:
-        arguments = named(method, args, kwargs) or {}
+    def get_rope_index(*args: object, **kwargs: object) -> RopeIndex:
+        arguments = named(original, args, kwargs) or {}
         device = next(x.device for x in arguments.values() if isinstance(x, Tensor))
-        return tree_map_only(Tensor, lambda x: x.to(device, copy=True), compute(to_host(arguments)))
+        return tree_map_only(Tensor, lambda x: x.to(device, copy=True), compute_once(host_arguments(arguments)))
 
-    def guess(*_: Any) -> None:
+    def compute_early(*_: object) -> None:
         with suppress(Exception):  # the model's own call reports a bad batch
-            compute(expected)
+            compute_once(expected_arguments)
 
-    with patched(owner, "get_rope_index", get_rope_index), ExitStack() as stack:
-        expected = to_host(batch)
-        for tower in towers if batch.get("position_ids") is None else ():
-            stack.enter_context(tower.register_forward_hook(guess))
+    with patched(model, "get_rope_index", get_rope_index), ExitStack() as stack:
+        expected_arguments = host_arguments(batch)
+        if batch.get("position_ids") is None:
+            for tower in towers:
+                stack.enter_context(tower.register_forward_hook(compute_early))
         yield

@@ -1,4 +1,13 @@
-"""A tower's output as a tree of tensors with rows, whatever class it has."""
+"""Working on the features in a tower's output, whatever class that has.
+
+*Features* are a tensor with the items' vectors in order along its first axis, or a tuple of such tensors, called
+*entries*: one for each image or video. An output is features, or a mapping with features in some of its fields:
+
+    BaseModelOutputWithDeepstackFeatures(
+        pooler_output=(first_video, second_video),      features with two entries
+        deepstack_features=[layer_8, layer_16],         features for each of two layers
+    )
+"""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import accumulate, pairwise
@@ -9,54 +18,87 @@ from torch import Tensor
 
 from hf_cp_trainer.model.families import Items
 
-BY_LAYER = ("deepstack_features", "hidden_states")  # any other sequence in an output has an entry for each item
+Features = Tensor | Sequence[Tensor]
+TowerOutput = Any  # `Features`, or a mapping of any class, such as a `ModelOutput`
+
+PER_LAYER_FIELDS = ("deepstack_features", "hidden_states")  # a sequence in any other field is one of entries
 
 
-def map_rows(function: Callable[..., Any], outputs: Sequence[Any], fields: Container[str]) -> Any:
-    """Return one output, with `function` of the outputs' tensors, or tuples of entries, in each of its `fields`."""
+def map_features(
+    function: Callable[..., Features], outputs: Sequence[TowerOutput], fields: Container[str]
+) -> TowerOutput:
+    """Combine outputs of the same structure into one.
+
+    Args:
+        function: Called for each place that holds features, with that place's features from each of the outputs.
+        outputs: One or more.
+        fields: Those to keep, if the outputs are mappings.
+    """
     first = outputs[0]
+    if first is None:
+        return None
     if not isinstance(first, Mapping):
-        return None if first is None else function(*outputs)
-    result: Any = {} if type(first) is dict else type(first)()
+        return function(*outputs)
+    result: TowerOutput = type(first)()
     for name, value in first.items():
-        if name in fields and value is not None:
-            values = [output[name] for output in outputs]
-            if name in BY_LAYER and not isinstance(value, Tensor):
-                result[name] = type(value)(map_rows(function, layer, ()) for layer in zip(*values, strict=True))
-            else:
-                result[name] = function(*values)
+        if name not in fields or value is None:
+            continue
+        values = [output[name] for output in outputs]
+        if name in PER_LAYER_FIELDS and not isinstance(value, Tensor):
+            result[name] = type(value)(map_features(function, layer, ()) for layer in zip(*values, strict=True))
+        else:
+            result[name] = function(*values)
     return result
 
 
-def joined(*parts: Any) -> Any:
-    """The rows of several runs of items."""
-    if isinstance(parts[0], Tensor):
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-    return tuple(entry for part in parts for entry in part)
+def list_features(output: TowerOutput, fields: Container[str]) -> list[Features]:
+    """Return all the features in an output, in the order in which `map_features` visits them."""
+    found = []
 
+    def collect(features: Features) -> Features:
+        found.append(features)
+        return features
 
-def as_tensor(rows: Any) -> Tensor:
-    return rows if isinstance(rows, Tensor) else joined(*rows)
-
-
-def entry_sizes(items: Items, sizes: list[int]) -> list[int]:
-    """The rows in each entry of the whole input's output, given those in the entries of all its runs."""
-    if items.entries is None:
-        return sizes
-    ends, rows = list(accumulate(sizes if len(sizes) == len(items.costs) else items.costs, initial=0)), sum(sizes)
-    edges = [ends[item] * rows // ends[-1] for item in accumulate(items.entries, initial=0)]
-    return [stop - start for start, stop in pairwise(edges)]
-
-
-def regrouped(items: Items, rows: Any) -> Any:
-    """The joined rows of all the runs, with the entries that the whole input would give."""
-    if isinstance(rows, Tensor) or items.entries is None:
-        return rows
-    return as_tensor(rows).split(entry_sizes(items, list(map(len, rows))))
-
-
-def tensors_of(output: Any, fields: Container[str]) -> list[Any]:
-    """The tensors, or tuples of entries, that `map_rows` meets, in its order."""
-    found: list[Any] = []
-    map_rows(lambda rows: found.append(rows) or rows, [output], fields)  # type: ignore[func-returns-value]
+    map_features(collect, [output], fields)
     return found
+
+
+def concatenate_features(*runs: Features) -> Features:
+    """Join the features of consecutive runs of items: tensors into a tensor, and entries into a tuple of entries."""
+    if isinstance(runs[0], Tensor):
+        return as_tensor(runs)  # type: ignore[arg-type]
+    return tuple(entry for run in runs for entry in run)
+
+
+def as_tensor(features: Features) -> Tensor:
+    """Return features as one tensor. A single entry is not copied."""
+    if isinstance(features, Tensor):
+        return features
+    return features[0] if len(features) == 1 else torch.cat(tuple(features))
+
+
+def entry_lengths(items: Items, run_entry_lengths: list[int]) -> list[int]:
+    """Return the lengths of the entries that the tower would give for all the items at once.
+
+    Those differ from the runs' entries if the items are frames, since a run can end in the middle of a video.
+
+    Args:
+        items: All the items.
+        run_entry_lengths: The lengths of the entries that the runs gave, in order.
+    """
+    if items.entries is None:
+        return run_entry_lengths
+    has_entry_per_item = len(run_entry_lengths) == len(items.costs)
+    relative_lengths = run_entry_lengths if has_entry_per_item else items.costs
+    item_offsets = list(accumulate(relative_lengths, initial=0))
+    total_length = sum(run_entry_lengths)
+    first_items = accumulate(items.entries, initial=0)
+    entry_offsets = [item_offsets[item] * total_length // item_offsets[-1] for item in first_items]
+    return [stop - start for start, stop in pairwise(entry_offsets)]
+
+
+def regroup_entries(items: Items, features: Features) -> Features:
+    """Cut the concatenated features of all runs into the entries that the tower would give for all items at once."""
+    if isinstance(features, Tensor) or items.entries is None:
+        return features
+    return as_tensor(features).split(entry_lengths(items, list(map(len, features))))

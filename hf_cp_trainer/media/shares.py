@@ -1,10 +1,10 @@
-"""Encoding this rank's run of the media items, a chunk at a time."""
+"""Cutting a tower's items into runs of equal cost, and encoding one run a chunk at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 from functools import wraps
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,77 +15,120 @@ from hf_cp_trainer.compat.torch import in_backward
 from hf_cp_trainer.compat.transformers import full_masks_kept, input_gradients_unforced
 from hf_cp_trainer.distributed.on_host import uploaded
 from hf_cp_trainer.layers.patch import Undoable
-from hf_cp_trainer.media.outputs import joined, map_rows
-from hf_cp_trainer.model.families import Items
-from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.media.encoders import Encoder
+from hf_cp_trainer.media.outputs import TowerOutput, concatenate_features, map_features
+from hf_cp_trainer.model.families.registry import Arguments, Items
+from hf_cp_trainer.model.introspection import parameters, trainable
 from hf_cp_trainer.model.settings import Settings
 from hf_cp_trainer.tensors import ceil_div
 
 
-def balance(costs: Sequence[int], ranks: int) -> list[int]:
-    """Cut items into `ranks` runs of nearly equal cost. Rank r gets `edges[r]:edges[r + 1]`.
+@dataclass(frozen=True)
+class TowerCall:
+    """One call of an encoder by the model.
 
-    A run is empty only if there are fewer items than ranks.
+    Args:
+        encoder: Which one.
+        function: What computes its features.
+        arguments: For all the items.
     """
-    ends, edges = list(accumulate(costs, initial=0)), [0]
-    for left in range(ranks, 1, -1):
-        start = edges[-1]
-        goal = ends[start] + (ends[-1] - ends[start]) / left
-        stops = range(min(start + 1, len(costs)), max(len(costs) - left + 1, min(start + 1, len(costs))) + 1)
-        edges.append(min(stops, key=lambda stop: abs(ends[stop] - goal)))
-    return [*edges, len(costs)]
+
+    encoder: Encoder
+    function: Callable[..., TowerOutput]
+    arguments: Arguments
+
+    def own_arguments(self) -> Arguments:
+        """Return the arguments that are meant for the tower. A model may also pass on all its own `**kwargs`."""
+        declared = parameters(self.function)
+        prefix = f"{self.encoder.kind}_"
+        return {name: x for name, x in self.arguments.items() if name in declared or name.startswith(prefix)}
 
 
-def media_values(arguments: Mapping[str, Any]) -> int:
+def split_evenly(costs: Sequence[int], num_runs: int) -> list[range]:
+    """Cut items into consecutive runs of nearly equal cost. A run is empty only if there are fewer items than runs.
+
+    For example, the costs `[4, 1, 1, 2]` in two runs give `[range(0, 1), range(1, 4)]`.
+    """
+    count = len(costs)
+    cost_before = list(accumulate(costs, initial=0))
+    boundaries = [0]
+    for runs_left in range(num_runs, 1, -1):
+        start = boundaries[-1]
+        goal = cost_before[start] + (cost_before[-1] - cost_before[start]) / runs_left
+        earliest_stop = min(start + 1, count)
+        latest_stop = max(count - (runs_left - 1), earliest_stop)  # leaves an item for each later run
+        boundaries.append(min(range(earliest_stop, latest_stop + 1), key=lambda stop: abs(cost_before[stop] - goal)))
+    return [range(start, stop) for start, stop in pairwise([*boundaries, count])]
+
+
+def cost_of(items: Items, run: range) -> int:
+    """Return the total cost of a run of the items."""
+    return sum(items.costs[run.start : run.stop])
+
+
+def count_media_values(arguments: Arguments) -> int:
+    """Return the number of values of pixels or audio: the elements of all floating-point arguments."""
     return sum(x.numel() for x in arguments.values() if isinstance(x, Tensor) and x.is_floating_point())
 
 
-def chunk_count(items: Items, arguments: Mapping[str, Any], run: range, chunk_values: int) -> int:
-    share = media_values(arguments) * sum(items.costs[run.start : run.stop]) // max(1, sum(items.costs))
-    return max(1, min(len(run), ceil_div(share, chunk_values)))
+def count_chunks(call: TowerCall, items: Items, run: range, chunk_values: int) -> int:
+    """Return the number of chunks in which to encode a run, so that each has about `chunk_values` input values."""
+    run_values = count_media_values(call.arguments) * cost_of(items, run) // max(1, sum(items.costs))
+    return max(1, min(len(run), ceil_div(run_values, chunk_values)))
 
 
-def encode_run(
-    encode: Callable[..., Any],
-    arguments: Mapping[str, Any],
-    items: Items,
-    run: range,
-    chunks: int,
-    towers: list[nn.Module],
-) -> Any:
-    """Return the output for a run of items. Of several chunks, a tower that learns keeps nothing for backward."""
+def encode_run(call: TowerCall, items: Items, run: range, num_chunks: int) -> TowerOutput:
+    """Return the tower's output for a run of the items, and upload only those.
 
-    def encode_chunk(start: int, stop: int) -> Any:
+    If there are several chunks, a trainable tower keeps no activations, and backward recomputes each chunk.
+    """
+    towers = call.encoder.towers
+
+    def encode_chunk(start: int, stop: int) -> TowerOutput:
         with ExitStack() as stack:
             for tower in towers:  # a recomputation runs after the call's own patches are undone
                 stack.enter_context(keep_nothing_if_frozen(tower))
-            output = encode(**uploaded({**arguments, **items.take(start, stop)}))
-        return map_rows(joined, [output], items.outputs)
+            output = call.function(**uploaded({**call.arguments, **items.take(start, stop)}))
+        return map_features(concatenate_features, [output], items.outputs)  # drops the fields that are not read
 
-    def recomputable(settings: Settings, start: int, stop: int, _: Tensor) -> Any:
+    def encode_or_recompute(settings: Settings, start: int, stop: int, device_marker: Tensor) -> TowerOutput:
         with settings.restored() if in_backward() else nullcontext():
             return encode_chunk(start, stop)
 
-    if chunks == 1:
+    if num_chunks == 1:
         return encode_chunk(run.start, run.stop)
-    spans = pairwise(run.start + edge for edge in balance(items.costs[run.start : run.stop], chunks))
-    if any(trainable(tower) for tower in towers if isinstance(tower, PreTrainedModel)) and torch.is_grad_enabled():
-        on_device = next(towers[0].parameters()).new_empty(0)  # tells `checkpoint` whose generator to restore
-        settings = Settings(module for tower in towers for module in tower.modules())
-        outputs = [checkpoint(recomputable, settings, *span, on_device, use_reentrant=False) for span in spans]
+    chunks = split_evenly(items.costs[run.start : run.stop], num_chunks)
+    bounds = [(run.start + chunk.start, run.start + chunk.stop) for chunk in chunks]
+    is_trainable = any(trainable(tower) for tower in towers if isinstance(tower, PreTrainedModel))
+    if is_trainable and torch.is_grad_enabled():
+        device_marker = next(towers[0].parameters()).new_empty(0)  # tells `checkpoint` whose generator to restore
+        settings = Settings(call.encoder.modules())
+        outputs = [
+            checkpoint(encode_or_recompute, settings, start, stop, device_marker, use_reentrant=False)
+            for start, stop in bounds
+        ]
     else:
-        outputs = [encode_chunk(*span) for span in spans]
-    return map_rows(joined, outputs, items.outputs)
+        outputs = [encode_chunk(start, stop) for start, stop in bounds]
+    return map_features(concatenate_features, outputs, items.outputs)
 
 
 def keep_nothing_if_frozen(tower: nn.Module, _: object = None) -> Undoable:
-    """Checkpointing would make a frozen tower keep activations. Autograd stays on, for what a hook may bring in."""
+    """Stop a frozen tower from keeping activations, as it would once gradient checkpointing is turned on.
+
+    Autograd stays on, since a hook may bring in something trainable.
+    """
     is_frozen = isinstance(tower, PreTrainedModel) and not trainable(tower)
     return input_gradients_unforced(tower) if is_frozen else nullcontext()
 
 
-def masked_as_a_whole(encode: Callable[..., Any], arguments: Mapping[str, Any], modules: list[nn.Module]) -> Callable:
-    """Some towers attend causally if they get no mask. A share without padding must then still get one."""
+def keep_attention_masks(
+    encode: Callable[..., TowerOutput], arguments: Arguments, modules: list[nn.Module]
+) -> Callable[..., TowerOutput]:
+    """Return `encode`, wrapped if necessary so that each run of items gets a mask if all the items together would.
+
+    transformers drops a mask that hides nothing, and some towers attend causally without one. A run without padding
+    would then get other features than it has beside a padded item.
+    """
     if not any(vars(module).get("is_causal") for module in modules):
         return encode
     masks = [x for name, x in arguments.items() if "mask" in name and isinstance(x, Tensor)]
@@ -93,8 +136,8 @@ def masked_as_a_whole(encode: Callable[..., Any], arguments: Mapping[str, Any], 
         return encode
 
     @wraps(encode)
-    def masked(*args: Any, **kwargs: Any) -> Any:
+    def encode_with_masks(*args: object, **kwargs: object) -> TowerOutput:
         with full_masks_kept():
             return encode(*args, **kwargs)
 
-    return masked
+    return encode_with_masks

@@ -1,23 +1,23 @@
-"""Models and processors by name, as they are published, and LoRA on them."""
+"""Loading published models and processors by name, and building models from a config."""
 
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from hf_cp_trainer.errors import summarize
 from hf_cp_trainer.model.introspection import parameters
-from hf_cp_trainer.model.ports import PORTS, Port
+from hf_cp_trainer.model.ports import PORTS, ConfigFields, Port
 
-_AUTO_CLASSES = {  # in the order in which they are tried
+# Each auto class, and its table of config classes, in the order in which they are tried.
+_AUTO_CLASSES = {
     "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
     "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING",
@@ -29,59 +29,108 @@ _AUTO_CLASSES = {  # in the order in which they are tried
 class Pretrained:
     """A published checkpoint, read in the form in which it can be trained.
 
-    MXFP4 and FP8 weights are dequantized, no kernel is fetched from the hub, and Nemotron-3-Nano-Omni's files are read
-    with transformers' own classes. Any failure is a `ValueError` of one line.
+    It differs from transformers' auto classes in four ways. It chooses the auto class itself. It dequantizes MXFP4
+    and FP8 weights. It fetches no kernel from the hub. It reads Nemotron-3-Nano-Omni's files with transformers' own
+    classes, and not with the code that they name.
 
-    Args:
+    Nothing is read until a method is called. A checkpoint that cannot be read gives a `ValueError` of one line.
+
+    Example:
+        ```python
+        checkpoint = Pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+        model = checkpoint.model(dtype=torch.bfloat16)
+        processor = checkpoint.processor()
+        ```
+
+    Attributes:
         name: A hub name or a folder.
-        trust_remote_code: Run the code that comes with the checkpoint, if it has any.
+        trust_remote_code: Whether to run the code that comes with the checkpoint, if it has any.
     """
 
     name: str
     trust_remote_code: bool = False
 
     def config(self) -> PreTrainedConfig:
-        with self._reading("config"):
-            if port := self._port():
-                config = port.config(self._config_fields())
-                config.name_or_path = self.name
-                return config
-            return transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+        """Read the model's config, without its weights.
 
-    def processor(self, **settings: Any) -> Any:
-        """Return the model's processor, or its tokenizer if it takes only text."""
-        with self._reading("tokenizer or processor"):
+        Returns:
+            A new config object on each call.
+
+        Raises:
+            ValueError: The config cannot be read, or needs code that is not trusted.
+        """
+        with self._explaining_errors("config"):
+            port = self._port()
+            if port is None:
+                return transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+            config = port.config(self._config_fields())
+            config.name_or_path = self.name
+            return config
+
+    def processor(self, **settings: object) -> ProcessorMixin | PreTrainedTokenizerBase:
+        """Load what turns text and media into the model's inputs.
+
+        Args:
+            **settings: Overrides of the processor's settings, as for `AutoProcessor.from_pretrained`.
+
+        Returns:
+            The model's processor, or its tokenizer if it takes only text.
+
+        Raises:
+            ValueError: Its files cannot be read, or need code that is not trusted.
+        """
+        with self._explaining_errors("tokenizer or processor"):
             if port := self._port():
                 return port.processor(self.name, self.config(), **settings)
-            trusts = self.trust_remote_code
-            return transformers.AutoProcessor.from_pretrained(self.name, trust_remote_code=trusts, **settings)
+            return transformers.AutoProcessor.from_pretrained(
+                self.name, trust_remote_code=self.trust_remote_code, **settings
+            )
 
-    def model(self, **options: Any) -> PreTrainedModel:
-        """Load the weights. `options` are those of `from_pretrained`."""
+    def model(self, **options: object) -> PreTrainedModel:
+        """Load the model with its weights.
+
+        Args:
+            **options: Arguments of `from_pretrained`, such as `dtype`. They override this class's own.
+
+        Returns:
+            The language model with its head, and with its towers if it has any.
+
+        Raises:
+            ValueError: It is no language model, its weights cannot be read, or it needs code that is not trusted.
+        """
         config = self.config()
-        kind = auto_class(config)
-        with self._reading("weights"):
+        model_class = auto_class(config)
+        with self._explaining_errors("weights"):
             quantization = _quantization(config)
             if quantization and _can_dequantize(quantization):
                 quantization["dequantize"] = True
             defaults = {"config": config, "trust_remote_code": self.trust_remote_code, "use_kernels": False}
-            return kind.from_pretrained(self.name, **defaults | options)
+            return model_class.from_pretrained(self.name, **defaults | options)
 
     def stays_quantized(self) -> bool:
-        """Whether `model` keeps the weights as they are stored, as it does bitsandbytes'."""
+        """Say whether the checkpoint is quantized in a format that `model` leaves as it is, such as bitsandbytes'.
+
+        Returns:
+            `False` for weights that are not quantized, or that `model` dequantizes.
+
+        Raises:
+            ValueError: The config cannot be read, or transformers does not know its quantization method.
+        """
         quantization = _quantization(self.config())
         return bool(quantization) and not _can_dequantize(quantization)
 
     def _port(self) -> Port | None:
         return PORTS.get(self._config_fields().get("model_type", ""))
 
-    def _config_fields(self) -> dict[str, Any]:
+    def _config_fields(self) -> ConfigFields:
         return PreTrainedConfig.get_config_dict(self.name)[0]
 
     @contextmanager
-    def _reading(self, what: str) -> Iterator[None]:
+    def _explaining_errors(self, what: str) -> Iterator[None]:
+        """Turn a failure to read `what` into a `ValueError` of one line. A missing package stays an `ImportError`."""
         name = self.name
-        if not Path(name).exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
+        if not Path(name).exists() and is_path:
             raise ValueError(f"There is no folder {name}. Give a model's folder, or a hub name.")
         try:
             yield
@@ -93,13 +142,16 @@ class Pretrained:
             raise ValueError(f"Cannot read the {what} of {name}. {summarize(error)}") from error
 
 
-def _quantization(config: PreTrainedConfig) -> dict[str, Any]:
-    """Return the config's own `quantization_config`, which is empty for a checkpoint that is not quantized."""
-    found = (getattr(x, "quantization_config", None) for x in (config, config.get_text_config(decoder=True)))
-    return next(filter(None, found), {})
+def _quantization(config: PreTrainedConfig) -> ConfigFields:
+    """Return the config's `quantization_config` itself, not a copy. It is empty if the weights are not quantized."""
+    for section in (config, config.get_text_config(decoder=True)):
+        if quantization := getattr(section, "quantization_config", None):
+            return quantization
+    return {}
 
 
-def _can_dequantize(quantization: dict[str, Any]) -> bool:
+def _can_dequantize(quantization: ConfigFields) -> bool:
+    """Whether transformers can dequantize such weights as it loads them. Raise if it does not know the method."""
     method = quantization.get("quant_method", "bitsandbytes")
     if method == "bitsandbytes":
         return False
@@ -108,12 +160,12 @@ def _can_dequantize(quantization: dict[str, Any]) -> bool:
     return "dequantize" in parameters(AUTO_QUANTIZATION_CONFIG_MAPPING[method].__init__)
 
 
-def auto_class(config: PreTrainedConfig) -> Any:
+def auto_class(config: PreTrainedConfig) -> type[transformers.AutoModel]:
     """Return the `AutoModelFor...` class that builds this config's language model."""
-    own_code = getattr(config, "auto_map", {}) if _is_remote_code(config) else {}
-    for auto, mapping in _AUTO_CLASSES.items():
-        if auto in own_code or type(config) in getattr(transformers, mapping):
-            return getattr(transformers, auto)
+    remote_classes = getattr(config, "auto_map", {}) if _is_remote_code(config) else {}
+    for class_name, table_name in _AUTO_CLASSES.items():
+        if class_name in remote_classes or type(config) in getattr(transformers, table_name):
+            return getattr(transformers, class_name)
     raise ValueError(f"`{config.model_type}` is not a language model. For other models, call `verify` in Python.")
 
 
@@ -123,19 +175,24 @@ def from_config(config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
-    """Build the model without weights."""
+    """Build the model on the meta device, so that its weights take no memory."""
     with torch.device("meta"):
         return from_config(copy.deepcopy(config))
 
 
 def _is_remote_code(config: PreTrainedConfig) -> bool:
-    """Such a config exists only if the user has trusted the checkpoint's code."""
+    """Whether the config's class came with a checkpoint. It then exists only because the user trusted that code."""
     return type(config).__module__.startswith("transformers_modules.")
 
 
-def lora_targets(model: Any, within: nn.Module) -> list[str]:
-    """The names of the linear layers `within` a model that can take an adapter."""
-    inside = set(within.modules()) - {model.get_output_embeddings()}
-    linears = [name for name, x in model.named_modules() if x in inside and type(x).__name__ in ("Linear", "Conv1D")]
-    # PEFT refuses a Mamba layer's `out_proj`, and some layers read these weights without calling them.
+def lora_targets(model: PreTrainedModel, within: nn.Module) -> list[str]:
+    """Return the names in `model` of the linear layers that can take a LoRA adapter, apart from the head.
+
+    Args:
+        model: The model to adapt.
+        within: The part of it to search, or the model itself.
+    """
+    searched = set(within.modules()) - {model.get_output_embeddings()}
+    linears = [name for name, x in model.named_modules() if x in searched and type(x).__name__ in ("Linear", "Conv1D")]
+    # PEFT refuses a Mamba layer's `out_proj`, and some layers read the other weights without calling their modules.
     return [name for name in linears if not name.endswith(("out_proj", "dt_proj", "router", ".gate"))]

@@ -1,13 +1,21 @@
-"""Refusing, before the first update, what would not be exact.
+"""Refusing, before the first update, a model that would not train exactly.
 
-Exactness rests on one fact: apart from attention, convolutions and scans, which we exchange, the decoder treats each
-token alone and learns its place only from `position_ids`. `probe` tests that on the model itself.
+A rank sees only its own tokens, except in attention, convolutions and scans, for which the ranks communicate. So all
+else in the decoder must treat each token alone, and learn its place only from `position_ids`.
+
+`probe` tests that on the model itself, and so needs no list of models. It runs in a context where the layers that
+communicate treat each token alone too. The decoder as a whole must then pass two tests:
+
+    Poison one token:      a b NaN d   ->   A B NaN D      The NaN reaches no other token.
+    Shuffle the tokens:    c a d b     ->   C A D B        With `position_ids` 2 0 3 1, only the order changes.
+
+A NaN also passes through weights that are still zero, where a changed value would not show.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,22 +30,35 @@ from hf_cp_trainer.compat.torch import (
     tree_leaves,
 )
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError, is_shareable
+from hf_cp_trainer.model import tolerances
 from hf_cp_trainer.model.introspection import accepts, is_custom, is_library_code, parameters
 from hf_cp_trainer.model.parts import ModelParts
 
+Hook = Callable[..., object]
+DecoderForward = Callable[..., Tensor | tuple[Tensor, ...]]  # or a `ModelOutput`, which can be indexed like a tuple
+
+# The values of `config.layer_types` that are known to be exact.
 EXACT_LAYER_KINDS = frozenset({
     "full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv", "hybrid", "hybrid_sliding",
     "attention", "mamba", "moe", "mlp", "recurrent", "reference_sliding_attention", "indexed_attention",
     "compressed_sparse_attention", "heavily_compressed_attention",
 })  # fmt: skip
-PROBE_ROWS, PROBE_TOKENS, PADDING, POISONED = 3, 7, 2, 3
-SHUFFLE = [4, 0, 6, 2, 5, 1, 3]
+
+# The probe's batch. Its first sequence is plain, its second has padding on the left, and its third gets the NaN.
+PROBE_ROWS = 3
+PROBE_TOKENS = 7
+_PADDED_SEQUENCE = 1
+_NUM_PADDING_TOKENS = 2
+_POISONED_SEQUENCE = 2
+_POISONED_TOKEN = 3
+_SHUFFLE = [4, 0, 6, 2, 5, 1, 3]
 
 
 def check_model(parts: ModelParts) -> None:
-    """Refuse what can be seen without running the model."""
+    """Raise `UnsupportedError` for what can be seen without running the model."""
     name = type(parts.outer).__name__
-    if unknown := sorted(set(getattr(parts.config, "layer_types", None) or ()) - EXACT_LAYER_KINDS):
+    layer_kinds = getattr(parts.config, "layer_types", None) or ()
+    if unknown := sorted(set(layer_kinds) - EXACT_LAYER_KINDS):
         raise UnsupportedError(
             f"{name} has `{unknown[0]}` layers, which context parallelism does not support. {USE_TRAINER}"
         )
@@ -46,123 +67,209 @@ def check_model(parts: ModelParts) -> None:
             raise UnsupportedError(f"{name} has {type(module).__name__} in its decoder, at `{path}`. {USE_TRAINER}")
     for config in getattr(parts.model, "peft_config", {}).values():
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            kind = config.peft_type.value if config.is_prompt_learning else "activated LoRA"
+            method = config.peft_type.value if config.is_prompt_learning else "activated LoRA"
             raise UnsupportedError(
-                f"PEFT's {kind} depends on the tokens' places, and context parallelism does not support prompt "
+                f"PEFT's {method} depends on the tokens' places, and context parallelism does not support prompt "
                 "tuning, prefix tuning or their relatives. Use LoRA, or `transformers.Trainer`."
             )
 
 
-def probe(parts: ModelParts, forward: Callable[..., Any], device: torch.device, hooks: Container[Callable]) -> bool:
-    """Run the decoder on a few tokens, in a context that makes the exchanged layers token-local.
+def probe(parts: ModelParts, forward: DecoderForward, device: torch.device, hooks: Container[Hook]) -> bool:
+    """Run the decoder on a few tokens, and raise `UnsupportedError` if it fails the tests above.
 
-    A NaN in one token must reach no other, even through weights that are still zero. Shuffling the tokens along with
-    their positions must only shuffle the output. Return whether the model's own default positions skip padding.
+    The caller must have made the layers that communicate treat each token alone.
 
-    Of the user's hooks only `hooks` run, since the others would count or log the probe's tokens.
+    Args:
+        parts: The model.
+        forward: The decoder's own `forward`.
+        device: Where it runs.
+        hooks: Those of the user's hooks that should run. The others would count or log the probe's tokens.
+
+    Returns:
+        Whether the positions that the model uses when it gets no `position_ids` skip padding.
     """
-    decoder, name = parts.decoder, type(parts.decoder).__name__
-    index = torch.arange(PROBE_TOKENS, device=device)
-    ids = ((index * 5 + 11) % parts.config.vocab_size).repeat(PROBE_ROWS, 1)
-    mask = torch.ones_like(ids)
-    mask[1, :PADDING] = 0
-    positions = torch.stack([index, (index - PADDING).clamp(min=0), index])
-    running: list[str] = []
-    spreaders: list[str] = []
-
-    def run(ids: Tensor, mask: Tensor, **more: Any) -> Tensor:
-        arguments = {"input_ids": ids, "attention_mask": mask, "use_cache": False, **more}
-        arguments |= dict.fromkeys({"logits_to_keep"} & parameters(forward).keys())
-        output = forward(**{key: value for key, value in arguments.items() if accepts(forward, key)})
-        return (output if isinstance(output, Tensor) else output[0]).float()
-
-    def poison(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        output = output.clone()
-        output[2, POISONED] = torch.nan
-        return output
-
-    def leave(_: nn.Module, __: Any, output: Any) -> None:
-        label = running.pop()
-        for x in tree_leaves(output):
-            if isinstance(x, Tensor) and x.shape[:1] == (PROBE_ROWS,) and PROBE_TOKENS in x.shape[1:] and not spreaders:
-                hit = x.isnan().movedim(x.shape.index(PROBE_TOKENS, 1), 0).reshape(PROBE_TOKENS, -1).any(1)
-                spreaders.extend([label] * bool(hit.sum() > 1))
-
-    def runs(hook: Callable) -> bool:
-        return is_library_code(hook) or hook in hooks
-
-    with ExitStack() as stack, torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        for path, module in decoder.named_modules():
-            stack.enter_context(hooks_filtered(module, forward_hooks(module), runs))
-            stack.enter_context(patched(module, "training", False))
-            label = f"{type(module).__name__} (`{path}`)"
-            stack.enter_context(module.register_forward_pre_hook(lambda *_, label=label: running.append(label)))
-            stack.enter_context(module.register_forward_hook(leave))
+    name = type(parts.decoder).__name__
+    tracker = _ModuleTracker()
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), _prepare_modules(parts.decoder, hooks, tracker):
         try:
-            own = run(ids, mask)[:, SHUFFLE]
-            by_index = run(ids[:, SHUFFLE], mask[:, SHUFFLE], position_ids=index[SHUFFLE].repeat(PROBE_ROWS, 1))
-            with _first_table(parts).register_forward_hook(poison):
-                by_count = run(ids[:, SHUFFLE], mask[:, SHUFFLE], position_ids=positions[:, SHUFFLE])
-                poisoned = [by_count]
-                if custom := list(filter(is_custom, decoder.modules())):
-                    for module in custom:  # which may mix tokens only in training
-                        stack.enter_context(patched(module, "training", True))
-                        stack.enter_context(buffers_copied(module))
-                    poisoned.append(run(ids, mask, position_ids=positions))
+            outputs = _run_probe(parts, forward, device)
         except UnsupportedError:
             raise
         except Exception as error:
             if not is_shareable(error):
                 raise
+            culprit = tracker.running[-1] if tracker.running else name
             raise UnsupportedError(
-                f"{running[-1] if running else name} does not run with transformers' attention and mask interfaces, "
+                f"{culprit} does not run with transformers' attention and mask interfaces, "
                 f"which context parallelism needs ({type(error).__name__}: {error}). {USE_TRAINER}"
             ) from error
 
-    if not own.isfinite().all():
+    if not outputs.expected.isfinite().all():
         raise UnsupportedError(
             f"{name} gives NaN or infinite values for plain text. Check that its weights are loaded."
         )
-    if any(x.isnan().any(-1).sum() > 1 for x in poisoned):
+    if any(x.isnan().any(-1).sum() > 1 for x in outputs.poisoned):
+        where = f" before or in {tracker.first_to_spread_nan}" if tracker.first_to_spread_nan else ""
         raise UnsupportedError(
-            f"{name} mixes tokens{' before or in ' + spreaders[0] if spreaders else ''} in a way that context "
-            "parallelism does not exchange. It supports attention, short convolutions, Mamba and delta-rule layers. "
-            + USE_TRAINER
+            f"{name} mixes tokens{where} in a way that context parallelism does not exchange. "
+            f"It supports attention, short convolutions, Mamba and delta-rule layers. {USE_TRAINER}"
         )
-    real = mask[:2, SHUFFLE].bool()
-    errors = [((x[:2] - own[:2]).norm(dim=-1) / own[:2].norm(dim=-1))[real].mean() for x in (by_index, by_count)]
-    coarse = torch.is_autocast_enabled(device.type) or any(p.element_size() < 4 for p in decoder.parameters())
-    if not min(errors) <= (3e-2 if coarse else 1e-4):
+    error_counting_padding = outputs.error_of(outputs.counting_padding)
+    error_skipping_padding = outputs.error_of(outputs.skipping_padding)
+    limit = tolerances.SHUFFLED_TOKENS.limit(device, parts.decoder.parameters())
+    if not min(error_counting_padding, error_skipping_padding) <= limit:  # a NaN fails too
         raise UnsupportedError(
             f"{name} takes a token's place or neighbours from something other than `position_ids`, and a rank holds "
-            f"only a part of the row. {USE_TRAINER}"
+            f"only a part of the sequence. {USE_TRAINER}"
         )
-    return bool(errors[1] * 4 < errors[0])
+    # The two errors are close for a model whose output does not depend on the choice, so ask for a clear difference.
+    return error_skipping_padding * 4 < error_counting_padding
 
 
-def _first_table(parts: ModelParts) -> nn.Module:
+@dataclass(frozen=True)
+class _ProbeOutputs:
+    """The decoder's `[batch, length, hidden]` outputs in the probe's runs.
+
+    Args:
+        expected: With the model's default positions, shuffled afterwards.
+        counting_padding: For shuffled tokens, with positions that count the padding.
+        skipping_padding: For shuffled tokens, with positions that start after the padding.
+        poisoned: Of the runs in which one token's embedding was NaN.
+        is_compared: `[batch - 1, length]`: the shuffled tokens that are not padding, without the poisoned sequence.
+    """
+
+    expected: Tensor
+    counting_padding: Tensor
+    skipping_padding: Tensor
+    poisoned: list[Tensor]
+    is_compared: Tensor
+
+    def error_of(self, output: Tensor) -> float:
+        """Return the mean over the compared tokens of the relative distance from `expected`."""
+        expected = self.expected[:_POISONED_SEQUENCE]
+        errors = (output[:_POISONED_SEQUENCE] - expected).norm(dim=-1) / expected.norm(dim=-1)
+        return float(errors[self.is_compared].mean())
+
+
+def _run_probe(parts: ModelParts, forward: DecoderForward, device: torch.device) -> _ProbeOutputs:
+    """Run the decoder three times, and once more in training mode if it has modules of the user's."""
+    indices = torch.arange(PROBE_TOKENS, device=device)
+    ids = ((indices * 5 + 11) % parts.config.vocab_size).repeat(PROBE_ROWS, 1)
+    mask = torch.ones_like(ids)
+    mask[_PADDED_SEQUENCE, :_NUM_PADDING_TOKENS] = 0
+    positions_counting_padding = indices.repeat(PROBE_ROWS, 1)
+    positions_skipping_padding = torch.stack([indices, (indices - _NUM_PADDING_TOKENS).clamp(min=0), indices])
+
+    def run_shuffled(positions: Tensor) -> Tensor:
+        return _run_decoder(forward, ids[:, _SHUFFLE], mask[:, _SHUFFLE], position_ids=positions[:, _SHUFFLE])
+
+    expected = _run_decoder(forward, ids, mask)[:, _SHUFFLE]
+    counting_padding = run_shuffled(positions_counting_padding)
+    with _token_embedding(parts).register_forward_hook(_poison_one_token), ExitStack() as stack:
+        skipping_padding = run_shuffled(positions_skipping_padding)
+        poisoned = [skipping_padding]
+        if custom_modules := list(filter(is_custom, parts.decoder.modules())):
+            for module in custom_modules:  # they may mix tokens only in training
+                stack.enter_context(patched(module, "training", True))
+                stack.enter_context(buffers_copied(module))
+            poisoned.append(_run_decoder(forward, ids, mask, position_ids=positions_skipping_padding))
+    is_compared = mask[:_POISONED_SEQUENCE, _SHUFFLE].bool()
+    return _ProbeOutputs(expected, counting_padding, skipping_padding, poisoned, is_compared)
+
+
+def _run_decoder(forward: DecoderForward, ids: Tensor, mask: Tensor, **others: Tensor) -> Tensor:
+    """Call the decoder with the arguments that it takes, and return its hidden states in fp32."""
+    arguments: dict[str, object] = {"input_ids": ids, "attention_mask": mask, "use_cache": False, **others}
+    if "logits_to_keep" in parameters(forward):
+        arguments["logits_to_keep"] = None
+    output = forward(**{key: value for key, value in arguments.items() if accepts(forward, key)})
+    hidden_states = output if isinstance(output, Tensor) else output[0]
+    return hidden_states.float()
+
+
+def _token_embedding(parts: ModelParts) -> nn.Module:
+    """Return the decoder's embedding, or its first `nn.Embedding` if it names none."""
     return parts.embedding or next(module for module in parts.decoder.modules() if isinstance(module, nn.Embedding))
 
 
-@contextmanager
-def changing_hooks(modules: Iterable[nn.Module]) -> Iterator[list[Callable]]:
-    """Collect the user's hooks on `modules` that change what they are shown. They are a part of the model."""
-    found: list[Callable] = []
+def _poison_one_token(module: nn.Module, args: tuple, embeddings: Tensor) -> Tensor:
+    embeddings = embeddings.clone()
+    embeddings[_POISONED_SEQUENCE, _POISONED_TOKEN] = torch.nan
+    return embeddings
 
-    def watched(hook: Callable, *args: Any) -> Any:
+
+@dataclass
+class _ModuleTracker:
+    """Forward hooks that follow the probe through the decoder, so that a refusal can name the module at fault.
+
+    Args:
+        running: The names of the modules that are being called, from the outermost.
+        first_to_spread_nan: The name of the first module whose output had NaN in several tokens.
+    """
+
+    running: list[str] = field(default_factory=list)
+    first_to_spread_nan: str | None = None
+
+    def enter(self, name: str, module: nn.Module, args: tuple) -> None:
+        self.running.append(name)
+
+    def leave(self, module: nn.Module, args: tuple, output: object) -> None:
+        name = self.running.pop()
+        if self.first_to_spread_nan is None and any(map(_has_nan_in_several_tokens, tree_leaves(output))):
+            self.first_to_spread_nan = name
+
+
+def _has_nan_in_several_tokens(x: object) -> bool:
+    """Whether a module's output has NaN at several tokens. Its token axis is recognized by its length."""
+    if not (isinstance(x, Tensor) and x.shape[:1] == (PROBE_ROWS,) and PROBE_TOKENS in x.shape[1:]):
+        return False
+    token_axis = x.shape.index(PROBE_TOKENS, 1)
+    has_nan = x.isnan().movedim(token_axis, 0).reshape(PROBE_TOKENS, -1).any(1)
+    return bool(has_nan.sum() > 1)
+
+
+@contextmanager
+def _prepare_modules(decoder: nn.Module, hooks: Container[Hook], tracker: _ModuleTracker) -> Iterator[None]:
+    """Put the decoder in evaluation mode, with the tracker's hooks, the libraries' hooks, and `hooks`."""
+
+    def should_run(hook: Hook) -> bool:
+        return is_library_code(hook) or hook in hooks
+
+    with ExitStack() as stack:
+        for path, module in decoder.named_modules():
+            name = f"{type(module).__name__} (`{path}`)"
+            stack.enter_context(hooks_filtered(module, forward_hooks(module), should_run))
+            stack.enter_context(patched(module, "training", False))
+            stack.enter_context(module.register_forward_pre_hook(partial(tracker.enter, name)))
+            stack.enter_context(module.register_forward_hook(tracker.leave))
+        yield
+
+
+@contextmanager
+def changing_hooks(modules: Iterable[nn.Module]) -> Iterator[list[Hook]]:
+    """Watch the user's forward hooks on `modules`, and yield a list that collects those that change values.
+
+    A hook that returns something, or changes a tensor in place, is a part of the model. Any other only observes it.
+    """
+    changing: list[Hook] = []
+
+    def run_and_watch(hook: Hook, *args: object) -> object:
         tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor) and not x.is_inference()]
-        before, result = list(map(tensor_version, tensors)), hook(*args)
-        if result is not None or before != list(map(tensor_version, tensors)):
-            found.append(hook)
+        versions = list(map(tensor_version, tensors))
+        result = hook(*args)
+        if result is not None or versions != list(map(tensor_version, tensors)):
+            changing.append(hook)
         return result
 
-    every = [hooks for module in modules for hooks in forward_hooks(module).values()]
-    own = [(hooks, key, hook) for hooks in every for key, hook in hooks.items() if not is_library_code(hook)]
-    for hooks, key, hook in own:
-        hooks[key] = partial(watched, hook)
-    try:
-        yield found
-    finally:
-        for hooks, key, hook in own:
-            if key in hooks:
-                hooks[key] = hook
+    def restore(table: dict[int, Hook], key: int, hook: Hook) -> None:
+        if key in table:  # a hook may remove itself
+            table[key] = hook
+
+    tables = [table for module in modules for table in forward_hooks(module).values()]
+    with ExitStack() as stack:
+        for table in tables:
+            users_hooks = {key: hook for key, hook in table.items() if not is_library_code(hook)}
+            for key, hook in users_hooks.items():
+                table[key] = partial(run_and_watch, hook)
+                stack.callback(restore, table, key, hook)
+        yield changing

@@ -1,6 +1,16 @@
-"""Running a program on a chunk of tokens at a time, forward and backward."""
+"""Running a program on this rank's tokens a chunk at a time, forward and backward, without keeping any logits.
 
-from collections.abc import Iterable, Sequence
+There are two levels. The projections run on a *chunk* of tokens, which is large enough for an efficient matrix product.
+The rest of the program runs on smaller *blocks* of that chunk, since each of its operations makes another tensor as
+wide as the logits, often in fp32. Backward does the same again:
+
+    for each chunk:
+        logits = head(hidden states)
+        for each block: run the rest, and add its gradient to that of the logits
+        free the logits, and take their gradient through the head
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,126 +19,146 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import get_gradient_edge
 
 from hf_cp_trainer.compat.torch import backward_keeps_graph, tree_leaves
+from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.layers.chunks import ChunkSums
-from hf_cp_trainer.loss.logits.graph import Constant, Instruction, Map, Projection
+from hf_cp_trainer.loss.logits.graph import Constant, Map, Projection, as_leaf
+from hf_cp_trainer.loss.logits.program import Program, Values, run_instructions
 from hf_cp_trainer.tensors import spans
 
-WIDE_ELEMENTS = 2**25  # the logits that an operation after the head sees at once
-
-
-def run_instructions(program: list[Instruction], numbers: Iterable[int], values: dict[int, Any]) -> dict[int, Any]:
-    values = dict(values)
-    for number in numbers:
-        node, inputs = program[number].node, program[number].inputs
-        if isinstance(node, Map):
-            values[number] = node(*(values[i] for i in inputs))
-    return values
+Gradients = Sequence[Tensor | None]
 
 
 class ChunkedProgram:
-    """Runs a program's projections on `size` tokens at a time, and what follows them on fewer."""
+    """A program, and how this rank's tokens are cut into chunks and blocks for it.
 
-    def __init__(self, program: list[Instruction], count: int, size: int) -> None:
-        self.program, self.spans = program, spans(max(count, 1), size)
-        maps = [number for number, x in enumerate(program) if isinstance(x.node, Map)]
-        self.projections = [number for number in maps if isinstance(program[number].node, Projection)]
-        self.others = [number for number in maps if number not in self.projections]
-        self.read = {i for number in self.others for i in program[number].inputs}
-        self.count = count
-        self.step = max(1, WIDE_ELEMENTS // max(program[number].node.sample.shape[-1] for number in self.projections))
+    Args:
+        program: Its last instruction gives the results.
+        num_tokens: This rank's. With none, one empty chunk runs, so that every rank has the same gradients to reduce.
+        config: Has the sizes of a chunk and of a block.
+    """
 
-    def forward(self, leaves: dict[int, Tensor]) -> list[Tensor]:
-        results = []
-        for span in self.spans:
-            projected = self._project(self._cut(leaves, span))
-            results += [self._finish(self._cut(projected, part)) for part in self._parts(span)]
+    def __init__(self, program: Program, num_tokens: int, config: ContextParallelConfig) -> None:
+        self._program = program
+        self._num_tokens = num_tokens
+        self._chunks = spans(max(num_tokens, 1), config.loss_chunk_tokens)
+
+        maps = [index for index, instruction in enumerate(program) if isinstance(instruction.node, Map)]
+        self._projections = [index for index in maps if isinstance(program[index].node, Projection)]
+        self._rest = [index for index in maps if index not in self._projections]
+        self._inputs_of_rest = {i for index in self._rest for i in program[index].inputs}
+        widest = max(program[index].node.prototype.shape[-1] for index in self._projections)
+        self._block_size = max(1, config.thresholds.logit_block_values // widest)
+
+    def forward(self, leaves: Values) -> list[Tensor]:
+        """Return each of the results for all of this rank's tokens."""
+        block_results = []
+        for chunk in self._chunks:
+            projected = self._run_projections(self._slice(leaves, chunk))
+            block_results += [self._run_rest(self._slice(projected, block)) for block in self._blocks(chunk)]
             del projected
-        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+        return [torch.cat(blocks) for blocks in zip(*block_results, strict=True)]
 
-    def backward(self, leaves: dict[int, Tensor], parameters: Sequence[Tensor], grads: Sequence[Any]) -> list[Any]:
-        """Return the gradients of the leaves, then of the parameters."""
-        totals = self._buffers(leaves)
-        weights = ChunkSums(parameters, len(self.spans))
-        for span in self.spans:
-            own = _detached(self._cut(leaves, span))
+    def backward(self, leaves: Values, parameters: Sequence[Tensor], result_grads: Gradients) -> list[Tensor | None]:
+        """Return the gradients of the leaves, and then those of the heads' parameters."""
+        leaf_grads = self._zero_grads(leaves)
+        parameter_grads = ChunkSums(parameters, len(self._chunks))
+        for chunk in self._chunks:
+            chunk_leaves = _as_leaves(self._slice(leaves, chunk))
             with torch.enable_grad():
-                projected = self._project(own)
-            slopes = self._buffers({number: projected[number] for number in projected.keys() & self.read})
-            for part in self._parts(span):
-                self._back(projected, slopes, [None if grad is None else grad[span][part] for grad in grads], part)
-            edges = [get_gradient_edge(projected[number]) for number in slopes]
+                projected = self._run_projections(chunk_leaves)
+            projected_grads = self._zero_grads({i: projected[i] for i in projected.keys() & self._inputs_of_rest})
+            for block in self._blocks(chunk):
+                block_grads = [None if grad is None else grad[chunk][block] for grad in result_grads]
+                self._backward_through_rest(projected, projected_grads, block_grads, block)
+
+            edges = [get_gradient_edge(projected[index]) for index in projected_grads]
             del projected  # before the head's gradient is made
-            inputs = [own[number] for number in totals]
-            found = (
-                torch.autograd.grad(edges, [*inputs, *parameters], list(slopes.values()), allow_unused=True)
-                if edges
-                else ()
-            )
-            del slopes, edges
-            self._add(self._cut(totals, span), found[: len(inputs)])
-            weights.add(found[len(inputs) :])
-            del found
-        return [*(totals.get(number) for number in leaves), *weights.result()]
+            inputs = [*(chunk_leaves[index] for index in leaf_grads), *parameters]
+            grads: Gradients = ()
+            if edges:
+                grads = torch.autograd.grad(edges, inputs, list(projected_grads.values()), allow_unused=True)
+            del projected_grads, edges
+            _accumulate(self._slice(leaf_grads, chunk), grads[: len(leaf_grads)])
+            parameter_grads.add(grads[len(leaf_grads) :])
+            del grads
+        return [*(leaf_grads.get(index) for index in leaves), *parameter_grads.result()]
 
-    def _back(self, projected: dict[int, Tensor], slopes: dict[int, Tensor], grads: list[Any], part: slice) -> None:
-        values = _detached(self._cut(projected, part))
+    def _backward_through_rest(
+        self, projected: Values, projected_grads: Values, result_grads: Gradients, block: slice
+    ) -> None:
+        """Run the rest of the program on one block of a chunk, and add its inputs' gradients to `projected_grads`."""
+        values = _as_leaves(self._slice(projected, block))
         with torch.enable_grad():
-            pairs = [
-                (x, grad)
-                for x, grad in zip(self._finish(values), grads, strict=True)
-                if x.requires_grad and grad is not None
+            differentiable = [
+                (result, grad)
+                for result, grad in zip(self._run_rest(values), result_grads, strict=True)
+                if result.requires_grad and grad is not None
             ]
-        if pairs and slopes:
-            outputs, seeds = zip(*pairs, strict=True)
-            found = torch.autograd.grad(outputs, [values[number] for number in slopes], seeds, allow_unused=True)
-            self._add(self._cut(slopes, part), found)
+        if differentiable and projected_grads:
+            outputs, output_grads = zip(*differentiable, strict=True)
+            inputs = [values[index] for index in projected_grads]
+            grads = torch.autograd.grad(outputs, inputs, output_grads, allow_unused=True)
+            _accumulate(self._slice(projected_grads, block), grads)
 
-    def _project(self, leaves: dict[int, Tensor]) -> dict[int, Tensor]:
-        return run_instructions(self.program, self.projections, leaves)
+    def _run_projections(self, leaves: Values) -> Values:
+        """Return the leaves together with the logits."""
+        return run_instructions(self._program, self._projections, leaves)
 
-    def _finish(self, values: dict[int, Tensor]) -> list[Tensor]:
-        return tree_leaves(run_instructions(self.program, self.others, values)[len(self.program) - 1])
+    def _run_rest(self, projected: Values) -> list[Tensor]:
+        """Return the program's results."""
+        last = len(self._program) - 1
+        return tree_leaves(run_instructions(self._program, self._rest, projected)[last])
 
-    def _parts(self, span: slice) -> list[slice]:
-        return spans(max(1, min(span.stop, self.count) - span.start), self.step)
+    def _blocks(self, chunk: slice) -> list[slice]:
+        """Return the blocks of a chunk, counted from its start."""
+        chunk_length = min(chunk.stop, self._num_tokens) - chunk.start
+        return spans(max(1, chunk_length), self._block_size)
 
-    def _cut(self, values: dict[int, Tensor], span: slice) -> dict[int, Tensor]:
-        return {n: x if isinstance(self.program[n].node, Constant) else x[span] for n, x in values.items()}
+    def _slice(self, values: Values, tokens: slice) -> Values:
+        """Return views of the values for some tokens. A constant serves all tokens."""
+        return {index: x if self._is_constant(index) else x[tokens] for index, x in values.items()}
 
-    def _buffers(self, values: dict[int, Tensor]) -> dict[int, Tensor]:
-        """Zero gradients. A constant's is summed over the chunks, so it is kept in fp32."""
+    def _zero_grads(self, values: Values) -> Values:
+        """Return zeros for the values that need a gradient. A constant's is summed over the chunks, so it is fp32."""
         return {
-            n: torch.zeros_like(x, dtype=torch.float32 if isinstance(self.program[n].node, Constant) else None)
-            for n, x in values.items()
+            index: torch.zeros_like(x, dtype=torch.float32 if self._is_constant(index) else None)
+            for index, x in values.items()
             if x.requires_grad
         }
 
+    def _is_constant(self, index: int) -> bool:
+        return isinstance(self._program[index].node, Constant)
+
+
+def _as_leaves(values: Values) -> Values:
+    return {index: as_leaf(x) for index, x in values.items()}
+
+
+def _accumulate(totals: Values, grads: Gradients) -> None:
+    """Add gradients to the totals in place, in their order. There may be none."""
+    for total, grad in zip(totals.values(), grads, strict=False):
+        if grad is not None:
+            total += grad
+
+
+class RunInChunks(torch.autograd.Function):
+    """Runs a `ChunkedProgram`, and saves only its leaves. `tensors` are the leaves, and then the heads' parameters."""
+
     @staticmethod
-    def _add(totals: dict[int, Tensor], grads: Sequence[Tensor | None]) -> None:
-        for total, grad in zip(totals.values(), grads, strict=False):
-            if grad is not None:
-                total += grad
-
-
-def _detached(values: dict[int, Tensor]) -> dict[int, Tensor]:
-    return {number: x.detach().requires_grad_(x.requires_grad) for number, x in values.items()}
-
-
-class InChunks(torch.autograd.Function):
-    """Keeps no logits. Backward computes each chunk's again."""
-
-    @staticmethod
-    def forward(ctx: Any, chunks: ChunkedProgram, numbers: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.chunks, ctx.numbers, ctx.parameters = chunks, numbers, tensors[len(numbers) :]
-        ctx.save_for_backward(*tensors[: len(numbers)])
+    def forward(ctx: Any, program: ChunkedProgram, leaf_indices: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
+        leaves = tensors[: len(leaf_indices)]
+        ctx.program = program
+        ctx.leaf_indices = leaf_indices
+        ctx.parameters = tensors[len(leaf_indices) :]
+        ctx.save_for_backward(*leaves)
         ctx.set_materialize_grads(False)
-        return tuple(chunks.forward(dict(zip(numbers, tensors, strict=False))))
+        return tuple(program.forward(dict(zip(leaf_indices, leaves, strict=True))))
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        leaves = dict(zip(ctx.numbers, ctx.saved_tensors, strict=True))
-        found = ctx.chunks.backward(leaves, ctx.parameters, grads)
+    def backward(ctx: Any, *result_grads: Tensor) -> tuple[Tensor | None, ...]:
+        leaves = dict(zip(ctx.leaf_indices, ctx.saved_tensors, strict=True))
+        grads = ctx.program.backward(leaves, ctx.parameters, result_grads)
         if not backward_keeps_graph():  # a script may keep its losses, and they would keep the head and its input
-            del ctx.chunks, ctx.parameters
-        return None, None, *found
+            del ctx.program, ctx.parameters
+        return None, None, *grads

@@ -1,4 +1,8 @@
-"""Custom autograd functions, which tensor subclasses cannot intercept."""
+"""Giving ordinary tensors to custom autograd functions, whose `apply` a tensor subclass cannot intercept.
+
+Most get the full tensors. A function that is known to apply a head to each token alone, such as TRL's chunked
+log-probabilities, is run by each rank on its share of the tokens.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,53 +13,69 @@ from torch import Tensor, nn
 
 from hf_cp_trainer.compat.torch import autograd_functions_wrapped
 from hf_cp_trainer.layers.chunks import MOST_NARROW_SUMS
-from hf_cp_trainer.loss.logits.evaluate import Share
+from hf_cp_trainer.loss.logits.assignment import TokenAssignment
 from hf_cp_trainer.loss.logits.graph import Shard
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
 from hf_cp_trainer.plan.batch import Inputs
-from hf_cp_trainer.tensors import pad_first_axis
+from hf_cp_trainer.tensors import ceil_div, pad_first_axis
 
-# For a function that applies a head to `[tokens, hidden]`: the places of its arguments that have a row for each token.
+# The known functions, each with the positions of its arguments that have the tokens on their first axis.
 Tokenwise = Mapping[type, Sequence[int]]
+Results = tuple[Tensor | None, ...]  # of such a function, with the tokens on their first axis too
 
 
 def gathering_for_functions(tokenwise: Tokenwise) -> AbstractContextManager:
-    """A context in which each gets real tensors: this rank's tokens if it is `tokenwise`, and else the whole rows."""
+    """Return a context in which each autograd function gets ordinary tensors in place of sharded ones."""
 
-    def around(kind: type, apply: Callable[..., Any], args: tuple, kwargs: Inputs) -> Any:
+    def apply_to_values(function: type, apply: Callable[..., Any], args: tuple, kwargs: Inputs) -> object:
         if not any(isinstance(x, ShardedLogits) for x in (*args, *kwargs.values())):
             return apply(*args, **kwargs)
-        if kind in tokenwise and not kwargs and all(map(_is_hidden_matrix, args)):
-            return _on_own_tokens(apply, args, tokenwise[kind])
-        args, kwargs = made_whole((args, kwargs), kind.__name__)
+        sharded_args = [x for x in args if isinstance(x, ShardedLogits)]
+        if function in tokenwise and not kwargs and all(map(_is_hidden_matrix, sharded_args)):
+            return _apply_to_local_tokens(apply, args, tokenwise[function])
+        args, kwargs = made_whole((args, kwargs), function.__name__)
         return apply(*args, **kwargs)
 
-    return autograd_functions_wrapped(around)
+    return autograd_functions_wrapped(apply_to_values)
 
 
-def _is_hidden_matrix(x: Any) -> bool:
-    if not isinstance(x, ShardedLogits):
-        return True
+def _is_hidden_matrix(x: ShardedLogits) -> bool:
+    """Whether `x` is the decoder's output as `[tokens, hidden]`."""
     return isinstance(x.lazy.node, Shard) and x.lazy.axis == 1 and x.ndim == 2 and not x.lazy.folded
 
 
-def _on_own_tokens(apply: Callable[..., Any], args: tuple, per_token: Sequence[int]) -> tuple:
-    sharded = [i for i, x in enumerate(args) if isinstance(x, ShardedLogits)]
-    share = Share(*(args[i].lazy.rows for i in sharded))
-    share.meet()
-    leaves, count = share.leaves(), len(share.mine)
-    own = {i: leaves[number] for i, number in zip(sharded, share.results, strict=True)}
-    for i, x in enumerate(args):
-        if isinstance(x, Tensor) and i not in own:  # FSDP2 averages the gradient of a model's own weight
-            x = x if isinstance(x, nn.Parameter) else share.cp.mark_replicated(x)
-            own[i] = share.own(x) if i in per_token else x
-    # Each call makes a gradient of the head's whole weight, and autograd sums those in 16 bits.
-    size = max(share.context.config.loss_chunk_tokens, -(-count // MOST_NARROW_SUMS))
-    chunks = {i: pad_first_axis(own[i], max(count, 1)).split(size) for i in own if i in per_token}
-    results = [
-        apply(*(chunks[i][n] if i in chunks else own.get(i, x) for i, x in enumerate(args)))
-        for n in range(len(chunks[sharded[0]]))
-    ]
+def _apply_to_local_tokens(apply: Callable[..., Results], args: tuple, per_token: Sequence[int]) -> Results:
+    """Call `apply` on this rank's tokens, a chunk at a time, and all-gather its results.
+
+    Args:
+        apply: The function's.
+        args: Its arguments, for all tokens.
+        per_token: The positions of those that have the tokens on their first axis.
+    """
+    sharded = [position for position, x in enumerate(args) if isinstance(x, ShardedLogits)]
+    assignment = TokenAssignment(*(args[position].lazy.selection for position in sharded))
+    assignment.begin_custom_use()
+    leaves = assignment.local_leaves()
+    local = {position: leaves[index] for position, index in zip(sharded, assignment.result_indices, strict=True)}
+    for position, x in enumerate(args):
+        if isinstance(x, Tensor) and position not in local:
+            if not isinstance(x, nn.Parameter):  # FSDP2 averages the gradient of a model's own weight
+                x = assignment.cp.mark_replicated(x)
+            local[position] = assignment.take_local(x) if position in per_token else x
+
+    # Each call makes a gradient of the head's full weight, and autograd sums those in 16 bits. So there must be few.
+    num_tokens = assignment.num_local_tokens
+    chunk_size = max(assignment.context.config.loss_chunk_tokens, ceil_div(num_tokens, MOST_NARROW_SUMS))
+    chunks = {
+        position: pad_first_axis(x, max(num_tokens, 1)).split(chunk_size)
+        for position, x in local.items()
+        if position in per_token
+    }
+    chunk_results = []
+    for chunk_tensors in zip(*chunks.values(), strict=True):
+        chunk_args = local | dict(zip(chunks, chunk_tensors, strict=True))
+        chunk_results.append(apply(*(chunk_args.get(position, x) for position, x in enumerate(args))))
     return tuple(
-        None if parts[0] is None else share.gather(torch.cat(parts)[:count]) for parts in zip(*results, strict=True)
+        None if parts[0] is None else assignment.all_gather(torch.cat(parts)[:num_tokens])
+        for parts in zip(*chunk_results, strict=True)
     )

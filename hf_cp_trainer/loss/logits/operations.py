@@ -1,11 +1,13 @@
-"""Operations that treat each token alone. They are recorded, and evaluated once they remove the vocabulary axis."""
+"""Operations that treat each token alone. Each adds a node, and one that removes the vocabulary axis evaluates it.
+
+A node's function is torch's own, called on `[tokens, width]` matrices. So recording a call means lining its tensors up
+by token, and pointing its `dim` at the last axis. A call that cannot take that form raises `CannotStaySharded`.
+"""
 
 import inspect
-import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,237 +16,357 @@ from torch.nn import functional as F
 
 from hf_cp_trainer.compat.torch import tensor_version, tree_flatten, tree_leaves, tree_map_only, view_base
 from hf_cp_trainer.loss.logits.evaluate import evaluate
-from hf_cp_trainer.loss.logits.graph import CannotStaySharded, Constant, Lazy, Map, Projection, Rows, Shard, Values
+from hf_cp_trainer.loss.logits.graph import (
+    CannotStaySharded,
+    Constant,
+    Lazy,
+    Map,
+    Projection,
+    Replicated,
+    Selection,
+    Shard,
+    number_tokens,
+)
+from hf_cp_trainer.model.lazy_tensor import TorchFunction
 from hf_cp_trainer.plan.batch import Inputs, check_range
 
-# Those that are not among torch's pointwise operators, or have another name there.
+# The elementwise operations that are not among torch's pointwise operators, or have another name there.
 ELEMENTWISE = frozenset({
     "clone", "detach", "zeros_like", "ones_like", "empty_like", "full_like", "fill", "zero", "where", "masked_fill",
     "softplus", "log_sigmoid", "logsigmoid", "truediv", "rtruediv", "rdiv", "radd", "rsub", "rmul", "rpow", "divide",
     "multiply", "subtract", "negative", "invert", "and", "or", "xor", "isfinite", "special_entr", "special_xlogy",
 })  # fmt: skip
+# Those that run along an axis, and keep it.
 ALONG_AXIS = frozenset({
     "softmax", "log_softmax", "special_softmax", "special_log_softmax", "cumsum", "logcumsumexp", "normalize",
     "scatter", "scatter_add", "index_fill", "index_select",
 })  # fmt: skip
+# The reductions that can reduce several axes one after the other.
 ASSOCIATIVE = frozenset({"sum", "nansum", "mean", "logsumexp", "amax", "amin", "max", "min", "any", "all"})
 REDUCTIONS = ASSOCIATIVE | {
     "argmax", "argmin", "topk", "kthvalue", "median", "gather", "take_along_dim", "std", "var", "norm", "prod",
     "linalg_vector_norm", "count_nonzero", "special_logsumexp",
 }  # fmt: skip
+CLASS_LOSSES = frozenset({"cross_entropy", "nll_loss"})
 PAIRWISE_LOSSES = frozenset({"kl_div", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
 _DIM_IS_THIRD = frozenset({"topk", "kthvalue", "take_along_dim", "norm", "linalg_vector_norm", "normalize"})
+_DIM_DEFAULTS_TO_LAST = frozenset({"topk", "kthvalue"})
+# An ordinary operand up to this size is copied, so that the loss may change it in place afterwards.
+_MAX_COPIED_ELEMENTS = 2**24
+
+
+# Operations that keep the vocabulary axis
 
 
 @cache
 def is_elementwise(name: str) -> bool:
+    """Whether the operation of this name is elementwise, and draws no random numbers."""
+    if name in ELEMENTWISE:
+        return True
     operator = getattr(torch.ops.aten, name, None)
-    tags = {tag for overload in getattr(operator, "overloads", tuple)() for tag in getattr(operator, overload).tags}
-    return name in ELEMENTWISE or (torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags)
+    if operator is None or not hasattr(operator, "overloads"):
+        return False
+    tags = {tag for overload in operator.overloads() for tag in getattr(operator, overload).tags}
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
-def elementwise(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Lazy:
-    node, shape, axis = _record(function, args, kwargs, broadcasts=True)
-    if not isinstance(node.sample, Tensor) or node.sample.ndim != 2:
+def elementwise(function: TorchFunction, *args: object, **kwargs: object) -> Lazy:
+    """Record an elementwise function of lazy tensors, ordinary tensors and numbers, which broadcast as usual."""
+    node, token_shape, axis = _record(function, args, kwargs, broadcasts=True)
+    if not isinstance(node.prototype, Tensor) or node.prototype.ndim != 2:
         raise CannotStaySharded
-    return Lazy.of(node, shape, axis)
+    return Lazy.of(node, token_shape, axis)
 
 
-def on_hidden(function: Callable[..., Any], x: Lazy, *args: Any, **kwargs: Any) -> Lazy:
-    """Scale or cast hidden states. They are small, so this rank's are computed now."""
-    if not isinstance(x.node, Shard) or any(isinstance(y, Tensor | Lazy) for y in tree_leaves((args, kwargs))):
+def elementwise_on_hidden(function: TorchFunction, x: Lazy, *args: object, **kwargs: object) -> Lazy:
+    """Scale or cast hidden states. They are small, so this rank's are computed now, and the result is a `Shard` too."""
+    has_other_tensors = any(isinstance(argument, Tensor | Lazy) for argument in tree_leaves((args, kwargs)))
+    if not isinstance(x.node, Shard) or has_other_tensors:
         raise CannotStaySharded
-    storage = replace(x.storage, node=x.node.holding(function(x.node.local, *args, **kwargs)))
-    return replace(x, storage=storage)
+    shard = x.node.with_local(function(x.node.local, *args, **kwargs))
+    return replace(x, storage=replace(x.storage, node=shard))
 
 
-def linear(x: Lazy, weight: Any, bias: Any = None) -> Lazy:
-    """A head that is spelled out with its weight."""
-    if not isinstance(x.node, Shard) or x.axis != x.ndim - 1 or not isinstance(weight, Tensor):
+def along_vocabulary(name: str, function: TorchFunction, x: Lazy, *args: object, **kwargs: object) -> Lazy:
+    """Record one of `ALONG_AXIS`, if its axis is the vocabulary's."""
+    dims, args, kwargs = _point_dim_at_last_axis(name, x, args, kwargs)
+    if dims != [x.axis]:
         raise CannotStaySharded
-    if weight.shape[:-1] != (x.node.vocabulary,):
+    if name.startswith("index_"):  # its index is the same for every token
+        return elementwise(lambda values: function(values, *args, **kwargs), x)
+    return Lazy.of(*_record(function, (x, *args), kwargs, broadcasts=False))
+
+
+# Products with a matrix
+
+
+def linear(x: Lazy, weight: object, bias: Tensor | None = None) -> Lazy:
+    """Record a head that the loss applies itself, as `F.linear(hidden_states, lm_head.weight)`."""
+    shard = x.node
+    if not isinstance(shard, Shard) or x.axis != x.ndim - 1:
         raise CannotStaySharded
-    constants = [Rows(_shared_constant(x.node, y), x.tokens) for y in (weight, bias) if y is not None]
-    return Lazy.of(Projection(F.linear, [x.rows, *constants]), x.tokens.shape, x.axis)
+    if not isinstance(weight, Tensor) or weight.shape[:-1] != (shard.vocabulary,):
+        raise CannotStaySharded
+    constants = [_shared_constant(shard, tensor) for tensor in (weight, bias) if tensor is not None]
+    inputs = [x.selection, *map(Selection.of_constant, constants)]
+    return Lazy.of(Projection(F.linear, inputs), x.tokens.shape, x.axis)
 
 
 def _shared_constant(shard: Shard, x: Tensor) -> Constant:
-    """A loss that applies the head a chunk at a time needs only one copy of its weight."""
-    base = x if (base := view_base(x)) is None else base
+    """Return `Constant(x)`, and the same object for the same view of an unchanged parameter.
+
+    So a loss that applies the head a chunk at a time makes only one copy of its weight.
+    """
+    base = view_base(x)
+    if base is None:
+        base = x
     if not isinstance(base, nn.Parameter) or base.is_inference():
         return Constant(x)
-    in_use: WeakValueDictionary[Any, Constant] = shard.context.once("constants", WeakValueDictionary)
-    key = (
-        id(base),
-        tensor_version(base),
-        x.shape,
-        x.stride(),
-        x.storage_offset(),
-        torch.is_grad_enabled() and x.requires_grad,
-    )
-    return in_use.get(key) or in_use.setdefault(key, Constant(x))
+    constants: WeakValueDictionary[tuple, Constant] = shard.context.once("constants", WeakValueDictionary)
+    gets_gradient = torch.is_grad_enabled() and x.requires_grad
+    key = (id(base), tensor_version(base), x.shape, x.stride(), x.storage_offset(), gets_gradient)
+    return constants.get(key) or constants.setdefault(key, Constant(x))
 
 
-def matmul(x: Any, other: Any) -> Any:
+def matmul(x: object, other: object) -> Lazy | Tensor:
+    """Run `x @ other` for an ordinary vector or matrix. It is evaluated if the result is narrower than `x`."""
     if not (isinstance(x, Lazy) and isinstance(other, Tensor)) or other.ndim > 2 or x.axis != x.ndim - 1:
         raise CannotStaySharded
     if isinstance(x.node, Shard):
         return linear(x, other.t())
-    node = Map(torch.matmul, [x.rows, Rows(Constant(other), x.tokens)])
+    node = Map(torch.matmul, [x.selection, Selection.of_constant(Constant(other))])
     if other.ndim == 2 and other.shape[1] >= x.width:
         return Lazy.of(node, x.tokens.shape, x.axis)
-    return x.shaped(evaluate(node, x.tokens.numel()))
+    return _evaluate_like(x, node)
 
 
-def along_axis(name: str, function: Callable[..., Any], x: Lazy, *args: Any, **kwargs: Any) -> Lazy:
-    dims, args, kwargs = _with_last_dim(name, x, args, kwargs)
-    if dims != [x.axis]:
-        raise CannotStaySharded
-    if name.startswith("index_"):  # its index is the same for every token
-        return elementwise(lambda y: function(y, *args, **kwargs), x)
-    return Lazy.of(*_record(function, (x, *args), kwargs, broadcasts=False))
+# Reductions
 
 
-def reduce(name: str, function: Callable[..., Any], x: Lazy, *args: Any, **kwargs: Any) -> Any:
-    dims, last_args, last_kwargs = _with_last_dim(name, x, args, kwargs)
+def reduce(name: str, function: TorchFunction, x: Lazy, *args: object, **kwargs: object) -> Tensor:
+    """Evaluate one of the `REDUCTIONS`, if its axes include the vocabulary's. Some return values and indices."""
+    dims, matrix_args, matrix_kwargs = _point_dim_at_last_axis(name, x, args, kwargs)
     if dims is not None and x.axis not in dims:
         raise CannotStaySharded
     if dims is None or len(dims) > 1:
         return _reduce_several_axes(name, function, x, args, kwargs)
-    index = next((y for y in tree_leaves((args, kwargs)) if isinstance(y, Tensor)), None)
+    index = next((argument for argument in tree_leaves((args, kwargs)) if isinstance(argument, Tensor)), None)
     if name == "gather" and index is not None and index.ndim == x.ndim:  # its index may cover only the first tokens
-        sizes = [size for axis, size in enumerate(index.shape) if axis != x.axis]
-        x = replace(x, tokens=x.tokens[tuple(map(slice, sizes))])
-    node, shape, axis = _record(function, (x, *last_args), last_kwargs, broadcasts=False)
-    return tree_map_only(Tensor, Lazy.of(node, shape, axis).shaped, evaluate(node, math.prod(shape)))
+        covered = tuple(slice(size) for size in _without_axis(index.shape, x.axis))
+        x = replace(x, tokens=x.tokens[covered])
+    node, token_shape, axis = _record(function, (x, *matrix_args), matrix_kwargs, broadcasts=False)
+    return _evaluate_like(Lazy.of(node, token_shape, axis), node)
 
 
-def _reduce_several_axes(name: str, function: Callable[..., Any], x: Lazy, args: tuple, kwargs: Inputs) -> Tensor:
-    """Reduce the vocabulary first, in fp32, and then call the function itself on what is left."""
+def _reduce_several_axes(name: str, function: TorchFunction, x: Lazy, args: tuple, kwargs: Inputs) -> Tensor:
+    """Reduce the vocabulary first, in at least fp32, and then call the function itself on what is left."""
     if name not in ASSOCIATIVE:
         raise CannotStaySharded
-    first = getattr(torch, {"max": "amax", "min": "amin"}.get(name, name))
-    dtype = function(x.node.sample.new_ones([1] * x.ndim), *args, **kwargs).dtype
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else None
-    node = Map(lambda y: first(y.to(wide) if wide else y, -1, keepdim=True), [x.rows])
-    return function(x.shaped(evaluate(node, x.tokens.numel())), *args, **kwargs).to(dtype)
+    reduce_axis = getattr(torch, {"max": "amax", "min": "amin"}.get(name, name))
+    dtype = function(x.node.prototype.new_ones([1] * x.ndim), *args, **kwargs).dtype
+
+    def reduce_vocabulary(values: Tensor) -> Tensor:
+        if dtype.is_floating_point:
+            values = values.to(_at_least_fp32(dtype))
+        return reduce_axis(values, -1, keepdim=True)
+
+    per_token = _evaluate_like(x, Map(reduce_vocabulary, [x.selection]))
+    return function(per_token, *args, **kwargs).to(dtype)
 
 
-def class_loss(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
-    """`cross_entropy` and `nll_loss`."""
-    options = _options(function, args, kwargs)
-    x, target, weight, reduction = (options.pop(key) for key in ("input", "target", "weight", "reduction"))
-    if not isinstance(x, Lazy) or x.axis != min(1, x.ndim - 1) or isinstance(weight, Lazy):
+def _evaluate_like(x: Lazy, node: Map) -> Tensor:
+    """Evaluate a node that has a token for each of those of `x`, and arrange its results as `x` is."""
+    return tree_map_only(Tensor, x.unflatten, evaluate(node, x.tokens.numel()))
+
+
+# Losses
+
+
+def class_loss(function: TorchFunction, *args: object, **kwargs: object) -> Tensor:
+    """Evaluate `cross_entropy` or `nll_loss`: each token's loss on its rank, and then their reduction on all ranks."""
+    options = _bind_loss_arguments(function, args, kwargs)
+    x = options.pop("input")
+    target = options.pop("target")
+    class_weights = options.pop("weight")
+    reduction = options.pop("reduction")
+    if not isinstance(x, Lazy) or x.axis != min(1, x.ndim - 1) or isinstance(class_weights, Lazy):
         raise CannotStaySharded
-    weights = [] if weight is None else [Rows(Constant(weight), x.tokens)]
+    weight_inputs = [] if class_weights is None else [Selection.of_constant(Constant(class_weights))]
 
-    def each(logits: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
-        return function(
-            logits, target if target.is_floating_point() else target[:, 0], weight, reduction="none", **options
-        )
+    def token_losses(logits: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+        if not target.is_floating_point():
+            target = target[:, 0]
+        return function(logits, target, weight, reduction="none", **options)
 
-    if isinstance(target, Lazy) or target.is_floating_point():  # probabilities
+    has_probabilities = isinstance(target, Lazy) or target.is_floating_point()
+    if has_probabilities:
         if target.shape != x.shape:
             raise CannotStaySharded
-        node = Map(each, [x.rows, _rows(target, x.tokens.shape, x.axis, x.ndim, False), *weights])
-        return _reduced(x.shaped(evaluate(node, x.tokens.numel())), reduction, x.tokens.numel())
+        target_input = _select_operand(target, x.tokens.shape, x.axis, broadcasts=False)
+        node = Map(token_losses, [x.selection, target_input, *weight_inputs])
+        return _apply_reduction(_evaluate_like(x, node), reduction, x.tokens.numel())
+
+    # With class indices, the head runs only on the tokens that are scored.
     if target.shape != x.tokens.shape:
         raise CannotStaySharded
     is_scored = target.flatten() != options["ignore_index"]
-    scored, classes = is_scored.cpu().nonzero()[:, 0], target.flatten()[is_scored]
+    scored = is_scored.cpu().nonzero()[:, 0]
+    classes = target.flatten()[is_scored]
     check_range("target", classes, x.width)
-    numbers = torch.arange(len(scored), device="cpu")
-    node = Map(each, [Rows(x.node, x.rows.tokens[scored]), Rows(Values(classes[:, None], 1), numbers), *weights])
-    losses = evaluate(node, len(scored))
+    logits_input = Selection(x.node, x.selection.tokens[scored])
+    target_input = Selection(Replicated(classes[:, None], axis=1), number_tokens([len(scored)]))
+    losses = evaluate(Map(token_losses, [logits_input, target_input, *weight_inputs]), len(scored))
     losses = losses.new_zeros(len(is_scored)).masked_scatter(is_scored, losses)
-    return _reduced(x.shaped(losses), reduction, len(scored) if weight is None else weight[classes].sum())
+    divisor = len(scored) if class_weights is None else class_weights[classes].sum()
+    return _apply_reduction(x.unflatten(losses), reduction, divisor)
 
 
-def pairwise_loss(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`kl_div`, `mse_loss` and their relatives."""
-    options = _options(function, args, kwargs)
+def pairwise_loss(function: TorchFunction, *args: object, **kwargs: object) -> Lazy | Tensor:
+    """Run one of the `PAIRWISE_LOSSES`. Without a reduction it is elementwise, and stays lazy."""
+    options = _bind_loss_arguments(function, args, kwargs)
     reduction = options.pop("reduction")
     if options.get("weight") is not None:
         raise CannotStaySharded
-    each = elementwise(function, **options, reduction="none")
+    losses = elementwise(function, **options, reduction="none")
     if reduction == "none":
-        return each
-    sums = evaluate(
-        Map(lambda y: y.sum(-1, dtype=torch.promote_types(y.dtype, torch.float32)), [each.rows]), each.tokens.numel()
-    )
-    count = options["input"].shape[0] if reduction == "batchmean" else each.shape.numel()
-    return _reduced(sums, "mean" if reduction == "batchmean" else reduction, count).to(each.node.sample.dtype)
+        return losses
+
+    def sum_vocabulary(values: Tensor) -> Tensor:
+        return values.sum(-1, dtype=_at_least_fp32(values.dtype))
+
+    token_sums = evaluate(Map(sum_vocabulary, [losses.selection]), losses.tokens.numel())
+    if reduction == "batchmean":
+        loss = _apply_reduction(token_sums, "mean", options["input"].shape[0])
+    else:
+        loss = _apply_reduction(token_sums, reduction, losses.shape.numel())
+    return loss.to(losses.node.prototype.dtype)
 
 
-def _options(function: Callable[..., Any], args: tuple, kwargs: Inputs) -> Inputs:
+def _bind_loss_arguments(function: TorchFunction, args: tuple, kwargs: Inputs) -> Inputs:
+    """Return all of a loss's arguments by name, with their defaults. Its two deprecated ones must be unset."""
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     options = dict(bound.arguments)
-    if (options.pop("size_average", None), options.pop("reduce", None)) != (None, None):
-        raise CannotStaySharded
+    for deprecated in ("size_average", "reduce"):
+        if options.pop(deprecated, None) is not None:
+            raise CannotStaySharded
     return options
 
 
-def _reduced(losses: Tensor, reduction: str, count: Tensor | int) -> Tensor:
-    if reduction not in ("sum", "mean"):
-        if reduction != "none":
-            raise ValueError(f"{reduction} is not a valid value for reduction")
+def _apply_reduction(losses: Tensor, reduction: str, divisor: Tensor | int) -> Tensor:
+    """Apply a loss's `reduction`. The mean is the sum over `divisor`."""
+    if reduction == "none":
         return losses
-    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-    return (total if reduction == "sum" else total / count).to(losses.dtype)
+    if reduction not in ("sum", "mean"):
+        raise ValueError(f"{reduction} is not a valid value for reduction")
+    total = losses.sum(dtype=_at_least_fp32(losses.dtype))
+    if reduction == "mean":
+        total = total / divisor
+    return total.to(losses.dtype)
 
 
-def _with_last_dim(name: str, x: Lazy, args: tuple, kwargs: Inputs) -> tuple[list[int] | None, tuple, Inputs]:
-    """Return the axes that a call names, if any, and its arguments for `[tokens, width]`."""
-    place = int(name in _DIM_IS_THIRD)
-    key = next((key for key in ("dim", "axis") if key in kwargs), None)
-    dim = kwargs[key] if key else args[place] if len(args) > place else -1 if name in ("topk", "kthvalue") else None
+def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+# Rewriting a call for `[tokens, width]` matrices
+
+
+class _MatrixCall(NamedTuple):
+    """The arguments after the tensor of a call along some axes."""
+
+    dims: list[int] | None  # the axes of the tensor that the call named, if any
+    args: tuple  # with -1 in the place of those
+    kwargs: Inputs
+
+
+class _Recorded(NamedTuple):
+    """A new node, and how its tensor is arranged."""
+
+    node: Map
+    token_shape: torch.Size
+    axis: int
+
+
+def _point_dim_at_last_axis(name: str, x: Lazy, args: tuple, kwargs: Inputs) -> _MatrixCall:
+    """Find the `dim` argument of a call on `x`, and replace it with -1."""
+    position = 1 if name in _DIM_IS_THIRD else 0
+    keyword = next((key for key in ("dim", "axis") if key in kwargs), None)
+    is_positional = keyword is None and len(args) > position
+    if keyword is not None:
+        dim = kwargs[keyword]
+    elif is_positional:
+        dim = args[position]
+    else:
+        dim = -1 if name in _DIM_DEFAULTS_TO_LAST else None
     if dim is None:
-        return None, args, kwargs
+        return _MatrixCall(None, args, kwargs)
+
     dims = list(dim) if isinstance(dim, tuple | list) else [dim]
     if not dims or any(type(axis) is not int or not -x.ndim <= axis < x.ndim for axis in dims):
         raise CannotStaySharded
     dims = [axis % x.ndim for axis in dims]
-    if key or len(args) <= place:
-        return dims, args, kwargs | {key or "dim": -1}
-    return dims, (*args[:place], -1, *args[place + 1 :]), kwargs
+    if is_positional:
+        return _MatrixCall(dims, (*args[:position], -1, *args[position + 1 :]), kwargs)
+    return _MatrixCall(dims, args, kwargs | {keyword or "dim": -1})
 
 
-def _record(function: Callable[..., Any], args: tuple, kwargs: Inputs, broadcasts: bool) -> tuple[Map, torch.Size, int]:
-    """Line the tensors up by token. Return the node, the shape of its tokens, and the place of its width's axis."""
-    leaves, structure = tree_flatten((args, kwargs))
-    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor | Lazy)]
-    ndim = max(leaves[i].ndim for i in places)
-    axes = {x.axis + ndim - x.ndim for x in leaves if isinstance(x, Lazy)}
+def _record(function: TorchFunction, args: tuple, kwargs: Inputs, broadcasts: bool) -> _Recorded:
+    """Add the node for a call, whose lazy and ordinary tensors are lined up by token as broadcasting would.
+
+    Args:
+        function: Torch's.
+        args: Its arguments, with any `dim` already pointing at the last axis.
+        kwargs: Its other arguments.
+        broadcasts: Whether the function broadcasts its operands, so that an ordinary one may stay smaller.
+    """
+    arguments, structure = tree_flatten((args, kwargs))
+    operands = {position: x for position, x in enumerate(arguments) if isinstance(x, Tensor | Lazy)}
+    ndim = max(x.ndim for x in operands.values())
+    axes = {_broadcast_axis(x, ndim) for x in operands.values() if isinstance(x, Lazy)}
     if len(axes) != 1 or kwargs.get("out") is not None:
         raise CannotStaySharded
     (axis,) = axes
-    shapes = [(1,) * (ndim - leaves[i].ndim) + tuple(leaves[i].shape) for i in places]
-    shape = torch.broadcast_shapes(*(sizes[:axis] + sizes[axis + 1 :] for sizes in shapes))
-    inputs = [_rows(leaves[i], shape, axis, ndim, broadcasts) for i in places]
-    others = [None if i in places else x for i, x in enumerate(leaves)]
+    shapes = [(1,) * (ndim - x.ndim) + tuple(x.shape) for x in operands.values()]
+    token_shape = torch.broadcast_shapes(*(_without_axis(shape, axis) for shape in shapes))
+    inputs = [_select_operand(x, token_shape, axis, broadcasts) for x in operands.values()]
 
-    def on_rows(*values: Tensor) -> Any:
-        given = dict(zip(places, values, strict=True))
-        args, kwargs = structure.unflatten([given.get(i, x) for i, x in enumerate(others)])
+    # The node's function must not refer to the operands, or it would keep them alive.
+    positions = list(operands)
+    other_arguments = [None if position in operands else x for position, x in enumerate(arguments)]
+
+    def call_on_matrices(*matrices: Tensor) -> Any:
+        by_position = dict(zip(positions, matrices, strict=True))
+        args, kwargs = structure.unflatten([by_position.get(position, x) for position, x in enumerate(other_arguments)])
         return function(*args, **kwargs)
 
-    return Map(on_rows, inputs), shape, axis
+    return _Recorded(Map(call_on_matrices, inputs), token_shape, axis)
 
 
-def _rows(x: Tensor | Lazy, shape: torch.Size, axis: int, ndim: int, broadcasts: bool) -> Rows:
+def _select_operand(x: Tensor | Lazy, token_shape: torch.Size, axis: int, broadcasts: bool) -> Selection:
+    """Return an operand as the input of a node with tokens in `token_shape`, and its width on `axis`."""
+    ndim = len(token_shape) + 1
     if isinstance(x, Lazy):
-        if isinstance(x.node, Shard) or x.axis + ndim - x.ndim != axis:
+        if isinstance(x.node, Shard) or _broadcast_axis(x, ndim) != axis:
             raise CannotStaySharded
-        return Rows(x.node, x.tokens.expand(shape).flatten())
+        return Selection(x.node, x.tokens.expand(token_shape).flatten())
     if x.ndim == 0:
-        return Rows(Constant(x), torch.empty(0))
+        return Selection.of_constant(Constant(x))
     x = x[(None,) * (ndim - x.ndim)]
-    if broadcasts and not x.requires_grad:  # an expanded mask need not be copied at its full size
-        x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
-    own_shape = x.shape[:axis] + x.shape[axis + 1 :]
-    if broadcasts and own_shape.numel() == 1:
-        return Rows(Constant(x.reshape(1, -1)), torch.empty(0))
-    is_small = x.numel() <= 2**24
-    tokens = torch.arange(own_shape.numel(), device="cpu").view(own_shape)
-    return Rows(Values(x.clone() if is_small else x, axis), tokens.expand(shape).flatten())
+    if broadcasts and not x.requires_grad:  # undo `expand`, so that a mask is not copied at the size of the logits
+        x = x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.stride())]
+    own_token_shape = _without_axis(x.shape, axis)
+    if broadcasts and own_token_shape.numel() == 1:
+        return Selection.of_constant(Constant(x.reshape(1, -1)))
+    if x.numel() <= _MAX_COPIED_ELEMENTS:
+        x = x.clone()
+    return Selection(Replicated(x, axis), number_tokens(own_token_shape).expand(token_shape).flatten())
+
+
+def _broadcast_axis(x: Lazy, ndim: int) -> int:
+    """Return where the vocabulary axis of `x` is, once broadcasting has given it `ndim` axes."""
+    return x.axis + ndim - x.ndim
+
+
+def _without_axis(shape: tuple[int, ...], axis: int) -> torch.Size:
+    return torch.Size([*shape[:axis], *shape[axis + 1 :]])

@@ -1,6 +1,7 @@
 """No rank holds all of a long video: not its pixels, its features or its embeddings."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -32,41 +33,54 @@ from hf_cp_trainer.distributed import batches
 from hf_cp_trainer.layers.context import active_context
 from hf_cp_trainer.media import merge
 
+HIDDEN_SIZE = 64  # of the zoo's models
+VALUES_PER_FRAME = 16 * 96  # of `video`
 
-class Largest(TorchDispatchMode):
-    """The largest floating-point tensor that any operation makes, apart from views: of all, and outside the layers."""
 
-    size = merging = 0
+class LargestTensors(TorchDispatchMode):
+    """Records the bytes of the largest floating-point tensors that operations make, apart from views."""
+
+    overall = 0
+    of_embeddings = 0  # among those of the hidden size that are made outside the decoder's layers
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        for x in () if func.is_view else tree_leaves(result):
-            if type(x) is torch.Tensor and x.is_floating_point() and not x.is_meta:
-                self.size = max(self.size, x.untyped_storage().nbytes())
-                if active_context() is None and not in_backward():
-                    self.merging = max(self.merging, x.untyped_storage().nbytes() * (x.shape[-1:] == (64,)))
+        if not func.is_view:
+            for x in tree_leaves(result):
+                if type(x) is torch.Tensor and x.is_floating_point() and not x.is_meta:
+                    self.record(x)
         return result
 
+    def record(self, x):
+        num_bytes = x.untyped_storage().nbytes()
+        self.overall = max(self.overall, num_bytes)
+        if active_context() is None and not in_backward() and x.shape[-1:] == (HIDDEN_SIZE,):
+            self.of_embeddings = max(self.of_embeddings, num_bytes)
 
-def largest_tensor():
-    class Watched(ContextParallelTrainer):
+
+def measure_largest_tensors():
+    largest = LargestTensors()
+
+    class MeasuredTrainer(ContextParallelTrainer):
         def training_step(self, *args):
-            with watch:
+            with largest:
                 return super().training_step(*args)
 
     as_on_a_gpu()
-    watch, batch, options = Largest(), video(480), thresholds(tower_chunk_values=16 * 96 * 8)
-    got = train_step(
-        FAMILIES["qwen3_vl"].build(), [batch], kind=Watched, options=options, args={"activation_checkpointing": True}
-    )
+    batch = video(480)
+    options = thresholds(tower_chunk_values=8 * VALUES_PER_FRAME)
+    args = {"activation_checkpointing": True}
+    got = train_step(FAMILIES["qwen3_vl"].build(), [batch], kind=MeasuredTrainer, options=options, args=args)
     assert_same_step(got, plain_step(FAMILIES["qwen3_vl"].build(), [batch]))
-    return watch.size, watch.merging
+    return largest.overall, largest.of_embeddings
 
 
 def test_a_ranks_largest_tensor_shrinks_as_cp_grows():
-    at_two, at_four = (max(run(cp, largest_tensor)) for cp in (2, 4))
-    assert at_four[0] < 0.7 * at_two[0], (at_two, at_four)  # in attention, whose two key heads are repeated for four
-    assert 0 < at_four[1] < 0.55 * at_two[1], (at_two, at_four)
+    overall_at_two, embeddings_at_two = max(run(2, measure_largest_tensors))
+    overall_at_four, embeddings_at_four = max(run(4, measure_largest_tensors))
+    # The largest is in attention, whose two key heads are repeated for four ranks. So it does not quite halve.
+    assert overall_at_four < 0.7 * overall_at_two
+    assert 0 < embeddings_at_four < 0.55 * embeddings_at_two
 
 
 @pytest.mark.parametrize(
@@ -76,7 +90,8 @@ def test_a_ranks_largest_tensor_shrinks_as_cp_grows():
 @on_ranks(2)
 def test_media_on_the_host_encoded_an_item_at_a_time(name, lora):
     def build(attention):
-        return with_lora(FAMILIES[name].build(attention)) if lora else FAMILIES[name].build(attention)
+        model = FAMILIES[name].build(attention)
+        return with_lora(model) if lora else model
 
     as_on_a_gpu()
     options = thresholds(tower_chunk_values=1)
@@ -94,44 +109,46 @@ def test_media_on_the_host_encoded_an_item_at_a_time(name, lora):
     ],
 )
 @on_ranks(3)
-def test_a_merge_that_cannot_be_followed_is_named(name, gathers):
-    messages = []
-    merge.warn_once = messages.append
-    check(name, [FAMILIES[name].batch(0, 61)])
-    assert bool(messages) == gathers, messages
+def test_only_a_merge_that_gathers_the_embeddings_warns(name, gathers):
+    with mock.patch.object(merge, "warn_once") as warn:
+        check(name, [FAMILIES[name].batch(0, 61)])
+    assert warn.called == gathers, warn.call_args_list
 
 
 @on_ranks(2)
 def test_ranks_that_augment_a_little_differently_train_on_the_first_ones_pixels():
     as_on_a_gpu()
-    batches.SAMPLED_BYTES, batches.PIECE = 2**12, 1000
-    batch, plain = video(12), video(12)
-    batch["pixel_values_videos"][160:176] += rank()  # one frame
-    assert_same_step(
-        train_step(FAMILIES["qwen3_vl"].build(), [batch]), plain_step(FAMILIES["qwen3_vl"].build(), [plain])
-    )
+    batches.SAMPLED_BYTES = 2**12
+    batches.PIECE = 1000
+    augmented = video(12)
+    augmented["pixel_values_videos"][160:176] += rank()  # one frame
+    got = train_step(FAMILIES["qwen3_vl"].build(), [augmented])
+    assert_same_step(got, plain_step(FAMILIES["qwen3_vl"].build(), [video(12)]))
 
 
-def collating(job, workers, folder):
+def train_with_collate_once(job, workers, folder):
+    """Train with a collator that leaves a file for each of its calls, whose name has the caller's rank."""
+
     def collate(rows):
         (folder / f"{job.ours}-{rank()}-{os.getpid()}-{rows[0]['input_ids'][0]}").touch()
         return pad_rows(rows)
 
-    class Once(job.kind()):
+    class CollateOnceTrainer(job.kind()):
         def __init__(self, *args, **kwargs):
-            super().__init__(
-                *args, **kwargs | ({"cp_config": ContextParallelConfig(collate_once=True)} if job.ours else {})
-            )
+            if job.ours:
+                kwargs["cp_config"] = ContextParallelConfig(collate_once=True)
+            super().__init__(*args, **kwargs)
 
     args = {"dataloader_num_workers": workers, "dataloader_multiprocessing_context": "fork" if workers else None}
-    trainer = fit(job, FAMILIES["llama"].build(), kind=Once, collate=collate, **args)
-    return outcome(trainer), trainer.evaluate()["eval_loss"] if job.dp == 1 else None
+    trainer = fit(job, FAMILIES["llama"].build(), kind=CollateOnceTrainer, collate=collate, **args)
+    return outcome(trainer), trainer.evaluate()["eval_loss"]
 
 
-@pytest.mark.parametrize(("dp", "workers"), [(1, 1), repeat(1, 0)])
-def test_a_group_collates_once(tmp_path, dp, workers):
-    both_ways(collating, dp=dp, workers=workers, folder=tmp_path)
-    assert {path.name.split("-")[1] for path in tmp_path.glob("True-*")} == {"0"}
+@pytest.mark.parametrize("workers", [1, repeat(0)])
+def test_a_group_collates_once(tmp_path, workers):
+    both_ways(train_with_collate_once, workers=workers, folder=tmp_path)
+    collating_ranks = {path.name.split("-")[1] for path in tmp_path.glob("True-*")}
+    assert collating_ranks == {"0"}
 
 
 @on_ranks(2)
@@ -149,6 +166,6 @@ def test_an_error_in_the_one_collator_reaches_every_rank():
 
 
 @on_ranks(2)
-def test_patches_that_a_collator_stacked_by_row():
+def test_patches_that_a_collator_stacked_by_example():
     batch = {key: torch.cat([x, video(3, seed=1)[key]]) for key, x in video(3).items()}
     check("qwen3_vl", [batch | {"pixel_values_videos": batch["pixel_values_videos"].view(2, -1, 96)}])

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from unittest import mock
 
 import pytest
 import torch
@@ -27,19 +28,23 @@ from hf_cp_trainer.media import towers
 from hf_cp_trainer.media.rotary import ROTARY_FUNCTION
 
 
-def work_of(model, tower):
-    done = []
+def record_work(model, tower):
+    """Return a list that collects the input size of each call of a linear layer in the named tower."""
+    sizes = []
     for name, module in model.named_modules():
         if tower in name.split(".") and type(module) is torch.nn.Linear:
-            module.register_forward_pre_hook(lambda _, args: done.append(args[0].numel()))
-    return done
+            module.register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel()))
+    return sizes
 
 
-def check_shared(name, tower, batch, most):
-    plain, model = FAMILIES[name].build("eager"), FAMILIES[name].build()
-    total, own = work_of(plain, tower), work_of(model, tower)
+def check_shared(name, tower, batch, max_fraction):
+    """Assert that a step is exact, and that this rank does at most a fraction of the tower's work."""
+    plain = FAMILIES[name].build("eager")
+    model = FAMILIES[name].build()
+    total_work = record_work(plain, tower)
+    local_work = record_work(model, tower)
     assert_same_step(train_step(model, [batch]), plain_step(plain, [batch]))
-    assert sum(own) <= most * sum(total), sum(own) / sum(total)
+    assert sum(local_work) <= max_fraction * sum(total_work)
 
 
 @pytest.mark.parametrize("name", ["nemotron_h_omni", repeat("nemotron_h_omni_video")])
@@ -50,13 +55,12 @@ def test_nemotron_omni_shares_its_vision_tower(name):
 
 @on_ranks(3)
 def test_an_audio_projector_is_shared_with_its_tower():
-    warnings = []
-    towers.warn_once = warnings.append
-    check_shared("qwen2_audio", "multi_modal_projector", FAMILIES["qwen2_audio"].batch(0, 61), 0.34)
-    assert not warnings, warnings
+    with mock.patch.object(towers, "warn_once") as warn:
+        check_shared("qwen2_audio", "multi_modal_projector", FAMILIES["qwen2_audio"].batch(0, 61), 0.34)
+    warn.assert_not_called()
 
 
-def centred(x):
+def mix_items(x):
     return x - x.mean(0)
 
 
@@ -65,13 +69,13 @@ def centred(x):
 def test_a_hook_or_an_assigned_forward_may_mix_the_items(name, layer):
     def hooked(attention):
         model = FAMILIES[name].build(attention)
-        getattr(model.model.multi_modal_projector, layer).register_forward_pre_hook(lambda _, args: centred(*args))
+        getattr(model.model.multi_modal_projector, layer).register_forward_pre_hook(lambda _, args: mix_items(*args))
         return model
 
     def assigned(attention):
         model = FAMILIES[name].build(attention)
-        stock = model.model.multi_modal_projector.forward
-        model.model.multi_modal_projector.forward = functools.wraps(stock)(lambda x: stock(centred(x)))
+        original = model.model.multi_modal_projector.forward
+        model.model.multi_modal_projector.forward = functools.wraps(original)(lambda x: original(mix_items(x)))
         return model
 
     for build in (hooked, assigned):
@@ -79,7 +83,7 @@ def test_a_hook_or_an_assigned_forward_may_mix_the_items(name, layer):
 
 
 @on_ranks(2)
-def test_shares_of_different_shapes_raise_on_every_rank():
+def test_features_of_different_shapes_raise_on_every_rank():
     def by_image(arguments):
         return Items([1] * 3, lambda start, stop: {"pixel_values": arguments["pixel_values"][start:stop]})
 
@@ -102,27 +106,29 @@ def test_one_video_is_split_by_frames():
 
 
 def images_at(*starts):
-    batch = text(40, rows=2)  # the second row has none
+    """Return a batch for LLaVA whose first sequence has images at these offsets. The second has none."""
+    batch = text(40, rows=2)
     for start in starts:
-        batch["input_ids"][0, start : start + 9], batch["labels"][0, start : start + 9] = IMAGE, -100
+        batch["input_ids"][0, start : start + 9] = IMAGE
+        batch["labels"][0, start : start + 9] = -100
     return batch | {"pixel_values": torch.randn(len(starts), 3, 12, 12, generator=torch.Generator().manual_seed(0))}
 
 
 @on_ranks(4)
-def test_media_anywhere_in_a_row_and_fewer_items_than_ranks():
+def test_media_anywhere_in_a_sequence_and_fewer_items_than_ranks():
     check("llava", [images_at(0), images_at(0, 15, 31), images_at(9, 31)])
 
 
-@pytest.mark.parametrize("way", ["trainable", repeat("frozen"), repeat("lora")])
+@pytest.mark.parametrize("training", ["trainable", repeat("frozen"), repeat("lora")])
 @on_ranks(4)
-def test_a_replica_without_media(way):
+def test_a_replica_without_media(training):
     family = FAMILIES["qwen2_5_omni_thinker"]
 
     def build(attention):
         model = family.build(attention)
         for tower in family.towers:
-            getattr(model.model, tower).requires_grad_(way != "frozen")
-        return with_lora(model) if way == "lora" else model
+            getattr(model.model, tower).requires_grad_(training != "frozen")
+        return with_lora(model) if training == "lora" else model
 
     batches = [family.batch(seed, 61, media=seed in (0, 3)) for seed in range(4)]
     check(build, batches, dp=2, args={"activation_checkpointing": True})
@@ -148,29 +154,33 @@ def test_predictions_for_batches_with_and_without_media():
 @on_ranks(4)
 def test_an_adamw_step_without_media_leaves_the_towers_alone():
     family = FAMILIES["nemotron_h_omni"]
-    model, plain = family.build(), family.build("eager")
+    model = family.build()
     batches = [family.batch(seed, 61, media=False) for seed in range(2)]
     make_trainer(model, batches, dp=2, args={"optim": "adamw_torch", "weight_decay": 0.5}).train()
-    got, before = weights(model), weights(plain)
-    changed = {name.split(".")[0] for name in got if not got[name].equal(before[name])}
+    before = weights(family.build("eager"))
+    after = weights(model)
+    changed = {name.split(".")[0] for name in after if not after[name].equal(before[name])}
     assert changed == {"language_model"}, changed
 
 
 @pytest.mark.parametrize("cp", [repeat(2), 3])
 @on_ranks()
-def test_batch_norm_statistics_equal_one_processs(cp):
+def test_batch_norm_statistics_equal_those_of_one_process(cp):
     """There are two clips, so a third rank has none."""
     family = FAMILIES["nemotron_h_omni"]
-    model, plain, batch = family.build(), family.build("eager"), family.batch(0, 61)
-    total, own = work_of(plain, "audio_tower"), work_of(model, "audio_tower")
+    model = family.build()
+    plain = family.build("eager")
+    batch = family.batch(0, 61)
+    total_work = record_work(plain, "audio_tower")
+    local_work = record_work(model, "audio_tower")
     assert_same_step(train_step(model, [batch]), plain_step(plain, [batch]))
     assert_same_tensors(dict(model.named_buffers()), dict(plain.named_buffers()))
-    assert sum(own) <= 0.6 * sum(total), sum(own) / sum(total)
+    assert sum(local_work) <= 0.6 * sum(total_work)
 
 
 @on_ranks(2)
 def test_batch_norm_in_evaluation_mode_later_in_the_step():
-    class Twice(ContextParallelTrainer):
+    class AlsoEvaluates(ContextParallelTrainer):
         def compute_loss(self, model, inputs, **kwargs):
             loss = super().compute_loss(model, dict(inputs), **kwargs)
             with torch.no_grad():
@@ -178,30 +188,38 @@ def test_batch_norm_in_evaluation_mode_later_in_the_step():
             model.train()
             return loss
 
-    family, losses = FAMILIES["nemotron_h_omni"], []
-    plain, batch = family.build("eager"), family.batch(0, 61)
-    assert_same_step(train_step(family.build(), [batch], kind=Twice), plain_step(plain, [batch]))
+    losses = []
+    family = FAMILIES["nemotron_h_omni"]
+    plain = family.build("eager")
+    batch = family.batch(0, 61)
+    assert_same_step(train_step(family.build(), [batch], kind=AlsoEvaluates), plain_step(plain, [batch]))
     assert losses[0].item() == pytest.approx(plain.eval()(**batch).loss.item(), rel=LOSS_TOLERANCE)
 
 
 @on_ranks(2)
 def test_a_batch_norm_tower_in_bf16_is_as_on_one_process_in_bf16():
-    """The tower's gradient as one vector, because a bias before BatchNorm gets rounding error and nothing else.
+    """Compare the tower's gradient as one vector, because a bias before BatchNorm gets only rounding error.
 
     One process in bf16 is itself about 0.4 from fp32. The fp32 tests check each parameter.
     """
-    family, errors = FAMILIES["nemotron_h_omni"], []
+
+    def tower_gradient(step):
+        _, gradients = step
+        return torch.cat([gradients[name].float().flatten() for name in sorted(gradients) if "audio_tower" in name])
+
+    family = FAMILIES["nemotron_h_omni"]
+    errors = []
     for seed in range(8):
-        model, plain, batch = family.build(), family.build("eager"), family.batch(seed, 61)
+        model = family.build()
+        plain = family.build("eager")
+        batch = family.batch(seed, 61)
         for module in plain.modules():  # as FSDP2 casts; BatchNorm must match its statistics
             for parameter in module.parameters(recurse=False):
                 rounded = parameter.data.bfloat16()
                 parameter.data = rounded.float() if isinstance(module, torch.nn.BatchNorm1d) else rounded
         with torch.autocast("cpu", torch.bfloat16):
-            want = plain_step(plain, [batch])
-        got = train_step(model, [batch], args={"bf16": True})
-        names = [name for name in want[1] if "audio_tower" in name]
-        got, want = (torch.cat([step[1][name].float().flatten() for name in names]) for step in (got, want))
+            want = tower_gradient(plain_step(plain, [batch]))
+        got = tower_gradient(train_step(model, [batch], args={"bf16": True}))
         errors.append((got - want).norm() / want.norm())
     assert torch.stack(errors).median() < 0.1, errors
 
@@ -217,32 +235,42 @@ def test_placeholders_that_do_not_match_raise_on_every_rank():
 @pytest.mark.parametrize("kind", ["activation_checkpointing", "gradient_checkpointing"])
 @on_ranks(2)
 def test_a_frozen_tower_keeps_no_activations(kind):
-    model, learning = FAMILIES["llava"].build(), []
+    model = FAMILIES["llava"].build()
+    requires_grad = []
     model.model.vision_tower.requires_grad_(False)
-    model.model.vision_tower.register_forward_hook(lambda _, __, out: learning.append(out[0].requires_grad))
+    model.model.vision_tower.register_forward_hook(lambda _, __, out: requires_grad.append(out[0].requires_grad))
     train_step(model, [images_at(0, 15)], args={kind: True})
-    assert learning == [False]
+    assert requires_grad == [False]
 
 
 @on_ranks(2)
-def test_dropout_in_a_repeated_tower_draws_one_mask():
-    model, outputs = FAMILIES["qwen2_audio"].build(), []
-    model.model.audio_tower.dropout, towers.proven = 0.5, lambda *_: None
+def test_a_tower_that_runs_in_full_draws_the_same_dropout_masks_on_every_rank():
+    model = FAMILIES["qwen2_audio"].build()
+    outputs = []
+    model.model.audio_tower.dropout = 0.5
     model.model.audio_tower.register_forward_hook(lambda _, __, out: outputs.append(out[0].detach()))
     trainer = make_trainer(model, [FAMILIES["qwen2_audio"].batch(0, 61)], args={"max_steps": 2, "learning_rate": 0.0})
     torch.manual_seed(rank())
-    trainer.train()
-    every = [None, None]
-    torch.distributed.all_gather_object(every, outputs)
-    torch.testing.assert_close(every[0], every[1], rtol=0, atol=0)
+    with mock.patch.object(towers, "try_splitter", return_value=None):  # every trial fails
+        trainer.train()
+    outputs_by_rank = [None, None]
+    torch.distributed.all_gather_object(outputs_by_rank, outputs)
+    torch.testing.assert_close(*outputs_by_rank, rtol=0, atol=0)
     assert not outputs[0].equal(outputs[1])
 
 
 @on_ranks(2)
 def test_mrope_positions_are_computed_once_while_the_tower_runs():
-    model, order = FAMILIES["qwen3_vl"].build(), []
-    method = model.model.get_rope_index
-    model.model.get_rope_index = functools.wraps(method)(lambda **kwargs: order.append("rope") or method(**kwargs))
+    model = FAMILIES["qwen3_vl"].build()
+    order = []
+    original = model.model.get_rope_index
+
+    @functools.wraps(original)
+    def get_rope_index(**kwargs):
+        order.append("rope")
+        return original(**kwargs)
+
+    model.model.get_rope_index = get_rope_index
     model.model.visual.register_forward_pre_hook(lambda *_: order.append("tower"))
     train_step(model, [FAMILIES["qwen3_vl"].batch(0, 61)])
     assert order == ["tower", "rope", "tower"], order
@@ -250,9 +278,11 @@ def test_mrope_positions_are_computed_once_while_the_tower_runs():
 
 @on_ranks(2)
 def test_a_step_uses_the_faster_rotary_embedding():
-    model, calls = FAMILIES["qwen3_vl"].build(), []
+    model = FAMILIES["qwen3_vl"].build()
     file = importlib.import_module(type(model).__module__)
-    own = getattr(file, ROTARY_FUNCTION)
-    model.model.visual.blocks[0].attn.register_forward_pre_hook(lambda *_: calls.append(getattr(file, ROTARY_FUNCTION)))
+    original = getattr(file, ROTARY_FUNCTION)
+    used = []
+    model.model.visual.blocks[0].attn.register_forward_pre_hook(lambda *_: used.append(getattr(file, ROTARY_FUNCTION)))
     train_step(model, [FAMILIES["qwen3_vl"].batch(0, 61)])
-    assert calls and own not in calls and getattr(file, ROTARY_FUNCTION) is own
+    assert used and original not in used
+    assert getattr(file, ROTARY_FUNCTION) is original

@@ -1,4 +1,4 @@
-"""Hooks, wrappers and losses of the user's that meet the towers."""
+"""The user's hooks, wrappers and losses, in and around the towers."""
 
 import pytest
 import torch
@@ -21,25 +21,32 @@ from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
 
-QWEN, LLAVA, PIXELS = FAMILIES["qwen3_vl"], FAMILIES["llava"], "pixel_values_videos"
+QWEN = FAMILIES["qwen3_vl"]
+LLAVA = FAMILIES["llava"]
+PIXELS = "pixel_values_videos"
+VALUES_PER_FRAME = 16 * 96  # of `video`
 
 
 def check_loss(build, batch, loss_of, **kwargs):
-    class Own(ContextParallelTrainer):
+    """Assert that a step with the loss `loss_of(model, batch)` equals one process's."""
+
+    class CustomLossTrainer(ContextParallelTrainer):
         def compute_loss(self, model, inputs, **_):
             return loss_of(model, dict(inputs))
 
-    loss = loss_of(plain := build("eager"), batch)
+    plain = build("eager")
+    loss = loss_of(plain, batch)
     loss.backward()
-    assert_same_step(train_step(build(None), [batch], kind=Own, **kwargs), (loss.item(), gradients(plain)))
+    got = train_step(build(None), [batch], kind=CustomLossTrainer, **kwargs)
+    assert_same_step(got, (loss.item(), gradients(plain)))
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_features_have_an_entry_for_each_video(ranks):
-    run(ranks, pooling_each_video)
+    run(ranks, check_a_loss_that_pools_each_video)
 
 
-def pooling_each_video():
+def check_a_loss_that_pools_each_video():
     class Pooling(type(QWEN.build())):
         def forward(self, input_ids=None, labels=None, **kwargs):
             output = super().forward(input_ids=input_ids, labels=labels, **kwargs)
@@ -54,12 +61,12 @@ def pooling_each_video():
         return model
 
     batch = video(8) | {"video_grid_thw": torch.tensor([[6, 4, 4], [2, 4, 4]])}
-    check(build, [batch], options=thresholds(tower_chunk_values=16 * 96 * 2))
+    check(build, [batch], options=thresholds(tower_chunk_values=2 * VALUES_PER_FRAME))
 
 
 @pytest.mark.parametrize("reentrant", [True, repeat(False)])
 @on_ranks(2)
-def test_a_prompt_that_a_hook_adds_in_a_frozen_tower_learns(reentrant):
+def test_a_prompt_that_a_hook_adds_in_a_frozen_tower_gets_its_gradient(reentrant):
     def build(attention):
         model = LLAVA.build(attention)
         tower = model.model.vision_tower.requires_grad_(False)
@@ -73,18 +80,18 @@ def test_a_prompt_that_a_hook_adds_in_a_frozen_tower_learns(reentrant):
 
 
 @on_ranks(2)
-def test_chunks_of_frames_and_of_tokens_are_recomputed_with_the_adapters_scale_of_their_forward():
+def test_chunks_of_frames_and_of_tokens_are_recomputed_with_the_lora_scale_of_their_forward():
     def loss_of(model, batch):
         with rescale_adapter_scale(model, 4.0):
             return model(**batch).loss
 
-    options = thresholds(tower_chunk_values=16 * 96) | {"mlp_chunk_tokens": 8}
+    options = thresholds(tower_chunk_values=VALUES_PER_FRAME) | {"mlp_chunk_tokens": 8}
     check_loss(lambda attention: with_lora(QWEN.build(attention)), video(8), loss_of, options=options)
 
 
 @pytest.mark.parametrize("on_host", [False, True])
 @on_ranks(2)
-def test_the_gradient_of_the_pixels_is_whole_on_every_rank(on_host):
+def test_the_gradient_of_the_pixels_is_complete_on_every_rank(on_host):
     def adversarial(model, batch):
         pixels = batch[PIXELS].detach().requires_grad_()
         (grad,) = torch.autograd.grad(model(**batch | {PIXELS: pixels}).loss, pixels)
@@ -97,21 +104,23 @@ def test_the_gradient_of_the_pixels_is_whole_on_every_rank(on_host):
 
 @on_ranks(2)
 def test_a_wrapper_in_a_tower_on_the_first_rank_alone():
-    model, batches = LLAVA.build(), [LLAVA.batch(0, 61)]
+    model = LLAVA.build()
+    batches = [LLAVA.batch(0, 61)]
     if rank() == 0:
         linear = model.model.multi_modal_projector.linear_1
-        linear.forward = lambda x, stock=linear.forward: stock(x)
+        linear.forward = lambda x, original=linear.forward: original(x)
     assert_same_step(train_step(model, batches), plain_step(LLAVA.build("eager"), batches))
 
 
 @on_ranks(2)
 def test_an_error_between_batch_norms_reaches_every_rank():
-    def refuse(*_):
+    def fail_on_second_rank(*_):
         if rank() == 1:
             raise ValueError("a bad clip")
 
     family = FAMILIES["nemotron_h_omni"]
     model = family.build()
-    [x for x in model.modules() if isinstance(x, torch.nn.BatchNorm1d)][-1].register_forward_pre_hook(refuse)
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm1d)]
+    norms[-1].register_forward_pre_hook(fail_on_second_rank)
     with pytest.raises(ValueError, match="a bad clip"):
         train_step(model, [family.batch(0, 61)])

@@ -29,10 +29,11 @@ from hf_cp_trainer import ContextParallelTrainer
 LLAMA = FAMILIES["llama"]
 
 
-def built(kind, attention=None):
+def build_as(model_class, attention=None):
+    """Return a seeded model of this class, with the small Llama's config."""
     config = LLAMA.build(attention).config
     torch.manual_seed(0)
-    return kind(config)
+    return model_class(config)
 
 
 class MasksLabels(transformers.LlamaForCausalLM):
@@ -55,7 +56,7 @@ class ReadsLossMask(transformers.LlamaForCausalLM):
 
 
 class Tagger(nn.Module):
-    """Its labels are [rows, classes]."""
+    """A wrapper whose labels are `[batch, classes]`."""
 
     def __init__(self, config):
         super().__init__()
@@ -66,23 +67,26 @@ class Tagger(nn.Module):
         return {"loss": F.binary_cross_entropy_with_logits(logits, labels), "logits": logits}
 
 
-def train(job, kind):
+def train_and_evaluate(job, model_class):
     def collate(rows):
         batch = pad_rows(rows)
-        if kind == "Tagger":
-            return batch | {"labels": (batch["input_ids"][:, :3] % 2).float()}
-        return batch | ({"loss_mask": (batch["input_ids"] % 3 > 0).long()} if kind == "ReadsLossMask" else {})
+        if model_class is Tagger:
+            batch["labels"] = (batch["input_ids"][:, :3] % 2).float()
+        if model_class is ReadsLossMask:
+            batch["loss_mask"] = (batch["input_ids"] % 3 > 0).long()
+        return batch
 
-    model, rows = built(globals()[kind]), rows_of(8)
+    model = build_as(model_class)
+    rows = rows_of(8)
     trainer = job.kind()(model, job.arguments(max_steps=2, gradient_accumulation_steps=2), collate, rows)
     trainer.train()
     trainer.evaluate(rows)
     return logs(trainer), weights(model)
 
 
-@pytest.mark.parametrize("kind", ["MasksLabels", "AddsATerm", "ReadsLossMask", "Tagger"])
-def test_a_forward_with_its_own_loss_is_scaled_as_by_trainer(kind):
-    both_ways(train, kind=kind)
+@pytest.mark.parametrize("model_class", [MasksLabels, AddsATerm, ReadsLossMask, Tagger])
+def test_a_forward_with_its_own_loss_is_scaled_as_by_trainer(model_class):
+    both_ways(train_and_evaluate, model_class=model_class)
 
 
 class PassesThrough(transformers.LlamaForCausalLM):
@@ -90,7 +94,7 @@ class PassesThrough(transformers.LlamaForCausalLM):
         return super().forward(input_ids, attention_mask, labels=labels)
 
 
-class KeepsWeights(transformers.LlamaForCausalLM):
+class MergesWithoutReadingGain(transformers.LlamaForCausalLM):
     def prepare_model_inputs_for_cp(self, input_ids, **_):
         return {"inputs_embeds": self.model.embed_tokens(input_ids)}
 
@@ -101,16 +105,19 @@ class KeepsWeights(transformers.LlamaForCausalLM):
 
 @on_ranks(2)
 def test_a_forward_that_keeps_the_standard_loss_gets_the_steps_mean():
-    check(lambda attention: built(PassesThrough, attention), [text(9), text(40, 1)])
+    check(lambda attention: build_as(PassesThrough, attention), [text(9), text(40, 1)])
 
 
 @on_ranks(2)
 def test_a_tensor_that_the_merge_did_not_read_reaches_forward():
-    check(lambda attention: built(KeepsWeights, attention), [text(30) | {"gain": torch.linspace(0.5, 2, 64)}])
+    check(
+        lambda attention: build_as(MergesWithoutReadingGain, attention),
+        [text(30) | {"gain": torch.linspace(0.5, 2, 64)}],
+    )
 
 
 @on_ranks(2)
-def test_a_model_that_was_compiled_whole():
+def test_a_model_that_was_wrapped_by_torch_compile():
     got = train_step(torch.compile(LLAMA.build(), backend="eager"), [text(30)])
     assert_same_step(got, plain_step(LLAMA.build(), [text(30)]))
 
@@ -126,15 +133,17 @@ class MixesInTraining(nn.Module):
 
 @on_ranks(2)
 def test_mixing_in_a_hook_or_only_in_training_is_refused():
-    models = [LLAMA.build() for _ in range(3)]
-    models[0].model.layers[1].mlp = MixesInTraining(models[0].model.layers[1].mlp)
-    models[1].model.layers[1].mlp.register_forward_hook(lambda _, __, x: x + x.roll(1, 1))
+    def mix(module, args, output):
+        return output + output.roll(1, 1)
 
-    def in_place(_, __, x):
-        x += x.roll(1, 1)
+    def mix_in_place(module, args, output):
+        output += output.roll(1, 1)
 
-    models[2].model.layers[1].mlp.register_forward_hook(in_place)
-    for model in models:
+    wrapped, hooked, hooked_in_place = (LLAMA.build() for _ in range(3))
+    wrapped.model.layers[1].mlp = MixesInTraining(wrapped.model.layers[1].mlp)
+    hooked.model.layers[1].mlp.register_forward_hook(mix)
+    hooked_in_place.model.layers[1].mlp.register_forward_hook(mix_in_place)
+    for model in (wrapped, hooked, hooked_in_place):
         with pytest.raises(ValueError, match="mixes tokens"):
             train_step(model, [text(20)])
 
@@ -150,27 +159,29 @@ def test_a_hook_that_steers_each_token_alone(checkpointing):
     check(build, [text(30)], args={"activation_checkpointing": checkpointing})
 
 
-class Centred(MixesInTraining):
+class MixesImages(MixesInTraining):
     def forward(self, x):
         return self.inner(x - x.mean(0))
 
 
 @on_ranks(2)
-def test_a_projector_that_mixes_images_runs_whole():
+def test_a_projector_that_mixes_images_runs_in_full():
     def build(attention):
         model = FAMILIES["llava"].build(attention)
-        model.model.multi_modal_projector = Centred(model.model.multi_modal_projector)
+        model.model.multi_modal_projector = MixesImages(model.model.multi_modal_projector)
         return model
 
     check(build, [FAMILIES["llava"].batch(0, 61)])
 
 
-def step_with(model, batch, loss_of):
-    class Own(ContextParallelTrainer):
+def step_with_loss(model, batch, loss_of):
+    """Run one step of a trainer whose loss is `loss_of(model, inputs)`."""
+
+    class CustomLossTrainer(ContextParallelTrainer):
         def compute_loss(self, model, inputs, **_):
             return loss_of(model, inputs)
 
-    return train_step(model, [batch], kind=Own)
+    return train_step(model, [batch], kind=CustomLossTrainer)
 
 
 @on_ranks(2)
@@ -180,9 +191,11 @@ def test_a_loss_that_calls_the_tower_and_the_embedding_first():
         embeds = model.get_input_embeddings()(batch["input_ids"])
         return model(inputs_embeds=embeds, labels=batch["labels"]).loss + features[..., 0].square().mean()
 
-    plain, batch = FAMILIES["llava"].build("eager"), FAMILIES["llava"].batch(0, 61)
-    (loss := loss_of(plain, batch)).backward()
-    assert_same_step(step_with(FAMILIES["llava"].build(), batch, loss_of), (loss.item(), gradients(plain)))
+    plain = FAMILIES["llava"].build("eager")
+    batch = FAMILIES["llava"].batch(0, 61)
+    loss = loss_of(plain, batch)
+    loss.backward()
+    assert_same_step(step_with_loss(FAMILIES["llava"].build(), batch, loss_of), (loss.item(), gradients(plain)))
 
 
 @on_ranks(2)
@@ -192,7 +205,7 @@ def test_continuing_from_a_cache_is_refused():
         return model(batch["input_ids"][:, 9:], past_key_values=cache, labels=batch["labels"][:, 9:]).loss
 
     with pytest.raises(ValueError, match="got a cache"):
-        step_with(LLAMA.build(), text(20), loss_of)
+        step_with_loss(LLAMA.build(), text(20), loss_of)
 
 
 @on_ranks(2)
@@ -200,7 +213,7 @@ def test_a_teacher_needs_its_own_config():
     def step(config_of):
         model = LLAMA.build()
         teacher = transformers.LlamaForCausalLM(config_of(model.config))
-        return step_with(model, text(20), lambda model, batch: model(**batch).loss + 0 * teacher(**batch).loss)
+        return step_with_loss(model, text(20), lambda model, batch: model(**batch).loss + 0 * teacher(**batch).loss)
 
     with pytest.raises(ValueError, match="deepcopy"):
         step(lambda config: config)
@@ -209,20 +222,21 @@ def test_a_teacher_needs_its_own_config():
 
 @on_ranks(2)
 def test_training_step_before_train():
-    model, batch = LLAMA.build(), text(30)
+    model = LLAMA.build()
+    batch = text(30)
     trainer = make_trainer(model, [batch])
     trainer.current_gradient_accumulation_steps = 1
     loss = trainer.training_step(model, batch)
     assert_same_step((loss.item(), gradients(model)), plain_step(LLAMA.build(), [batch]))
 
 
-def evaluate_in_inference_mode(job, kind):
-    model = built(globals()[kind]) if kind else LLAMA.build()
+def evaluate_in_inference_mode(job, model_class):
+    model = build_as(model_class) if model_class else LLAMA.build()
     trainer = job.kind()(model, job.arguments(), pad_rows)
     with torch.inference_mode():
         return trainer.evaluate(rows_of(4))["eval_loss"]
 
 
-@pytest.mark.parametrize("kind", [None, "PassesThrough", "MasksLabels"])
-def test_evaluation_in_inference_mode(kind):
-    both_ways(evaluate_in_inference_mode, kind=kind)
+@pytest.mark.parametrize("model_class", [None, PassesThrough, MasksLabels])
+def test_evaluation_in_inference_mode(model_class):
+    both_ways(evaluate_in_inference_mode, model_class=model_class)

@@ -14,11 +14,12 @@ from hf_cp_trainer import ContextParallelConfig
 from hf_cp_trainer.media import rotary
 from hf_cp_trainer.model.parts import ModelParts
 
-OWN = file.apply_rotary_pos_emb_vision
+TRANSFORMERS_ROTARY = file.apply_rotary_pos_emb_vision
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def during_a_step(function, monkeypatch):
+    """Return the function that a step uses, if the modeling file has `function`."""
     monkeypatch.setattr(file, rotary.ROTARY_FUNCTION, function)
     assert rotary.rotary_files(ModelParts.of(FAMILIES["qwen3_vl"].build())) == [file]
     with rotary.fuse_rotary(file, ContextParallelConfig(**FUSED)):
@@ -35,37 +36,41 @@ def values_and_gradients(function, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("stock", [OWN, liger_rotary_pos_emb_vision])
-def test_it_computes_what_it_replaces(stock, dtype, monkeypatch):
-    fused = during_a_step(stock, monkeypatch)
-    assert fused is not stock
+@pytest.mark.parametrize("original", [TRANSFORMERS_ROTARY, liger_rotary_pos_emb_vision])
+def test_it_computes_what_it_replaces(original, dtype, monkeypatch):
+    fused = during_a_step(original, monkeypatch)
+    assert fused is not original
     with torch.compiler.set_stance("default" if DEVICE == "cuda" else "force_eager"):
         got = values_and_gradients(fused, dtype)
-    torch.testing.assert_close(got, values_and_gradients(stock, dtype))
+    torch.testing.assert_close(got, values_and_gradients(original, dtype))
 
 
 def test_the_users_compiler_gets_one_graph(monkeypatch):
-    compiled = torch.compile(during_a_step(OWN, monkeypatch), backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(values_and_gradients(compiled, torch.float32), values_and_gradients(OWN, torch.float32))
+    compiled = torch.compile(during_a_step(TRANSFORMERS_ROTARY, monkeypatch), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(
+        values_and_gradients(compiled, torch.float32), values_and_gradients(TRANSFORMERS_ROTARY, torch.float32)
+    )
 
 
-@pytest.mark.parametrize("kept", [lambda op: True, lambda op: torch.Tag.pointwise in op.tags], ids=["all", "pointwise"])
-def test_selective_checkpointing_may_keep_any_operator(kept, monkeypatch):
+@pytest.mark.parametrize(
+    "is_saved", [lambda op: True, lambda op: torch.Tag.pointwise in op.tags], ids=["all", "pointwise"]
+)
+def test_selective_checkpointing_may_keep_any_operator(is_saved, monkeypatch):
     def policy(_, op, *args, **kwargs):
-        return CheckpointPolicy.MUST_SAVE if kept(op) else CheckpointPolicy.PREFER_RECOMPUTE
+        return CheckpointPolicy.MUST_SAVE if is_saved(op) else CheckpointPolicy.PREFER_RECOMPUTE
 
     def checkpointed(function, *args):
         contexts = partial(create_selective_checkpoint_contexts, policy)
         return checkpoint(lambda: [x.square() for x in function(*args)], use_reentrant=False, context_fn=contexts)
 
-    fused = during_a_step(OWN, monkeypatch)
+    fused = during_a_step(TRANSFORMERS_ROTARY, monkeypatch)
     with torch.compiler.set_stance("default" if DEVICE == "cuda" else "force_eager"):
         got = values_and_gradients(partial(checkpointed, fused), torch.float32)
-    torch.testing.assert_close(got, values_and_gradients(partial(checkpointed, OWN), torch.float32))
+    torch.testing.assert_close(got, values_and_gradients(partial(checkpointed, TRANSFORMERS_ROTARY), torch.float32))
 
 
 def test_a_replacement_by_someone_else_is_left_alone(monkeypatch):
-    def theirs(*args):
-        return OWN(*args)
+    def replacement(*args):
+        return TRANSFORMERS_ROTARY(*args)
 
-    assert during_a_step(theirs, monkeypatch) is theirs
+    assert during_a_step(replacement, monkeypatch) is replacement
