@@ -21,10 +21,15 @@ P = ParamSpec("P")
 
 @dataclass
 class Budget:
-    """The bytes that are left for outputs that are kept through activation checkpointing."""
+    """The memory for outputs that are kept through activation checkpointing, and so not recomputed.
+
+    Args:
+        left: The bytes that have not been spent yet.
+        covers_mlps: There is room for every attention output, and also for the outputs of `normed_mlps`.
+    """
 
     left: int = 0
-    covers_mlps: bool = False  # after every attention's output, there is room for those of `normed_mlps`
+    covers_mlps: bool = False
 
     def spend(self, size: int) -> bool:
         """Take `size` bytes if they are left, and return whether they were."""
@@ -39,19 +44,19 @@ class ShardContext:
     """One call of the decoder as its layers see it: the plan, and how attention is to run.
 
     Args:
-        plan: Where the tokens lie.
+        plan: Which rank holds each token, and which document it belongs to.
         ulysses: The part of the CP group that exchanges tokens for attention heads.
         ring: The part of the CP group that passes keys and values around.
         config: The user's options.
-        positions: The `position_ids` of the whole batch.
-        input_ids: Those of the whole batch, if the decoder is given any.
-        query_scale: The family's factor on the queries, for a layer that scales them by their place.
-        passed_keys: The decoder's own keyword arguments, which reach attention unused.
+        positions: The `position_ids` of the full batch, before sharding.
+        input_ids: The `input_ids` of the full batch, if the decoder is given any.
+        query_scale: The family's factor on the queries, for a layer that scales them by their position.
+        passed_keys: The names of the decoder's own keyword arguments. Models pass them on to attention, unused.
         padding_matters: Whether anything reads the outputs at padding tokens.
         gather_keys: The ring all-gathers keys and values, instead of passing them from rank to rank.
         probing: Attention and recurrent layers act on each token alone, for the probe.
-        budget: For outputs that are kept through checkpointing.
-        kernels: Collects which kernels each kind of layer has run.
+        budget: The memory for outputs that are kept through checkpointing.
+        kernels: Collects the names of the kernels that each kind of layer has run.
     """
 
     plan: ShardPlan
@@ -84,7 +89,7 @@ class ShardContext:
         return self.config.fuses(self.device.type, self.plan.layout.num_local_tokens, threshold)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Compute something for the first layer that needs it, and share it with the others."""
+        """Return `make()`, cached under `key`. The first layer that needs it computes it for all the others."""
         if key not in self._cache:
             self._cache[key] = make()
         value: T = self._cache[key]
@@ -92,7 +97,7 @@ class ShardContext:
 
     @contextmanager
     def active(self, checkpoint: "Checkpoint | None" = None) -> Iterator[None]:
-        """Show this context to the layers that this thread runs."""
+        """Make this the context that `active_context` returns on this thread."""
         token = _ACTIVE.set(_Active(self, checkpoint, saving_hook()))
         try:
             yield
@@ -100,7 +105,7 @@ class ShardContext:
             _ACTIVE.reset(token)
 
     def bind(self, function: Callable[P, T]) -> Callable[P, T]:
-        """Return `function` for a checkpoint: it runs in this context, now and on whichever thread recomputes it."""
+        """Wrap a function that will be checkpointed, so that it runs in this context on whichever thread calls it."""
         checkpoint = Checkpoint()
 
         def run(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -108,25 +113,39 @@ class ShardContext:
                 with self.active(checkpoint):
                     return function(*args, **kwargs)
             finally:
-                if checkpoint.is_recomputing:  # it may have stopped early
+                if checkpoint.is_recomputing:  # it may have stopped before it took all that was kept
                     checkpoint.kept.clear()
                 checkpoint.is_recomputing = True
 
         return run
 
 
+class KeptResult(NamedTuple):
+    """A result that a checkpoint's first run leaves for the recomputation."""
+
+    version: int  # of the tensor, to notice if the model changes it in place
+    result: tuple[Tensor, Any] | None  # `None` if there was no room for it
+
+
 @dataclass
 class Checkpoint:
-    """One checkpointed call of a layer, and what its first run has left for the recomputation."""
+    """One checkpointed call of a layer.
+
+    Args:
+        is_recomputing: The first run has ended.
+        kept: What the first run has left for the recomputation, in the order in which it was computed.
+    """
 
     is_recomputing: bool = False
-    kept: deque[Any] = field(default_factory=deque)
+    kept: deque[KeptResult] = field(default_factory=deque)
 
 
 class _Active(NamedTuple):
+    """What a thread is running."""
+
     context: ShardContext | None = None
     checkpoint: Checkpoint | None = None
-    saving_hook: object = None
+    saving_hook: object = None  # autograd's hook for saved tensors when the context became active
 
 
 _NOTHING = _Active()
@@ -139,16 +158,10 @@ def active_context() -> ShardContext | None:
 
 
 def active_checkpoint() -> Checkpoint | None:
+    """Return the checkpoint that this thread is running, if its function was wrapped by `ShardContext.bind`."""
     return _ACTIVE.get().checkpoint
 
 
-def context_for_fused_kernels() -> ShardContext | None:
-    """Return the active context, or `None` where a layer must run the model's own code.
-
-    That is under `torch.compile`, and inside a checkpoint that the model makes itself.
-    Such a checkpoint's recomputation finds no context, and must save the same tensors as its first run.
-    """
-    if torch.compiler.is_compiling():
-        return None
-    active = _ACTIVE.get()
-    return active.context if saving_hook() is active.saving_hook else None
+def in_unbound_checkpoint() -> bool:
+    """Whether the model has opened a checkpoint of its own. The recomputation of that will find no context."""
+    return saving_hook() is not _ACTIVE.get().saving_hook

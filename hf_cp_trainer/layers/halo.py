@@ -1,8 +1,7 @@
-"""Modules that look a few tokens back, as their family declares. Each chunk gets those tokens as a halo."""
+"""Modules that read a few earlier tokens, as their family declares. Each chunk gets those tokens as a halo."""
 
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,64 +13,96 @@ from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.patch import Function, Replacement
 from hf_cp_trainer.model.introspection import named, parameters
 from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.plan.shard_plan import ShardPlan
+
+TokenInputs = dict[str, Tensor]  # a module's `[batch, tokens, ...]` arguments, by name
+ModuleCall = Callable[[TokenInputs], object]  # calls the module on those, with its other arguments unchanged
+PROBE_TOLERANCE = 0.03  # relative; it allows for 16-bit rounding
 
 
 def halo_sizes(parts: ModelParts) -> dict[nn.Module, int]:
-    """Return the modules that need a halo, and how many tokens."""
-    size_of = parts.family.halo
-    if size_of is None:
+    """Return the modules that need a halo, and its size in tokens."""
+    halo_size_of = parts.family.halo
+    if halo_size_of is None:
         return {}
-    return {module: size for module in parts.layers.modules() if (size := size_of(module))}
+    sizes = {module: halo_size_of(module) for module in parts.layers.modules()}
+    return {module: size for module, size in sizes.items() if size}
 
 
 def modules_with_halos(parts: ModelParts) -> list[Replacement]:
+    """Return a replacement for the `forward` of each module that needs a halo."""
     sizes = parts.find(halo_sizes)
-    return [Replacement(module, "forward", partial(_run_by_piece, module, size)) for module, size in sizes.items()]
+    return [Replacement(module, "forward", partial(_forward, module, size)) for module, size in sizes.items()]
 
 
-def _run_by_piece(
-    module: nn.Module, halo_size: int, context: ShardContext, forward: Function, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Call the module on each piece of a document, behind as much of the halo as the document has."""
+def _forward(
+    module: nn.Module, halo_size: int, context: ShardContext, original: Function, /, *args: Any, **kwargs: Any
+) -> object:
+    """Run the module's `forward` on this rank's shard, with halos."""
     plan = context.plan
-    batch_size = plan.layout.batch_size
-    given = named(forward, args, kwargs) or {}
-    if "conv_mask" in parameters(forward):  # transformers gives `None` on the ranks that hold no padding
-        given["conv_mask"] = context.once("conv_mask", lambda: plan.local(plan.segments.non_padding.long()))
-    per_token = {
-        key: x
-        for key, x in given.items()
-        if key in parameters(forward) and isinstance(x, Tensor) and x.shape[:2] == plan.layout.local_shape
+    arguments = named(original, args, kwargs) or {}
+    declared = parameters(original)
+    if "conv_mask" in declared:  # transformers passes `None` on the ranks that hold no padding
+        arguments["conv_mask"] = context.once("conv_mask", lambda: plan.local(plan.segments.non_padding.long()))
+    inputs = {
+        name: x
+        for name, x in arguments.items()
+        if name in declared and isinstance(x, Tensor) and x.shape[:2] == plan.layout.local_shape
     }
 
-    def call(changes: dict[str, Tensor]) -> Any:
-        return forward(**given | changes)
+    def call(token_inputs: TokenInputs) -> object:
+        return original(**arguments | token_inputs)
 
     if context.probing:
-        _check_halo_size(type(module).__name__, call, per_token, halo_size)
-        each_alone = call({key: x.flatten(0, 1)[:, None] for key, x in per_token.items()})
-        return tree_map_only(Tensor, lambda x: x[:, 0].unflatten(0, (batch_size, -1)), each_alone)
+        _check_halo_size(type(module).__name__, call, inputs, halo_size)
+        return _run_by_token(plan, call, inputs)
+    return _run_by_piece(plan, call, inputs, halo_size)
 
+
+def _run_by_piece(plan: ShardPlan, call: ModuleCall, inputs: TokenInputs, halo_size: int) -> object:
+    """Call the module on each piece of a document, preceded by the part of the halo that is in the same document."""
     pieces = plan.pieces.local
-    halos = {key: plan.halo(halo_size)(x.flatten(0, 1)).unflatten(0, (-1, halo_size)) for key, x in per_token.items()}
-    by_piece = {key: x.flatten(0, 1).split([piece.size for piece in pieces]) for key, x in per_token.items()}
+    piece_sizes = [piece.size for piece in pieces]
+    halos = {name: plan.halo(halo_size)(x.flatten(0, 1)).unflatten(0, (-1, halo_size)) for name, x in inputs.items()}
+    by_piece = {name: x.flatten(0, 1).split(piece_sizes) for name, x in inputs.items()}
     outputs = []
     for number, piece in enumerate(pieces):
-        borrowed = min(halo_size, piece.offset)
-        inputs = {
-            key: torch.cat([halos[key][piece.chunk, halo_size - borrowed :], by_piece[key][number]])[None]
-            for key in per_token
+        num_earlier = min(halo_size, piece.offset)
+        with_halo = {
+            name: torch.cat([halos[name][piece.chunk, halo_size - num_earlier :], by_piece[name][number]])[None]
+            for name in inputs
         }
-        outputs.append(tree_map_only(Tensor, itemgetter((0, slice(borrowed, None))), call(inputs)))
-    return tree_map(lambda *xs: None if xs[0] is None else torch.cat(xs).unflatten(0, (batch_size, -1)), *outputs)
+        outputs.append(tree_map_only(Tensor, partial(_drop_halo, num_earlier), call(with_halo)))
+    return tree_map(partial(_join_pieces, plan.layout.batch_size), *outputs)
 
 
-def _check_halo_size(
-    name: str, call: Callable[[dict[str, Tensor]], Any], per_token: dict[str, Tensor], halo_size: int
-) -> None:
-    """The last token's output must be the same with only its halo before it."""
-    with_all = tree_leaves(call({key: x[:1] for key, x in per_token.items()}))
-    with_halo = tree_leaves(call({key: x[:1, -halo_size - 1 :] for key, x in per_token.items()}))
-    pairs = [(x[:, -1].float(), y[:, -1].float()) for x, y in zip(with_all, with_halo, strict=True) if x is not None]
-    if any((x - y).norm() > 0.03 * x.norm() for x, y in pairs):
-        raise UnsupportedError(f"{name} reads more than the {halo_size} earlier tokens of its `halo`. {USE_TRAINER}")
+def _drop_halo(num_tokens: int, output: Tensor) -> Tensor:
+    return output[0, num_tokens:]
+
+
+def _join_pieces(batch_size: int, *outputs: Tensor) -> Tensor | None:
+    """Concatenate one output of all pieces into `[batch, local_length, ...]`. An output may also be `None`."""
+    if outputs[0] is None:
+        return None
+    return torch.cat(outputs).unflatten(0, (batch_size, -1))
+
+
+def _run_by_token(plan: ShardPlan, call: ModuleCall, inputs: TokenInputs) -> object:
+    """Call the module with each token as a sequence of its own, as the probe needs."""
+    outputs = call({name: x.flatten(0, 1)[:, None] for name, x in inputs.items()})
+    return tree_map_only(Tensor, lambda x: x[:, 0].unflatten(0, (plan.layout.batch_size, -1)), outputs)
+
+
+def _check_halo_size(module_name: str, call: ModuleCall, inputs: TokenInputs, halo_size: int) -> None:
+    """Raise unless the last token has the same output after only its halo as after all the earlier tokens."""
+    full_outputs = tree_leaves(call({name: x[:1] for name, x in inputs.items()}))
+    halo_outputs = tree_leaves(call({name: x[:1, -halo_size - 1 :] for name, x in inputs.items()}))
+    last_tokens = [
+        (full[:, -1].float(), short[:, -1].float())
+        for full, short in zip(full_outputs, halo_outputs, strict=True)
+        if full is not None
+    ]
+    if any((expected - actual).norm() > PROBE_TOLERANCE * expected.norm() for expected, actual in last_tokens):
+        raise UnsupportedError(
+            f"{module_name} reads more than the {halo_size} earlier tokens of its `halo`. {USE_TRAINER}"
+        )

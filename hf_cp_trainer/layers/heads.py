@@ -1,64 +1,91 @@
-"""Dealing heads out to ranks, for any head count."""
+"""Dividing heads among ranks, and into groups, for any head count."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hf_cp_trainer.tensors import spans
+from hf_cp_trainer.tensors import ceil_div, spans
 
 
 @dataclass(frozen=True)
 class HeadSplit:
-    """Gives each slot the same number of consecutive heads; missing ones are zeros.
+    """Gives each rank the same number of consecutive heads. If they do not divide evenly, heads of zeros are added.
 
-    A tensor with fewer heads (keys and values, or Mamba's B and C) has one for each run of heads. A slot gets those
-    that its own heads use, repeated where needed so that they still serve equal runs.
+    A tensor may have fewer heads, each of which serves a group of the others: keys and values, or Mamba's B and C.
+    A rank gets those that its own heads use, repeated where needed so that they still serve groups of one size.
+
+    Args:
+        num_heads: The number of query heads.
+        num_ranks: The number of ranks that share them.
     """
 
-    heads: int
-    slots: int
+    num_heads: int
+    num_ranks: int
 
     @property
-    def each(self) -> int:
-        return -(-self.heads // self.slots)
+    def heads_per_rank(self) -> int:
+        return ceil_div(self.num_heads, self.num_ranks)
 
-    def share(self, count: int) -> int:
-        """How many of a tensor's `count` heads a slot gets."""
-        if count == self.heads or count % self.slots == 0:
-            return -(-count // self.slots)
-        return self.each // math.gcd(self.each, self.heads // count)
+    def local_count(self, count: int) -> int:
+        """Return how many heads a rank gets of a tensor that has `count` heads."""
+        if self._repeats(count):
+            return self.heads_per_rank // self._local_group_size(count)
+        return ceil_div(count, self.num_ranks)
 
-    def spread(self, x: Tensor) -> Tensor:
-        """`[tokens, heads, ...]` to `[slots, tokens, heads of a slot, ...]`."""
+    def split(self, x: Tensor) -> Tensor:
+        """Turn `[tokens, heads, ...]` into `[ranks, tokens, local heads, ...]`."""
         count = x.shape[1]
-        if count % self.slots and count == self.heads:
-            x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, self.each * self.slots - count))
-        elif count % self.slots:
-            x = x.index_select(1, self._sources(count, x.device))
-        return x.unflatten(1, (self.slots, -1)).transpose(0, 1)
+        if self._repeats(count):
+            x = x.index_select(1, self._repeated_heads(count, x.device))
+        elif count % self.num_ranks:
+            num_missing = self.heads_per_rank * self.num_ranks - count
+            x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, num_missing))
+        return x.unflatten(1, (self.num_ranks, -1)).transpose(0, 1)
 
-    def collect(self, x: Tensor, count: int) -> Tensor:
-        """The adjoint of `spread`: `[slots, tokens, heads of a slot, ...]` to `[tokens, count, ...]`."""
+    def join(self, x: Tensor, count: int) -> Tensor:
+        """Turn `[ranks, tokens, local heads, ...]` into `[tokens, count, ...]`. It is the adjoint of `split`."""
         x = x.transpose(0, 1).flatten(1, 2)
-        if count % self.slots == 0 or count == self.heads:
+        if not self._repeats(count):
             return x[:, :count].contiguous()
         total = x.new_zeros(len(x), count, *x.shape[2:], dtype=torch.float32)
-        return total.index_add_(1, self._sources(count, x.device), x.float()).to(x.dtype)
+        return total.index_add_(1, self._repeated_heads(count, x.device), x.float()).to(x.dtype)
 
-    def _sources(self, count: int, device: torch.device) -> Tensor:
-        run = self.heads // count
-        firsts = torch.arange(0, self.each * self.slots, math.gcd(self.each, run), device=device)
-        return firsts.clamp(max=self.heads - 1) // run
+    def _repeats(self, count: int) -> bool:
+        """Whether the heads of a tensor that has `count` of them must be repeated."""
+        return count != self.num_heads and count % self.num_ranks != 0
+
+    def _local_group_size(self, count: int) -> int:
+        """Return how many of a rank's query heads each repeated head serves."""
+        return math.gcd(self.heads_per_rank, self.num_heads // count)
+
+    def _repeated_heads(self, count: int, device: torch.device) -> Tensor:
+        """Return which of the `count` heads each rank gets, for one rank after the other."""
+        group_size = self.num_heads // count
+        num_padded_heads = self.heads_per_rank * self.num_ranks
+        first_query_heads = torch.arange(0, num_padded_heads, self._local_group_size(count), device=device)
+        return first_query_heads.clamp(max=self.num_heads - 1) // group_size
 
 
-def head_groups(heads: int, key_heads: int, most: int) -> Iterator[tuple[slice, slice]]:
-    """Yield at most `most` query heads and their key heads: whole runs that share a key head, or a part of one."""
-    run = heads // key_heads
-    for keys in spans(key_heads, max(1, most // run)):
-        first, end = keys.start * run, min(keys.stop * run, heads)
-        for start in range(first, end, most):
-            yield slice(start, min(start + most, end)), keys
+class HeadGroup(NamedTuple):
+    """Some consecutive query heads, and the key/value heads that they use."""
+
+    query_heads: slice
+    kv_heads: slice
+
+
+def head_groups(num_heads: int, num_kv_heads: int, max_heads: int) -> Iterator[HeadGroup]:
+    """Yield groups of up to `max_heads` query heads.
+
+    A group has either all the query heads of some key/value heads, or some of the query heads of one.
+    """
+    heads_per_kv_head = num_heads // num_kv_heads
+    for kv_heads in spans(num_kv_heads, max(1, max_heads // heads_per_kv_head)):
+        first = kv_heads.start * heads_per_kv_head
+        end = min(kv_heads.stop * heads_per_kv_head, num_heads)
+        for start in range(first, end, max_heads):
+            yield HeadGroup(slice(start, min(start + max_heads, end)), kv_heads)

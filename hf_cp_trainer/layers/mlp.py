@@ -1,4 +1,4 @@
-"""Running dense MLPs on a few tokens at a time, forward and backward."""
+"""Running dense MLPs on one chunk of tokens at a time, forward and backward."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import random_state, replayed
+from hf_cp_trainer.layers.checkpointing import SavedInputs, SaveEarly
 from hf_cp_trainer.layers.chunks import ChunkGradients
 from hf_cp_trainer.layers.patch import Undoable
 from hf_cp_trainer.model.introspection import parameters, trainable
@@ -18,91 +19,94 @@ from hf_cp_trainer.model.users_code import has_hook
 from hf_cp_trainer.tensors import spans
 
 
-def chunk_mlp(module: nn.Module, size: int) -> Undoable:
-    """Make a dense MLP that gets more than `size` tokens hold the activations of only that many."""
-    return patched(module, "forward", partial(_mlp, module, module.forward, size))
-
-
 def mlps(parts: ModelParts) -> list[nn.Module]:
+    """Return the dense MLPs of the decoder's layers."""
     return list(dense_mlps(parts.layers, parts.width))
 
 
-def dense_mlps(module: nn.Module, width: int) -> Iterator[nn.Module]:
-    """Yield the outermost modules that take one tensor, and project from the hidden `width` and back to it.
+def dense_mlps(module: nn.Module, hidden_size: int) -> Iterator[nn.Module]:
+    """Yield the outermost modules that take one tensor, and project from `hidden_size` and back to it.
 
-    Attention and recurrent layers take more arguments, and experts lie in a list or in a 3-D weight.
+    That leaves out attention and recurrent layers, which take more arguments. Experts are left out too.
     """
     for child in module.children():
-        projections = sum(width in _sides(part) for part in child.children())
-        if projections >= 2 and len(parameters(child.forward)) == 1 and not _has_experts(child):
+        projections = [part for part in child.children() if hidden_size in _matrix_shape(part)]
+        if len(projections) >= 2 and len(parameters(child.forward)) == 1 and not _has_experts(child):
             yield child
         else:
-            yield from dense_mlps(child, width)
+            yield from dense_mlps(child, hidden_size)
 
 
-def _sides(linear: Any) -> tuple[int, ...]:
-    """A quantized weight does not have its matrix's shape, and GPT-2's projections do not name their sizes."""
-    if hasattr(linear, "in_features"):
-        return linear.in_features, linear.out_features
-    shape = tuple(getattr(getattr(linear, "weight", None), "shape", ()))
+def _matrix_shape(module: nn.Module) -> tuple[object, ...]:
+    """Return the two sizes of a linear layer, in either order. For any other module, return none."""
+    if hasattr(module, "in_features"):  # a quantized weight does not have its matrix's shape
+        return module.in_features, module.out_features
+    weight = getattr(module, "weight", None)  # GPT-2's projections do not name their sizes
+    shape = tuple(getattr(weight, "shape", ()))
     return shape if len(shape) == 2 else ()
 
 
 def _has_experts(module: nn.Module) -> bool:
-    stacked = any(parameter.ndim > 2 for parameter in module.parameters())
-    return stacked or any(isinstance(part, nn.ModuleList) for part in module.modules())
+    """Whether it holds experts, stacked in a 3-D weight or in a list of modules."""
+    has_stacked_weight = any(parameter.ndim > 2 for parameter in module.parameters())
+    return has_stacked_weight or any(isinstance(part, nn.ModuleList) for part in module.modules())
 
 
-class SavedEarly(torch.autograd.Function):
-    """Saves a function's inputs *before* it runs. A layer's recomputation can then stop here, and skip the function.
-
-    It returns the first of them. The function takes that, and finds them all in the `saved_tensors` of its `grad_fn`.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
-        ctx.save_for_backward(*tensors)
-        return tensors[0].view_as(tensors[0])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return grads[0], *[None] * (len(ctx.needs_input_grad) - 1)
+def chunk_mlp(module: nn.Module, size: int) -> Undoable:
+    """Patch a dense MLP so that it holds the activations of at most `size` tokens at a time."""
+    return patched(module, "forward", partial(_forward, module, module.forward, size))
 
 
-def _mlp(module: nn.Module, forward: Callable[..., Any], size: int, *args: Any, **kwargs: Any) -> Any:
+def _forward(module: nn.Module, original: Callable[..., Tensor], size: int, *args: Any, **kwargs: Any) -> Tensor:
+    """Run the MLP in chunks if its one argument is `[batch, length, hidden]`, with more than `size` tokens."""
     if kwargs or len(args) != 1 or args[0].ndim != 3 or args[0].shape[:2].numel() <= size:
-        return forward(*args, **kwargs)
-    if any(has_hook(part) for part in module.modules() if part is not module):  # a chunk's values have no gradient
-        return forward(*args, **kwargs)
-    return _in_chunks(module, forward, size, args[0])
+        return original(*args, **kwargs)
+    # A hook inside the MLP would see the values of a chunk, which have no gradient.
+    if any(has_hook(part) for part in module.modules() if part is not module):
+        return original(*args, **kwargs)
+    return _run_in_chunks(module, original, size, args[0])
 
 
 @torch.compiler.disable
-def _in_chunks(module: nn.Module, forward: Callable[..., Any], size: int, x: Tensor) -> Tensor:
-    parameters = trainable(module)
-    saved = SavedEarly.apply(x.flatten(0, 1)[None], *parameters)
-    return _Chunks.apply(module, forward, size, saved.grad_fn, saved, *parameters)[0].unflatten(0, x.shape[:2])
+def _run_in_chunks(module: nn.Module, original: Callable[..., Tensor], size: int, x: Tensor) -> Tensor:
+    weights = trainable(module)
+    tokens = SaveEarly.apply(x.flatten(0, 1)[None], *weights)
+    out = _ChunkedMLP.apply(module, original, size, tokens.grad_fn, tokens, *weights)
+    return out[0].unflatten(0, x.shape[:2])
 
 
-class _Chunks(torch.autograd.Function):
+class _ChunkedMLP(torch.autograd.Function):
+    """Runs an MLP on chunks of `[1, tokens, hidden]`, and saves no activations. Backward runs each chunk again."""
+
     @staticmethod
     def forward(
-        ctx: Any, module: nn.Module, forward: Callable, size: int, saver: Any, x: Tensor, *parameters: Tensor
+        ctx: Any,
+        module: nn.Module,
+        original: Callable[..., Tensor],
+        size: int,
+        saved: SavedInputs,
+        x: Tensor,
+        *weights: Tensor,
     ) -> Tensor:
-        kind = x.device.type
-        ctx.run, ctx.spans, ctx.saver, ctx.parameters = forward, spans(x.shape[1], size), saver, parameters
-        ctx.autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        ctx.random, ctx.settings = random_state(x.device), Settings(module.modules())
-        return torch.cat([forward(x[:, span]) for span in ctx.spans], 1)
+        ctx.original = original
+        ctx.spans = spans(x.shape[1], size)
+        ctx.saved = saved
+        ctx.weights = weights
+        ctx.autocast_dtype = torch.get_autocast_dtype(x.device.type)
+        ctx.autocast_enabled = torch.is_autocast_enabled(x.device.type)
+        ctx.random_state = random_state(x.device)
+        ctx.settings = Settings(module.modules())
+        return torch.cat([original(x[:, span]) for span in ctx.spans], 1)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        x, *_ = ctx.saver.saved_tensors
-        gradients, kind = ChunkGradients(x, ctx.parameters, len(ctx.spans)), x.device.type
-        with replayed(ctx.random, x.device), ctx.settings.restored():
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (dout,) = grads
+        x, *_ = ctx.saved.saved_tensors
+        gradients = ChunkGradients(x, ctx.weights, len(ctx.spans))
+        with replayed(ctx.random_state, x.device), ctx.settings.restored():
             for span in ctx.spans:
                 chunk = x[:, span].detach().requires_grad_()
-                with torch.enable_grad(), torch.autocast(kind, *ctx.autocast):
-                    output = ctx.run(chunk)
-                gradients.add(span, chunk, output, grads[0][:, span])
+                with torch.enable_grad(), torch.autocast(x.device.type, ctx.autocast_dtype, ctx.autocast_enabled):
+                    output = ctx.original(chunk)
+                gradients.add(span, chunk, output, dout[:, span])
         return None, None, None, None, *gradients.result()

@@ -13,7 +13,7 @@ from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.layers.context import active_context
 from hf_cp_trainer.model.parts import ModelParts
 
-Scope = TypeVar("Scope")  # what a patch lives as long as: the model's step, or one call
+Scope = TypeVar("Scope")  # what a patch lasts for: the model's step, or one call
 Function = Callable[..., Any]
 Undoable = AbstractContextManager[object]  # entering it makes a change, and leaving it undoes that
 
@@ -23,8 +23,8 @@ class Patch(Generic[Scope]):
     """One named change to a model.
 
     Args:
-        name: As `print(trainer.sharded_model)` shows it.
-        description: One line.
+        name: The name that `print(trainer.sharded_model)` shows.
+        description: What it does, in one line.
         targets: Finds what to change in a model: modules, configs or modeling files.
             If it finds nothing, the patch is not needed.
         change: Changes one target.
@@ -53,13 +53,20 @@ def apply_patches(patches: Iterable[Patch[Scope]], parts: ModelParts, scope: Sco
 
 def wrap_forward(replacement: Function) -> Callable[[nn.Module, object], Undoable]:
     """Return the change that makes a module's `forward` call `replacement(module, original, ...)`."""
-    return lambda module, _: patched(module, "forward", partial(replacement, module, module.forward))
+
+    def change(module: nn.Module, _: object) -> Undoable:
+        return patched(module, "forward", partial(replacement, module, module.forward))
+
+    return change
 
 
 class Replacement(NamedTuple):
-    """A function of a module or of a modeling file, and what a sharded decoder calls in its place.
+    """A function of the model, and what a sharded decoder calls in its place.
 
-    That is called as `function(context, original, ...)`.
+    Args:
+        owner: The module or the modeling file that has the original function.
+        name: The original's name there.
+        function: Is called as `function(context, original, *args, **kwargs)`.
     """
 
     owner: object
@@ -68,7 +75,7 @@ class Replacement(NamedTuple):
 
 
 def replace_when_sharded(replacement: Replacement, _: object) -> Undoable:
-    """The change for targets that are `Replacement`s. Calls by other models and other threads pass through."""
+    """Install a `Replacement`. Calls by other models and other threads still run the original."""
     owner, name, function = replacement
     return patched(owner, name, when_sharded(function, otherwise=getattr(owner, name)))
 
@@ -80,7 +87,9 @@ def when_sharded(replacement: Function, otherwise: Function) -> Function:
     @torch.compiler.disable
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         context = active_context()
-        return replacement(context, original, *args, **kwargs) if context else otherwise(*args, **kwargs)
+        if context is None:
+            return otherwise(*args, **kwargs)
+        return replacement(context, original, *args, **kwargs)
 
     vars(wrapped)["original"] = original
     return wrapped

@@ -1,48 +1,78 @@
-"""Rotary embeddings whose frequencies depend on the whole row."""
+"""Long and dynamic RoPE, whose frequencies depend on the largest position that they are given.
 
-from collections.abc import Callable
+A rank's own largest position is not the sequence's. And each document of a pack must get the frequencies that it would
+get alone.
+"""
+
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedConfig
 
 from hf_cp_trainer.compat.torch import tree_leaves
 from hf_cp_trainer.layers.context import ShardContext, active_context
+from hf_cp_trainer.layers.patch import Function
 from hf_cp_trainer.model.parts import ModelParts
 
 
 def long_ropes(parts: ModelParts) -> list[nn.Module]:
-    kinds = {module: str(vars(module).get("rope_type")) for module in parts.decoder.modules()}
-    return [module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
+    """Return the decoder's rotary embeddings that are long or dynamic, for any type of layer."""
+    rope_types = {module: str(vars(module).get("rope_type")) for module in parts.decoder.modules()}
+    return [module for module, rope_type in rope_types.items() if "dynamic" in rope_type or "longrope" in rope_type]
 
 
 def rotate_by_document_length(
-    module: nn.Module, forward: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kw: Any
-) -> Any:
-    """Long and dynamic RoPE choose their frequencies from the largest position they see. Show them the true one."""
-    context, result = active_context(), None
+    module: nn.Module, forward: Function, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
+) -> Tensor | tuple[Tensor, ...]:
+    """Run the rotary embedding once for each largest position, and give each token the result for its document.
+
+    The module learns the largest position from one more token, which is appended to `position_ids`.
+    """
+    context = active_context()
     if context is None or context.probing:
-        return forward(x, position_ids, *args, **kw)
-    tops, choice = context.once(("rope", id(module)), partial(_largest_positions, context, module.config))
-    for number, top in enumerate(tops):
-        shown = torch.nn.functional.pad(position_ids.clamp(max=top), (0, 1), value=top)
-        out = forward(x, shown, *args, **kw)
-        parts = [part[..., :-1, :] for part in tree_leaves(out)]
-        here = (choice == number)[..., None]
-        result = parts if result is None else [new.where(here, old) for new, old in zip(parts, result, strict=True)]
-    assert result is not None
-    return result[0] if isinstance(out, Tensor) else tuple(result)
+        return forward(x, position_ids, *args, **kwargs)
+    largest = context.once(("rope", id(module)), partial(_largest_positions, context, module.config))
+    results: list[Tensor] = []
+    for number, position in enumerate(largest.values):
+        extended_ids = F.pad(position_ids.clamp(max=position), (0, 1), value=position)
+        output = forward(x, extended_ids, *args, **kwargs)
+        tables = [table[..., :-1, :] for table in tree_leaves(output)]  # usually the cosines and the sines
+        applies = (largest.index_of_token == number)[..., None]
+        if results:
+            results = [new.where(applies, old) for new, old in zip(tables, results, strict=True)]
+        else:
+            results = tables
+    return results[0] if isinstance(output, Tensor) else tuple(results)
 
 
-def _largest_positions(context: ShardContext, config: Any) -> tuple[list[int], Tensor]:
-    """Return the documents' distinct largest positions, and which of them each local token's document has."""
+class _LargestPositions(NamedTuple):
+    """The largest position of each document."""
+
+    values: list[int]  # without repetitions
+    index_of_token: Tensor  # [batch, local_length]: which of the values each token's document has
+
+
+def _largest_positions(context: ShardContext, config: PreTrainedConfig) -> _LargestPositions:
     assert context.positions is not None
-    positions = context.positions.cpu().long().view(-1, *context.plan.segments.shape).amax(0)
-    ids = context.plan.segments.ids * context.plan.segments.is_packed
-    tops = positions.new_zeros(int(ids.max()) + 1).scatter_reduce_(0, ids.flatten(), positions.flatten(), "amax")
-    groups = [config.rope_parameters, *(v for v in config.rope_parameters.values() if isinstance(v, dict))]
-    limits = [group.get("original_max_position_embeddings") or config.max_position_embeddings for group in groups]
-    short = tops + 1 < min(*limits, config.max_position_embeddings)  # these all get the same frequencies
-    distinct, choice = tops.where(~short, (tops * short).max()).unique(return_inverse=True)
-    return distinct.tolist(), context.plan.local(choice[ids])
+    segments = context.plan.segments
+    positions = context.positions.cpu().long().view(-1, *segments.shape).amax(0)  # over mRoPE's axes
+    # On one process, the sequences of an unpacked batch all get the frequencies of the longest.
+    documents = segments.ids if segments.is_packed else segments.ids * 0
+    largest = positions.new_zeros(int(documents.max()) + 1)
+    largest.scatter_reduce_(0, documents.flatten(), positions.flatten(), "amax")
+    # All short documents get the same frequencies, so one call serves them.
+    is_short = largest + 1 < _unscaled_length(config)
+    largest = largest.where(~is_short, largest.where(is_short, 0).max())
+    values, index_of_document = largest.unique(return_inverse=True)
+    return _LargestPositions(values.tolist(), context.plan.local(index_of_document[documents]))
+
+
+def _unscaled_length(config: PreTrainedConfig) -> int:
+    """Return the length below which no layer's frequencies depend on the length."""
+    by_layer_type = [value for value in config.rope_parameters.values() if isinstance(value, dict)]
+    lengths = [config.max_position_embeddings]
+    for settings in (config.rope_parameters, *by_layer_type):
+        lengths.append(settings.get("original_max_position_embeddings") or config.max_position_embeddings)
+    return min(lengths)

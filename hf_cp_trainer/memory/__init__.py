@@ -1,1 +1,6 @@
-"""The one model of a rank's memory, for a running step and for `hf-cp-trainer plan`."""
+"""A rank's GPU memory: estimated before a job starts, and measured and spent while it runs.
+
+- Before: `estimate` predicts the peak from the model's `sizes` and its `vision` tower, and `splits` chooses `cp_size`.
+- During: `planner` uses free memory to recompute less, from a `measurement` of an earlier step.
+  `offload` and `release` free memory.
+"""

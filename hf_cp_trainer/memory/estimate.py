@@ -1,33 +1,42 @@
-"""What a rank holds during a step with activation checkpointing, in bytes."""
+"""Estimating the bytes that a rank holds during a step with activation checkpointing, before the job starts."""
 
 import math
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
-
-from torch import nn
 
 from hf_cp_trainer.config import ContextParallelConfig, Thresholds
 from hf_cp_trainer.layers.attention.tiles import TILE_VALUES
-from hf_cp_trainer.layers.fast.gated_mlp import normed_mlps
-from hf_cp_trainer.layers.sparse import indexers, is_sparse
+from hf_cp_trainer.layers.sparse import is_sparse
+from hf_cp_trainer.memory import sizes
+from hf_cp_trainer.memory.allocator import NCCL_BYTES, SPENDABLE
+from hf_cp_trainer.memory.vision import vision_bytes
 from hf_cp_trainer.model.parts import ModelParts, config_size
+from hf_cp_trainer.tensors import ceil_div
 
-UNLIMITED = 2**62
-SPENDABLE = 0.94  # of free memory; the rest is left for fragmentation
-NCCL_BYTES = 2**30  # left outside torch's cache: NCCL allocates buffers when it first uses an algorithm or a peer
+# The bytes in one value
+BF16 = 2
+FP32 = 4
+INT32 = 4
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The parts of a step's memory, apart from the sharded weights and the optimizer's state."""
+    """The parts of a step's memory in bytes, apart from the sharded weights and the optimizer's state.
 
-    checkpoints: int  # each layer's input
-    choices: int  # each indexer's, which are always kept
-    attention: int  # each attention's output, if all are kept
-    layer: int  # one layer at its peak, with its gathered weights and their gradients
-    head: int  # the gathered head
-    loss: int  # a chunk of logits, and the head's gradient
+    Args:
+        checkpoints: The inputs of all layers.
+        chosen_indices: The choices of all indexers, which are always kept.
+        attention: The outputs of attention, if all are kept.
+        layer: One layer at its peak, with its gathered weights and their gradients.
+        head: The head's gathered weights.
+        loss: One chunk of logits, and the head's weights and gradients in the loss.
+    """
+
+    checkpoints: int
+    chosen_indices: int
+    attention: int
+    layer: int
+    head: int
+    loss: int
 
     @classmethod
     def of(
@@ -35,173 +44,134 @@ class Footprint:
         parts: ModelParts,
         tokens: int,
         cp: int,
-        options: ContextParallelConfig,
-        learning: bool = True,
-        size: int = 2,
+        config: ContextParallelConfig,
+        trains_weights: bool = True,
+        itemsize: int = BF16,
     ) -> "Footprint":
-        """For `tokens` on this rank, in values of `size` bytes. With adapters, the weights are not `learning`."""
-        head = count_parameters(parts.head)
+        """Estimate the footprint of a model.
+
+        Args:
+            parts: The model.
+            tokens: The number of tokens on this rank.
+            cp: The size of the CP group.
+            config: The user's options.
+            trains_weights: The model's own weights are trainable, and not only adapters.
+            itemsize: The bytes in one value of an activation or of a gathered weight.
+        """
+        head_parameters = sizes.count_parameters(parts.head)
+        logits = config.loss_chunk_tokens * parts.config.vocab_size
         return cls(
-            checkpoints=size * tokens * parts.find(checkpoint_width),
-            choices=4 * tokens * parts.find(_chosen_keys),
-            attention=size * tokens * sum(parts.find(attention_widths).values()),
-            layer=_layer_bytes(parts, tokens, cp, options, learning, size),
-            head=size * head,
-            loss=size * (head * (1 + 2 * learning) + options.loss_chunk_tokens * parts.config.vocab_size),
+            checkpoints=itemsize * tokens * parts.find(sizes.checkpoint_width),
+            chosen_indices=INT32 * tokens * parts.find(sizes.chosen_indices_width),
+            attention=itemsize * tokens * sum(parts.find(sizes.attention_widths).values()),
+            layer=_layer_bytes(parts, tokens, cp, config, trains_weights, itemsize),
+            head=itemsize * head_parameters,
+            loss=itemsize * (_copies_in_backward(trains_weights) * head_parameters + logits),
         )
 
 
 def peak_bytes(
     parts: ModelParts, length: int, cp: int, ranks: int, lora: bool, media: float, capacity: float
 ) -> dict[str, float]:
-    """Estimate a job's peak in bf16 with AdamW, with attention `kept` or `recomputed`, or activations `offloaded`.
+    """Estimate a rank's peak for a job in bf16 with AdamW.
 
-    By `default` it spends what is free of a GPU's `capacity`. `media` is the share of the tokens that come from images.
+    Args:
+        parts: The model.
+        length: The number of tokens in a replica's batch.
+        cp: The size of a CP group.
+        ranks: The number of ranks over which the weights are sharded.
+        lora: Only LoRA adapters are trained.
+        media: The fraction of the tokens that come from images.
+        capacity: The bytes that tensors can have on a GPU.
+
+    Returns:
+        The peak by `"default"`, which spends what is free of the capacity; with attention's outputs `"kept"`; with them
+        `"recomputed"`; and with the layers' inputs `"offloaded"` too.
     """
-    learning, tokens = not lora, -(-length // cp)
-    need = Footprint.of(parts, tokens, cp, ContextParallelConfig(), learning)
-    shard = count_parameters(parts.model) / ranks
-    state = (12 if learning else 2) * shard  # a trained weight has an fp32 copy and two moments
-    gradients = 4 * learning * shard
-    towers = sum(map(count_parameters, parts.towers().values()))
-    root = 2 * (towers + count_parameters(parts.embedding)) if towers else 0
-    gathered = need.head + root if ranks > 1 or learning else 0
-    tower = _media_bytes(parts, media * length, cp)
+    trains_weights = not lora
+    is_sharded = ranks > 1
+    tokens = ceil_div(length, cp)
+    footprint = Footprint.of(parts, tokens, cp, ContextParallelConfig(), trains_weights)
+    vision = vision_bytes(parts, media * length, cp)
+
+    local_parameters = sizes.count_parameters(parts.model) / ranks
+    # A trainable weight is stored in fp32, and has two moments.
+    state = (3 * FP32 if trains_weights else BF16) * local_parameters
+    gradients = FP32 * local_parameters if trains_weights else 0
+    gathered = footprint.head + _tower_weight_bytes(parts) if is_sharded or trains_weights else 0
 
     def peak(saved: int) -> float:
-        start_of_backward = saved + need.choices + tower.kept + max(need.loss, need.layer)
-        end_of_backward = gradients + gathered + tower.features + max(tower.kept + need.layer, tower.chunk)
+        start_of_backward = saved + footprint.chosen_indices + vision.kept + max(footprint.loss, footprint.layer)
+        end_of_backward = gradients + gathered + vision.features + max(vision.kept + footprint.layer, vision.chunk)
         return state + gathered + max(start_of_backward, end_of_backward)
 
-    kept, recomputed = peak(need.checkpoints + need.attention), peak(need.checkpoints)
-    extras = sum(2 * (tokens * _saved_values(parts, x) + size * (ranks > 1)) for x, size in layer_sizes(parts).items())
-    extras -= need.layer  # the last layer's is in both
-    margin = max(need.layer / 2, gradients)  # FSDP2's stream keeps the gradients' memory to itself
-    most = state + SPENDABLE * (capacity - state) - margin - NCCL_BYTES * (ranks > 1)
-    default = max(recomputed, min(kept + max(0, extras), most))
+    kept = peak(footprint.checkpoints + footprint.attention)
+    recomputed = peak(footprint.checkpoints)
+
+    # The planner can also spend memory on recomputing nothing. The last layer's part of that is in the peak already.
+    optional = max(0, _bytes_without_recomputation(parts, tokens, is_sharded) - footprint.layer)
+    margin = max(footprint.layer / 2, gradients)  # FSDP2's stream keeps the gradients' memory to itself
+    limit = state + SPENDABLE * (capacity - state) - margin - (NCCL_BYTES if is_sharded else 0)
+    default = max(recomputed, min(kept + optional, limit))
     return {"default": default, "kept": kept, "recomputed": recomputed, "offloaded": peak(0)}
 
 
 def offloaded_bytes(parts: ModelParts, length: int, cp: int) -> int:
-    """The host memory that a rank pins for the layers' inputs. Torch rounds each up to a power of two."""
-    stream = 2 * -(-length // cp) * parts.width
-    inputs = [count for stack in _stacked_blocks(parts) for count in (_residual_streams(parts), stack) if count]
-    return sum(2 ** math.ceil(math.log2(count * stream)) for count in inputs)
+    """Return the host memory that a rank pins for the layers' inputs. Torch rounds each up to a power of two."""
+    hidden_state_bytes = BF16 * ceil_div(length, cp) * parts.width
+    num_streams = sizes.num_residual_streams(parts)
+    total = 0
+    for stack_size in sizes.residual_stack_sizes(parts):
+        for num_hidden_states in (num_streams, stack_size):
+            if num_hidden_states:
+                total += 2 ** math.ceil(math.log2(num_hidden_states * hidden_state_bytes))
+    return total
 
 
-def layer_sizes(parts: ModelParts) -> dict[nn.Module, int]:
-    return {layer: count_parameters(layer) for layer in parts.layers.children()}
+def _copies_in_backward(trains_weights: bool) -> int:
+    """Return how many tensors of its size a gathered weight has in backward: itself, and two for its gradient."""
+    return 3 if trains_weights else 1
 
 
-def checkpoint_width(parts: ModelParts) -> int:
-    """The values that all the layers' inputs hold for a token."""
-    stacks = _stacked_blocks(parts)
-    return parts.width * (_residual_streams(parts) * len(stacks) + sum(set(stacks)))
+def _tower_weight_bytes(parts: ModelParts) -> int:
+    """Return the weights of the towers and of the embedding, which a model with towers keeps gathered in a step."""
+    tower_parameters = sum(sizes.count_parameters(tower) for tower in parts.towers().values())
+    if not tower_parameters:
+        return 0
+    return BF16 * (tower_parameters + sizes.count_parameters(parts.embedding))
 
 
-def attention_widths(parts: ModelParts) -> dict[nn.Module, int]:
-    """For each layer, the values that its attention puts out for a token: what its last projection takes."""
-
-    def width(attention: nn.Module) -> int:
-        linears: list[Any] = [x for x in attention.children() if getattr(x, "out_features", None) == parts.width]
-        return max((x.in_features for x in linears), default=parts.width)
-
-    return {
-        layer: sum(width(module) for module in layer.modules() if "is_causal" in vars(module))
-        for layer in parts.layers.children()
-    }
-
-
-def mlp_widths(parts: ModelParts) -> dict[nn.Module, int]:
-    """For each layer, the values of its MLPs' outputs that are worth keeping too."""
-    normed = set(parts.find(normed_mlps))
-    return {layer: parts.width * len(normed.intersection(layer.children())) for layer in parts.layers.children()}
-
-
-def count_parameters(module: nn.Module | None) -> int:
-    return sum(parameter.numel() for parameter in module.parameters()) if module is not None else 0
+def _bytes_without_recomputation(parts: ModelParts, tokens: int, is_sharded: bool) -> int:
+    """Estimate what all layers hold until backward if none is recomputed, and their weights stay gathered."""
+    parameter_counts = parts.find(sizes.layer_parameter_counts)
+    activations = tokens * sum(sizes.saved_width(parts, layer) for layer in parameter_counts)
+    weights = sum(parameter_counts.values()) if is_sharded else 0
+    return BF16 * (activations + weights)
 
 
 def _layer_bytes(
-    parts: ModelParts, tokens: int, cp: int, options: ContextParallelConfig, learning: bool, size: int
+    parts: ModelParts, tokens: int, cp: int, config: ContextParallelConfig, trains_weights: bool, itemsize: int
 ) -> int:
-    """Estimate one layer's peak. In forward its weights also lie in the all-gather's buffer."""
-    config, inner = parts.config, parts.find(_widest_product)
-    largest, prefetched, *_ = *sorted(parts.find(layer_sizes).values(), reverse=True), 0
-    residual = tokens * parts.width * (_residual_streams(parts) + max(_stacked_blocks(parts)))
-    activations = max(
-        12 * min(residual, Thresholds.exchanged_query_values), 10 * residual
-    )  # fewer once Ulysses takes turns
-    expert = config_size(config, "moe_intermediate_size") or config_size(config, "intermediate_size")
-    routed = (expert + parts.width) * config_size(config, "num_experts_per_tok")
-    mlp = (7 * inner + 3 * routed) // 2 * min(tokens, options.mlp_chunk_tokens)
-    tile, keys = (4 * TILE_VALUES, (size + 4) * tokens * cp * _key_width(config)) if parts.find(is_sparse) else (0, 0)
-    forward = size * 2 * largest + tile
-    backward = size * ((1 + 2 * learning) * largest + prefetched) + keys + max(size * mlp, tile)
-    return size * activations + max(forward, backward)
+    """Estimate one layer's peak, in forward or in backward."""
+    num_hidden_states = sizes.num_residual_streams(parts) + max(sizes.residual_stack_sizes(parts))
+    residual = tokens * parts.width * num_hidden_states
+    # Twelve tensors of the input's size, or ten once the stages of Ulysses take turns.
+    activations = max(12 * min(residual, Thresholds.exchanged_query_values), 10 * residual)
 
+    expert_size = config_size(parts.config, "moe_intermediate_size") or config_size(parts.config, "intermediate_size")
+    routed_width = (expert_size + parts.width) * config_size(parts.config, "num_experts_per_tok")
+    mlp_width = (7 * parts.find(sizes.widest_projection) + 3 * routed_width) // 2
+    mlp_bytes = itemsize * mlp_width * min(tokens, config.mlp_chunk_tokens)
 
-def _residual_streams(parts: ModelParts) -> int:
-    """Hyper-connections and AltUp carry several from layer to layer."""
-    return max(1, *(config_size(parts.config, name) for name in ("hc_mult", "hc_count", "altup_num_inputs")))
+    tile_bytes = 0
+    key_bytes = 0
+    if parts.find(is_sparse):
+        tile_bytes = FP32 * TILE_VALUES
+        key_bytes = (itemsize + FP32) * tokens * cp * sizes.gathered_keys_width(parts)  # with their gradient
 
-
-def _stacked_blocks(parts: ModelParts) -> list[int]:
-    """For each layer, how many earlier blocks' outputs it also takes. The layers of a block share that stack."""
-    each = config_size(parts.config, "n_layers_per_attn_res_block")
-    return [each and -(-layer // each) for layer in range(len(parts.find(layer_sizes)))]
-
-
-def _chosen_keys(parts: ModelParts) -> int:
-    """The indices that all indexers keep for a token."""
-    size = partial(config_size, parts.config)
-    blocks = size("index_topk_blocks") * size("index_n_heads")
-    return len(indexers(parts)) * (size("index_topk") or size("indexer_budget") or blocks)
-
-
-def _key_width(config: Any) -> int:
-    """The values that sparse attention gathers for a token of the row. Their gradient is fp32."""
-    size = partial(config_size, config)
-    latent = size("kv_lora_rank") and size("kv_lora_rank") + size("qk_rope_head_dim")
-    return latent or 2 * size("num_key_value_heads") * size("head_dim")
-
-
-def _widest_product(parts: ModelParts) -> int:
-    return max((x.out_features for x in parts.layers.modules() if isinstance(x, nn.Linear)), default=4 * parts.width)
-
-
-def _saved_values(parts: ModelParts, layer: nn.Module) -> int:
-    """Estimate what a layer that is not recomputed saves for each token: about the results of its products."""
-    linears = [module for module in layer.modules() if isinstance(module, nn.Linear)]
-    experts = sum(x[0].numel() // parts.width for x in layer.parameters() if x.ndim == 3 and parts.width in x.shape[1:])
-    dense = sum(x.out_features for x in linears) + max((x.in_features for x in linears), default=0) + parts.width
-    return dense + config_size(parts.config, "num_experts_per_tok") * experts * 2 // 3
-
-
-class _Media(NamedTuple):
-    chunk: float = 0  # the vision tower's checkpoints for one chunk
-    kept: float = 0  # the same, if the only chunk is kept through the decoder
-    features: float = 0  # this rank's, or their gradients
-
-
-def _media_bytes(parts: ModelParts, tokens: float, cp: int) -> _Media:
-    outer = parts.outer.config
-    if (vision := getattr(outer, "vision_config", None)) is None:
-        return _Media()
-
-    def first(owner: Any, *names: str) -> Any:
-        return next((value for name in names if isinstance(value := getattr(owner, name, None), int | float)), None)
-
-    side = first(vision, "spatial_merge_size", "pooling_kernel_size") or first(
-        outer, "scale_factor", "spatial_merge_size"
-    )
-    patch, per_image = first(vision, "patch_size") or 16, first(outer, "mm_tokens_per_image", "image_seq_length")
-    if side is None and per_image and (pixels := first(vision, "image_size")):
-        side = pixels / patch / per_image**0.5
-    patches = tokens * (side or 1 / (first(outer, "downsample_ratio") or 1)) ** 2
-    width, depth = first(vision, "embed_dim", "hidden_size") or 1024, first(vision, "depth", "num_hidden_layers") or 24
-    streams = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
-    values = 3 * patch**2 * (first(vision, "temporal_patch_size") or 1)
-    at_once = min(patches / cp, Thresholds.tower_chunk_values / values)
-    chunk = 2 * at_once * (values + width * depth)
-    return _Media(chunk, chunk * (at_once == patches / cp), 2 * tokens / cp * parts.width * streams)
+    largest, *others = sorted(parts.find(sizes.layer_parameter_counts).values(), reverse=True)
+    prefetched = max(others, default=0)
+    forward = itemsize * 2 * largest + tile_bytes  # the weights are also in the all-gather's buffer
+    backward_weights = itemsize * (_copies_in_backward(trains_weights) * largest + prefetched)
+    backward = backward_weights + key_bytes + max(mlp_bytes, tile_bytes)
+    return itemsize * activations + max(forward, backward)

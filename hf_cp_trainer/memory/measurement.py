@@ -1,35 +1,49 @@
-"""Measuring a step's memory, and bounding that of another batch by it."""
+"""Measuring the memory of one step, and bounding the memory of other batches by that."""
 
 import traceback
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.layers.context import Budget
+from hf_cp_trainer.layers.patch import Function
 from hf_cp_trainer.layers.recurrent import scan_functions
-from hf_cp_trainer.memory.allocator import Allocator
-from hf_cp_trainer.memory.estimate import UNLIMITED
+from hf_cp_trainer.memory.allocator import UNLIMITED, Allocator
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.plan.batch import MEDIA_STATES
 from hf_cp_trainer.plan.shard_plan import ShardPlan
 
-SCAN_CHUNK = 256  # a scan that runs on each document alone pads it by up to this many tokens
+SCAN_PADDING = 256  # a scan that runs on each document alone pads it by up to this many tokens
+
+
+class BatchKind(NamedTuple):
+    """What decides which code a batch runs."""
+
+    is_fused: bool
+    is_chunked: bool  # in the MLPs
+    has_media: bool
 
 
 @dataclass(frozen=True)
 class Workload:
     """What the memory of one call of the decoder depends on.
 
-    Batches of one `kind` run the same code. Among them, memory grows no faster than the fastest of the sizes does.
+    Among batches of one kind, memory grows no faster than the fastest-growing of the three sizes.
+
+    Args:
+        kind: Which code the batch runs.
+        tokens: This rank's tokens in all sequences, with their padding.
+        scanned_tokens: Those, and the padding that scans add for each document.
+        media_states: The number of values that cross-attention reads.
     """
 
-    kind: Hashable
-    tokens: int  # on this rank, in all sequences, with their padding
-    scanned_tokens: int  # the same, with what scans add for each document
-    media_states: int  # the values that cross-attention reads
+    kind: BatchKind
+    tokens: int
+    scanned_tokens: int
+    media_states: int
 
     @classmethod
     def of(
@@ -40,17 +54,22 @@ class Workload:
         inputs: Mapping[str, Any],
         has_media: bool,
     ) -> "Workload":
-        """`inputs` are the decoder's."""
+        """Return the workload of a call in which the decoder gets `inputs`."""
         tokens = plan.layout.num_local_tokens
         scanned_tokens = tokens
         if parts.find(scan_functions):
-            scanned_tokens += (len(plan.segments.cu_seqlens) - 1) * SCAN_CHUNK // plan.cp.size
+            num_documents = len(plan.segments.cu_seqlens) - 1
+            scanned_tokens += num_documents * SCAN_PADDING // plan.cp.size
         states = inputs.get(MEDIA_STATES)
-        is_fused = tokens > config.thresholds.fused_tokens
-        is_chunked = tokens > config.mlp_chunk_tokens
-        return cls((is_fused, is_chunked, has_media), tokens, scanned_tokens, 0 if states is None else states.numel())
+        kind = BatchKind(
+            is_fused=tokens > config.thresholds.fused_tokens,
+            is_chunked=tokens > config.mlp_chunk_tokens,
+            has_media=has_media,
+        )
+        return cls(kind, tokens, scanned_tokens, 0 if states is None else states.numel())
 
     def relative_to(self, other: "Workload") -> float:
+        """Return the largest ratio between one of its sizes and the other's."""
         return max(
             self.tokens / other.tokens,
             self.scanned_tokens / other.scanned_tokens,
@@ -65,68 +84,96 @@ class Sample:
     workload: Workload
     nbytes: int
 
-    def bound(self, workload: Workload, constant: int = UNLIMITED) -> float:
-        """Return the most that another workload takes. Up to `constant` of the bytes may not shrink with the batch."""
+    def bound(self, workload: Workload, constant_bytes: int = UNLIMITED) -> float:
+        """Return an upper bound on the bytes for another workload.
+
+        Args:
+            workload: One of the same kind.
+            constant_bytes: The most of the measured bytes that may not shrink with the batch. By default that is all.
+        """
         ratio = workload.relative_to(self.workload)
-        constant = min(constant, self.nbytes)
-        return max(ratio * self.nbytes, constant + min(ratio, 1) * (self.nbytes - constant))
+        constant_bytes = min(constant_bytes, self.nbytes)
+        if_larger = ratio * self.nbytes
+        if_smaller = constant_bytes + min(ratio, 1) * (self.nbytes - constant_bytes)
+        return max(if_larger, if_smaller)
 
 
 class Profile:
-    """What is known of one model on one kind of batch."""
+    """What has been measured of one model on one kind of batch.
+
+    Attributes:
+        lean_rise: How far memory rises from the decoder's start to the step's peak, if nothing is kept.
+    """
 
     def __init__(self, parts: ModelParts) -> None:
-        self.lean_rise: Sample | None = None  # from the decoder's start to the step's peak, if nothing is kept
+        self.lean_rise: Sample | None = None
         self._kinds = {layer: _layer_kind(number, layer) for number, layer in enumerate(parts.layers.children())}
         self._saved: dict[Hashable, Sample] = {}
 
     def saved_by(self, layer: nn.Module) -> Sample | None:
-        """Return what the layer adds if it is not recomputed."""
+        """Return the bytes that the layer saves for backward if it is not recomputed, beyond its input."""
         return self._saved.get(self._kinds.get(layer))
 
-    def note_saved(self, samples: Mapping[nn.Module, Sample]) -> None:
-        """The layers that were recomputed stand for all of their kind. Each kind gets the most that was seen."""
+    def record_saved(self, samples: Mapping[nn.Module, Sample]) -> None:
+        """Record what some layers save. Each stands for all layers of its kind, and the largest sample counts."""
         for layer in sorted(samples.keys() & self._kinds.keys(), key=lambda layer: samples[layer].nbytes):
             self._saved[self._kinds[layer]] = samples[layer]
 
 
 def _layer_kind(number: int, layer: nn.Module) -> Hashable:
-    """The first layer is a kind of its own, because its input may need no gradient."""
+    """Return a key that is equal for layers with parameters of the same names and shapes, trainable alike.
+
+    The first layer is a kind of its own, because its input may need no gradient.
+    """
     return number == 0, tuple((name, x.shape, x.requires_grad) for name, x in layer.named_parameters())
 
 
 class Measurement:
-    """Watches one step, from a call of the decoder to the end of backward. It costs the step no time."""
+    """Measures one step, from a call of the decoder to the end of backward. It costs the step no time.
+
+    Args:
+        allocator: The device's counters.
+        profile: Gets the results.
+        workload: The call's.
+        held_gradients: The bytes of earlier micro-batches' gradients. They count as a part of this step's rise.
+    """
 
     def __init__(self, allocator: Allocator, profile: Profile, workload: Workload, held_gradients: int) -> None:
         self.allocator = allocator
         self.profile = profile
         self.workload = workload
         self.has_seen_backward = False
-        self._start = allocator.allocated() - held_gradients  # those of earlier micro-batches count as this step's
+        self._start = allocator.allocated() - held_gradients
         self._spent = 0  # on kept outputs, and on layers that are not recomputed
         self._saved: dict[nn.Module, int] = {}
         allocator.reset_peaks()
 
-    def recomputed(self, layer: nn.Module, function: Callable, budget: Budget, offloaded: int) -> Callable:
-        """Return `function` for a checkpoint. What its second run allocates is what the first did not keep."""
+    def recomputed(self, layer: nn.Module, function: Function, budget: Budget, offloaded: int) -> Function:
+        """Wrap a checkpointed layer, to measure what it saves for backward. Its recomputation allocates just that.
+
+        Args:
+            layer: The layer.
+            function: What the checkpoint calls.
+            budget: What the first run spends on kept outputs, which the recomputation need not allocate.
+            offloaded: The bytes of its input that are on the host, and would otherwise be on the device.
+        """
         runs = 0
         kept = 0
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> object:
             nonlocal runs, kept
             runs += 1
             allocated = self.allocator.allocated()
-            left = budget.left
+            budget_before = budget.left
             try:
                 return function(*args, **kwargs)
-            except Exception as stop:  # a recomputation ends early by raising, and those frames still name temporaries
+            except Exception as stop:  # a recomputation stops early by raising, and those frames still hold temporaries
                 if runs == 2:
                     traceback.clear_frames(stop.__traceback__)
                 raise
             finally:
                 if runs == 1:
-                    kept = left - budget.left
+                    kept = budget_before - budget.left
                     self._spent += kept
                 elif runs == 2:
                     added = self.allocator.allocated() - allocated + kept + offloaded
@@ -137,10 +184,10 @@ class Measurement:
 
         return run
 
-    def not_recomputed(self, function: Callable) -> Callable:
-        """Return `function`, counting what it keeps beyond the hidden states that a checkpoint would."""
+    def not_recomputed(self, function: Function) -> Function:
+        """Wrap a layer that runs without a checkpoint, to count what it saves beyond its input hidden states."""
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> object:
             allocated = self.allocator.allocated()
             output = function(*args, **kwargs)
             hidden = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.requires_grad]
@@ -156,5 +203,7 @@ class Measurement:
 
     def record(self) -> None:
         """Write the results into the profile, after backward."""
-        self.profile.lean_rise = Sample(self.workload, self.allocator.peak_allocated() - self._start - self._spent)
-        self.profile.note_saved({layer: Sample(self.workload, max(0, n)) for layer, n in self._saved.items()})
+        lean_rise = self.allocator.peak_allocated() - self._start - self._spent
+        self.profile.lean_rise = Sample(self.workload, lean_rise)
+        samples = {layer: Sample(self.workload, max(0, nbytes)) for layer, nbytes in self._saved.items()}
+        self.profile.record_saved(samples)

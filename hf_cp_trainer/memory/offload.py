@@ -1,4 +1,4 @@
-"""Keeping the checkpointed layers' inputs in host memory, with the copies running beside the layers."""
+"""Keeping the checkpointed layers' inputs in host memory. The copies run on a side stream, beside the layers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,79 +13,99 @@ from hf_cp_trainer.compat.torch import tensor_version
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.tensors import side_stream
 
-MOST_PREFETCHED = 2**31  # bytes. A larger input's layer runs for so long that its copy need not hide.
+MAX_PREFETCHED_BYTES = 2**31  # a larger input's layer runs for so long that the copy need not overlap with it
 
 
 class Offload:
-    """One pass through the layers. An input leaves while its layer runs, and returns in the next layer's backward."""
+    """Offloads the inputs of the layers, for one pass through them.
+
+    An input is copied to the host while its layer runs, and back while the backward of the layer after it runs.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._previous = device, list[_OnHost]()
+        self.device = device
+        self._last_layers_copies: list[_HostCopy] = []
 
     @contextmanager
     def layer(self) -> Iterator[None]:
-        """Wrap the call of a checkpoint function."""
-        earlier, copies, sources = self._previous, list[_OnHost](), list[tuple[Tensor, int]]()
-        self._previous = copies
+        """Wrap the call of one layer's checkpoint function, and offload the hidden states that it saves."""
+        to_prefetch = self._last_layers_copies
+        copies: list[_HostCopy] = []
+        versions: list[tuple[Tensor, int]] = []  # this also keeps the tensors alive while they are copied
+        self._last_layers_copies = copies
 
-        def pack(x: Tensor) -> Any:
+        def pack(x: Tensor) -> Tensor | _HostCopy:
             if x.device.type != self.device.type or x.ndim < 3 or not x.is_floating_point():
                 return x.detach()
-            sources.append((x, tensor_version(x)))
-            copies.append(_OnHost(x))
+            versions.append((x, tensor_version(x)))
+            copies.append(_HostCopy(x))
             return copies[-1]
 
-        def unpack(saved: Any) -> Tensor:
-            if not isinstance(saved, _OnHost):
+        def unpack(saved: Tensor | _HostCopy) -> Tensor:
+            if not isinstance(saved, _HostCopy):
                 return saved
             x = saved.take()
-            while earlier:
-                earlier.pop().prefetch()
+            while to_prefetch:
+                to_prefetch.pop().prefetch()
             return x
 
         try:
             with saved_tensors_hooks(pack, unpack):
                 yield
-        finally:  # the device's copies may be freed from here on
-            torch.get_device_module(self.device).current_stream().wait_stream(side_stream(self.device))
-        if any(tensor_version(x) != version for x, version in sources):
+        finally:  # the tensors on the device may be freed from here on
+            _wait_for_copies(self.device)
+        if any(tensor_version(x) != version for x, version in versions):
             raise UnsupportedError("A layer changes its input in place, so it cannot be checkpointed. Change a copy.")
-        sources.clear()
+        versions.clear()
 
 
 def checkpoint_on_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`checkpoint` for one layer on its own."""
-    with Offload(next(x.device for x in args if isinstance(x, Tensor))).layer():
+    """Call torch's `checkpoint` with the inputs offloaded. It sees only one layer, so it prefetches nothing."""
+    device = next(x.device for x in args if isinstance(x, Tensor))
+    with Offload(device).layer():
         return checkpoint(function, *args, **kwargs)
 
 
-class _OnHost:
+class _HostCopy:
+    """A copy of a tensor in pinned host memory. Copying begins when it is created."""
+
     def __init__(self, x: Tensor) -> None:
-        self.device, self.host = x.device, torch.empty_like(x, device="cpu", pin_memory=x.device.type != "cpu")
-        self._arriving: Tensor | None = None
-        self._copy(self.host, x.detach())
+        self.device = x.device
+        self.on_host = torch.empty_like(x, device="cpu", pin_memory=x.device.type != "cpu")
+        self._on_device: Tensor | None = None  # while it is being copied back
+        self._start_copy(self.on_host, x.detach())
 
     def prefetch(self) -> None:
-        if self.host.nbytes <= MOST_PREFETCHED:
-            self._fetch()
+        """Begin to copy it back to the device, unless it is very large."""
+        if self.on_host.nbytes <= MAX_PREFETCHED_BYTES:
+            self._start_fetch()
 
     def take(self) -> Tensor:
-        x, self._arriving = self._fetch(), None
-        torch.get_device_module(self.device).current_stream().wait_stream(side_stream(self.device))
+        """Return it on the device, ready for the current stream."""
+        x = self._start_fetch()
+        self._on_device = None
+        _wait_for_copies(self.device)
         return x
 
-    def _fetch(self) -> Tensor:
-        if self._arriving is None:
-            self._arriving = torch.empty_like(self.host, device=self.device)
-            self._copy(self._arriving, self.host)
-        return self._arriving
+    def _start_fetch(self) -> Tensor:
+        if self._on_device is None:
+            self._on_device = torch.empty_like(self.on_host, device=self.device)
+            self._start_copy(self._on_device, self.on_host)
+        return self._on_device
 
-    def _copy(self, target: Tensor, x: Tensor) -> None:
-        module, side = torch.get_device_module(self.device), side_stream(self.device)
-        side.wait_stream(module.current_stream())
-        with module.stream(side):
-            target.copy_(x, non_blocking=True)
+    def _start_copy(self, target: Tensor, source: Tensor) -> None:
+        """Queue a copy on the side stream, after all the work that the current stream has so far."""
+        device_module = torch.get_device_module(self.device)
+        stream = side_stream(self.device)
+        stream.wait_stream(device_module.current_stream())
+        with device_module.stream(stream):
+            target.copy_(source, non_blocking=True)
 
     def __del__(self) -> None:
-        if self._arriving is not None:  # backward stopped before its layer, and the copy may still be writing
+        if self._on_device is not None:  # backward stopped before its layer, and the copy may still be writing
             self.take()
+
+
+def _wait_for_copies(device: torch.device) -> None:
+    """Make the current stream wait for the side stream. The host does not wait."""
+    torch.get_device_module(device).current_stream().wait_stream(side_stream(device))

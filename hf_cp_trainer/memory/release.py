@@ -1,4 +1,4 @@
-"""Giving back memory that a step no longer needs."""
+"""Freeing tensors that a step no longer needs."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,10 @@ from hf_cp_trainer.compat.torch import view_base
 
 
 def release(tensors: Iterable[Tensor]) -> None:
-    """Free tensors that a caller's frame still names, but will not read. A read would give NaN, not a wrong number."""
+    """Free the memory of tensors that a caller still refers to, but will not read.
+
+    Each keeps its shape, and holds NaN. So a read would not give a plausible wrong number.
+    """
     for tensor in tensors:
         for x in (tensor, view_base(tensor)):
             if x is not None and x.is_floating_point():

@@ -1,4 +1,4 @@
-"""The ways to split a job's GPUs into CP groups, what each needs, and which is best."""
+"""The ways to split a job's GPUs into CP groups, the memory that each needs, and which is best."""
 
 from dataclasses import dataclass
 
@@ -6,40 +6,79 @@ from hf_cp_trainer.memory.estimate import offloaded_bytes, peak_bytes
 from hf_cp_trainer.model.parts import ModelParts
 
 GIB = 2**30
-FITS = 0.9  # of a GPU's memory; the rest is for the CUDA context, communication and fragmentation
-CONTEXT_GIB = 2  # of a GPU's nominal memory, which no tensor can have
-MODES = ("kept", "recomputed", "offloaded")  # from the fastest to the smallest
+FITS = 0.9  # the fraction of a GPU's memory that a job may need; the rest is for CUDA, communication and fragmentation
+CUDA_CONTEXT_GIB = 2  # of a GPU's nominal memory, which no tensor can have
+MODES = ("kept", "recomputed", "offloaded")  # the keys of `peak_bytes`, from the fastest to the smallest
 
 
 @dataclass(frozen=True)
 class Split:
+    """One way to split the GPUs.
+
+    Args:
+        cp: The size of a CP group.
+        dp: The number of replicas.
+        gib: A rank's estimated peak, by `"default"` and in each of `MODES`.
+        host_gib: The host memory that a node pins if activations are offloaded.
+    """
+
     cp: int
     dp: int
-    gib: dict[str, float]  # for each mode, and by default
-    host_gib: float  # that a node pins if activations are offloaded
+    gib: dict[str, float]
+    host_gib: float
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """The hardware of a job.
+
+    Args:
+        gpus: The number of GPUs on all nodes.
+        gpus_per_node: The number on each node.
+        gpu_gib: The memory of each GPU.
+        host_gib: The host memory of each node.
+    """
+
     gpus: int
     gpus_per_node: int
     gpu_gib: float
-    host_gib: float  # on each node
+    host_gib: float
 
     def splits(self, parts: ModelParts, length: int, lora: bool, media: float) -> list[Split]:
-        """For `length` tokens in a replica's batch, of which the share `media` comes from images."""
+        """Return every split of the GPUs, by rising `cp`.
 
-        def split(cp: int) -> Split:
-            peaks = peak_bytes(parts, length, cp, self.gpus, lora, media, (self.gpu_gib - CONTEXT_GIB) * GIB)
-            host = offloaded_bytes(parts, length, cp) * min(self.gpus, self.gpus_per_node)
-            return Split(cp, self.gpus // cp, {k: round(x / GIB, 1) for k, x in peaks.items()}, round(host / GIB, 1))
-
-        return [split(cp) for cp in range(1, self.gpus + 1) if self.gpus % cp == 0]
+        Args:
+            parts: The model.
+            length: The number of tokens in a replica's batch.
+            lora: Only LoRA adapters are trained.
+            media: The fraction of the tokens that come from images.
+        """
+        capacity = (self.gpu_gib - CUDA_CONTEXT_GIB) * GIB
+        ranks_per_node = min(self.gpus, self.gpus_per_node)
+        splits = []
+        for cp in range(1, self.gpus + 1):
+            if self.gpus % cp == 0:
+                peaks = peak_bytes(parts, length, cp, self.gpus, lora, media, capacity)
+                gib = {mode: _to_gib(nbytes) for mode, nbytes in peaks.items()}
+                host_gib = _to_gib(offloaded_bytes(parts, length, cp) * ranks_per_node)
+                splits.append(Split(cp, self.gpus // cp, gib, host_gib))
+        return splits
 
     def best(self, splits: list[Split]) -> tuple[Split | None, str]:
-        """The fastest mode that fits, at the least cp, which sends the least."""
-        return next(((split, mode) for mode in MODES for split in splits if self._fits(split, mode)), (None, ""))
+        """Return the best split and its mode, or `(None, "")` if nothing fits.
+
+        That is the fastest mode that fits, at the smallest `cp`, which communicates least.
+        """
+        for mode in MODES:
+            for split in splits:
+                if self._fits(split, mode):
+                    return split, mode
+        return None, ""
 
     def _fits(self, split: Split, mode: str) -> bool:
         host_has_room = mode != "offloaded" or split.host_gib <= FITS * self.host_gib
         return host_has_room and split.gib[mode] <= FITS * self.gpu_gib
+
+
+def _to_gib(nbytes: float) -> float:
+    return round(nbytes / GIB, 1)

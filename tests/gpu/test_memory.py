@@ -11,7 +11,8 @@ from scenarios import random_batch
 from hf_cp_trainer.memory.planner import MemoryPlanner
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-LAYERS, GIB = 16, 2**30
+LAYERS = 16
+GIB = 2**30
 
 
 def llama():
@@ -22,32 +23,50 @@ def llama():
     return transformers.LlamaForCausalLM(config)
 
 
+def limit_memory(gib):
+    _, total_bytes = torch.cuda.mem_get_info()
+    torch.cuda.set_per_process_memory_fraction(gib * GIB / total_bytes)
+
+
 @on_gpu
 def train(lengths, gib, **options):
     """Return how many layers each step did not recompute, and the last gradients."""
-    torch.cuda.set_per_process_memory_fraction(gib * GIB / torch.cuda.mem_get_info()[1])
-    plan, plans, found = MemoryPlanner.plan, [], []
-    MemoryPlanner.plan = lambda *args: plans.append(plan(*args)) or plans[-1]
+    limit_memory(gib)
+    make_plan = MemoryPlanner.plan
+    not_recomputed = []
+    all_gradients = []
+
+    def recording(*args):
+        plan = make_plan(*args)
+        not_recomputed.append(len(plan.not_recomputed))
+        return plan
+
+    MemoryPlanner.plan = recording
     args = {"bf16": True, "activation_checkpointing": True, "gradient_accumulation_steps": 1, "max_steps": len(lengths)}
-    keep = on(pre_optimizer_step=lambda _, __, model: found.append(gradients(model)))
+    keep = on(pre_optimizer_step=lambda _, __, model: all_gradients.append(gradients(model)))
     batches = [text(length, seed) for seed, length in enumerate(lengths)]
     make_trainer(llama(), batches, args=args | {"learning_rate": 0.0}, options=options, callbacks=[keep]).train()
-    return [len(x.not_recomputed) for x in plans], found[-1]
+    return not_recomputed, all_gradients[-1]
 
 
 def test_it_follows_the_length_and_the_memory_that_is_free():
     lengths = [4096, 4096, 32768, 4096, 32768]
-    ((skipped, got),), ((lean, want),) = run(1, train, lengths, 10), run(1, train, lengths, 10, keep_attention=False)
-    assert skipped[:2] == [0, LAYERS] and skipped[3] == LAYERS and 0 < skipped[4] < LAYERS and not any(lean), skipped
+    not_recomputed, got = run(1, train, lengths, 10)[0]
+    lean_not_recomputed, want = run(1, train, lengths, 10, keep_attention=False)[0]
+    assert not_recomputed[0] == 0  # the first step is measured
+    assert not_recomputed[1] == not_recomputed[3] == LAYERS
+    assert 0 < not_recomputed[4] < LAYERS
+    assert not any(lean_not_recomputed)
     assert_same_tensors(got, want, 2e-2)
 
 
 @on_gpu
 def peak_of(seed, gib, **options):
-    """Train on batches of random shapes under a cap. Return the peak in GiB."""
-    torch.cuda.set_per_process_memory_fraction(gib * GIB / torch.cuda.mem_get_info()[1])
-    draw, peaks = random.Random(seed), []
-    batches = [random_batch(draw, 32768) for _ in range(24)]
+    """Train on batches of random shapes with at most `gib` of memory. Return the peak in GiB."""
+    limit_memory(gib)
+    rng = random.Random(seed)
+    peaks = []
+    batches = [random_batch(rng, 32768) for _ in range(24)]
     args = {"bf16": True, "activation_checkpointing": True, "gradient_accumulation_steps": 1, "max_steps": len(batches)}
     watch = on(step_end=lambda *_: peaks.append(torch.cuda.max_memory_allocated() / GIB))
     make_trainer(llama(), batches, args=args, options=options, callbacks=[watch]).train()
@@ -55,7 +74,7 @@ def peak_of(seed, gib, **options):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-def test_batches_of_any_shape_fit_where_they_do_in_the_lean_mode(seed):
+def test_batches_of_any_shape_fit_where_they_do_with_the_lean_plan(seed):
     (lean,) = run(1, peak_of, seed, 20, keep_attention=False)
     (peak,) = run(1, peak_of, seed, 2.5 * lean)
     assert peak > 1.5 * lean

@@ -1,4 +1,4 @@
-"""What shows only on a GPU. Two NCCL ranks share the card, against `Trainer` on one process."""
+"""Training that can be tested only on a GPU. Two NCCL ranks share it, and must match `Trainer` on one process."""
 
 import datasets
 import peft
@@ -20,12 +20,14 @@ LLAMA = FAMILIES["llama"]
 
 
 def assert_same_update(script, tolerance, **kwargs):
-    (want,), ranks = run(1, script, Job(), **kwargs), run(2, script, Job(ours=True), **kwargs)
-    for got in ranks:
+    """Assert that the script returns the same tensors on each of two ranks as on one stock process."""
+    (want,) = run(1, script, Job(), **kwargs)
+    for got in run(2, script, Job(ours=True), **kwargs):
         assert_same_tensors(got, want, tolerance)
 
 
-def update_by(trainer):
+def weight_update(trainer):
+    """Train without gathering the logits, and return how each weight has changed."""
     before = weights(trainer.model)
     trainer.train()
     assert not evaluate._ANNOUNCED
@@ -33,72 +35,80 @@ def update_by(trainer):
 
 
 @on_gpu
-def preferring(job, folder, way):
+def train_on_preferences(job, folder, way):
     answers = [{"chosen": turn("assistant", -i, 9), "rejected": turn("assistant", 3 * i, 4 + i)} for i in range(4)]
     data = datasets.Dataset.from_list([{"prompt": turn("user", i, 5 + i)} | x for i, x in enumerate(answers)])
-    kind, config = (ORPOTrainer, ORPOConfig) if way == "ORPO" else (trl.DPOTrainer, trl.DPOConfig)
+    kind = ORPOTrainer if way == "ORPO" else trl.DPOTrainer
+    config = ORPOConfig if way == "ORPO" else trl.DPOConfig
     precompute = {"precompute_ref_log_probs": True} if way == "precompute" else {}
     args = job.arguments(kind=config, max_steps=2, **precompute)
     trainer = job.kind(kind)(
-        transformers.AutoModelForCausalLM.from_pretrained(folder), args=args, train_dataset=data,
+        transformers.AutoModelForCausalLM.from_pretrained(folder),
+        args=args,
+        train_dataset=data,
         processing_class=tiny.tokenizer(),
         peft_config=peft.LoraConfig(target_modules="all-linear") if precompute else None,
-    )  # fmt: skip
-    return update_by(trainer)
+    )
+    return weight_update(trainer)
 
 
 @pytest.mark.parametrize("way", ["precompute", "reference from disk", "ORPO"])
 def test_preference_trainers(tmp_path, way):
     LLAMA.build().save_pretrained(tmp_path)
-    assert_same_update(preferring, 2e-3, folder=tmp_path, way=way)
+    assert_same_update(train_on_preferences, 2e-3, folder=tmp_path, way=way)
 
 
 @on_gpu
-def sampling(job):
+def train_with_grpo(job):
     args = job.arguments(4, kind=trl.GRPOConfig, num_generations=2, max_completion_length=6, parallelism_config=None)
-    args.parallelism_config, args.max_steps = ParallelismConfig(cp_size=2) if job.ours else None, 2
+    args.parallelism_config = ParallelismConfig(cp_size=2) if job.ours else None
+    args.max_steps = 2
     data = datasets.Dataset.from_list([{"prompt": turn("user", i, 5 + i)} for i in range(4)])
 
     def reward(completion_ids, **_):
         return [sum(ids) % 7 / 7 for ids in completion_ids]
 
-    return update_by(job.kind(trl.GRPOTrainer)(LLAMA.build(), reward, args, data, processing_class=tiny.tokenizer()))
+    return weight_update(
+        job.kind(trl.GRPOTrainer)(LLAMA.build(), reward, args, data, processing_class=tiny.tokenizer())
+    )
 
 
 def test_grpo():
-    assert_same_update(sampling, 2e-3)
+    assert_same_update(train_with_grpo, 2e-3)
 
 
 @on_gpu
-def in_fp16(job):
-    """Thousands of tokens have one label and a large hidden state, so their summed gradient is beyond fp16's range."""
-    model, rows = LLAMA.build(), [{"input_ids": [7] * 6000, "labels": [9] * 6000}] * 2
+def train_in_fp16(job):
+    """Train on many tokens with one label and a large hidden state, whose summed gradient is beyond fp16's range."""
+    model = LLAMA.build()
+    rows = [{"input_ids": [7] * 6000, "labels": [9] * 6000}] * 2
     model.model.norm.weight.data *= 60
     model.lm_head.weight.data /= 60
     trainer = job.kind()(model, job.arguments(1, fp16=True), pad_rows, rows)
     trainer.accelerator.scaler._init_scale = 16.0
-    return {"head": update_by(trainer)["lm_head.weight"]}
+    return {"head": weight_update(trainer)["lm_head.weight"]}
 
 
 def test_the_heads_gradient_does_not_overflow_in_fp16():
-    assert_same_update(in_fp16, 2e-2)
+    assert_same_update(train_in_fp16, 2e-2)
 
 
 @on_gpu
-def offloaded(job):
+def train_with_cpu_offload(job):
     fsdp = {"fsdp": True, "fsdp_config": {"version": 2, "cpu_offload": True}} if job.ours else {}
     trainer = job.kind()(LLAMA.build(), job.arguments(max_steps=2, max_grad_norm=0.5, **fsdp), pad_rows, rows_of(4))
-    update = update_by(trainer)
-    assert logs(trainer)[0]["grad_norm"] > 0.5 and (trainer.model.lm_head.weight.device.type == "cpu") == job.ours
+    update = weight_update(trainer)
+    assert logs(trainer)[0]["grad_norm"] > 0.5
+    assert (trainer.model.lm_head.weight.device.type == "cpu") == job.ours
     return update
 
 
 def test_cpu_offload_with_clipping():
-    assert_same_update(offloaded, 2e-3)
+    assert_same_update(train_with_cpu_offload, 2e-3)
 
 
 @on_gpu
-def after_training(job, folder):
+def train_resume_and_merge(job, folder):
     model = LLAMA.build()
     average = torch.optim.swa_utils.AveragedModel(model).cuda()
     callback = on(step_end=lambda state, control, model: average.update_parameters(model))
@@ -109,11 +119,11 @@ def after_training(job, folder):
 
 
 def test_averaging_adafactor_adding_lora_resuming_and_merging(tmp_path):
-    assert_same_update(after_training, 2e-4, folder=tmp_path)
+    assert_same_update(train_resume_and_merge, 2e-4, folder=tmp_path)
 
 
 @on_gpu
-def quantized(job, folder):
+def train_with_qlora(job, folder):
     bits = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16, bnb_4bit_quant_storage=torch.bfloat16
     )
@@ -122,18 +132,18 @@ def quantized(job, folder):
     )
     model = with_lora(model, target_modules="all-linear")
     args = job.arguments(bf16=True, activation_checkpointing=True)
-    update = update_by(job.kind()(model, args, pad_rows, rows_of(2, lambda _: 600)))
+    update = weight_update(job.kind()(model, args, pad_rows, rows_of(2, lambda _: 600)))
     return {name: x for name, x in update.items() if "lora" in name}
 
 
 def test_qlora(tmp_path):
     pytest.importorskip("bitsandbytes")
     LLAMA.build().save_pretrained(tmp_path)
-    assert_same_update(quantized, 5e-2, folder=tmp_path)
+    assert_same_update(train_with_qlora, 5e-2, folder=tmp_path)
 
 
 @on_gpu
-def copied_nan():
+def foreach_copy_keeps_nan_bits():
     bits = torch.full((8,), 0x7F81, dtype=torch.int16, device="cuda")
     target = torch.empty_like(bits).view(torch.bfloat16)
     torch._foreach_copy_([target], [bits.view(torch.bfloat16)])
@@ -141,5 +151,5 @@ def copied_nan():
 
 
 def test_foreach_copy_still_changes_the_bits_of_nan():
-    """Once it fails, `gathered_bit_for_bit` can go."""
-    assert run(1, copied_nan) == [False]
+    """Once this test fails, the workaround in `gathered_bit_for_bit` can be deleted."""
+    assert run(1, foreach_copy_keeps_nan_bits) == [False]

@@ -1,7 +1,8 @@
-"""Attention to the nearest keys, which a halo brings, with or without a bias for each distance.
+"""Learned position biases that cover only a query's nearest keys: its *band*.
 
-A model spreads such a bias over length x length by gathering from its band. Asked for the distances 0, 1, 2... in
-place of the real ones, it returns the band itself.
+The model has one bias for each query, head and distance, and gathers them into a length x length tensor.
+Here its module is asked for the distances 0, 1, 2... in place of the real ones, and so returns the band itself.
+`near_keys` then adds that to the scores.
 """
 
 from collections.abc import Callable
@@ -11,103 +12,49 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
-from hf_cp_trainer.layers.attention.kernels.base import Scores
-from hf_cp_trainer.layers.attention.masks import Mask
-from hf_cp_trainer.layers.attention.schedule import KeyRanges
-from hf_cp_trainer.layers.attention.tiles import Operands, Part, Seen, Tiles, tile_size
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.patch import Replacement
 from hf_cp_trainer.model.introspection import named, parameters
 from hf_cp_trainer.model.parts import ModelParts, decoder_files
-from hf_cp_trainer.plan.segments import Segments
-from hf_cp_trainer.tensors import upload
 
-ALL_DISTANCES = "get_relative_distance"  # a function that makes length x length integers
+DISTANCE_FUNCTION = "get_relative_distance"  # in a modeling file; it makes length x length integers
+BAND_SIZE = "rel_extent"  # the attribute of the module that makes the bias
 
 
-def is_band(module: nn.Module) -> bool:
-    asks = {"relative_distance", "key_positions"}
-    return (
-        "rel_extent" in vars(module)
-        and "is_causal" not in vars(module)
-        and bool(asks & parameters(type(module).forward).keys())
-    )
+def is_position_bias(module: nn.Module) -> bool:
+    """Whether the module makes such a bias. The attention layer around it, which has `is_causal`, does not count."""
+    if BAND_SIZE not in vars(module) or "is_causal" in vars(module):
+        return False
+    arguments = parameters(type(module).forward)
+    return "relative_distance" in arguments or "key_positions" in arguments
 
 
 def position_biases(parts: ModelParts) -> list[Replacement]:
-    """Return the modules that make such a bias, and the function that would give them all the distances."""
-    modules = filter(is_band, parts.layers.modules())
-    found = [Replacement(module, "forward", partial(_band, module)) for module in modules]
-    files = [file for file in parts.find(decoder_files) if found and vars(file).get(ALL_DISTANCES)]
-    return found + [Replacement(file, ALL_DISTANCES, lambda *_, **__: None) for file in files]
+    """Return replacements for the modules that make such a bias, and for the function that makes their distances."""
+    modules = [module for module in parts.layers.modules() if is_position_bias(module)]
+    if not modules:
+        return []
+    files = [file for file in parts.find(decoder_files) if vars(file).get(DISTANCE_FUNCTION)]
+    return [
+        *(Replacement(module, "forward", partial(_compute_band, module)) for module in modules),
+        *(Replacement(file, DISTANCE_FUNCTION, _skip_distances) for file in files),
+    ]
 
 
-def _band(module: Any, context: ShardContext, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-    distances, tokens = torch.arange(module.rel_extent, device=context.device), context.plan.layout.local_length
-    asked = {
-        "relative_distance": distances.expand(tokens, -1),
-        "query_positions": distances.new_zeros(tokens),
+def _compute_band(
+    module: nn.Module, context: ShardContext, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Return the bias as `[batch, heads, local_length, distances]`."""
+    distances = torch.arange(getattr(module, BAND_SIZE), device=context.device)
+    num_queries = context.plan.layout.local_length
+    replaced = {
+        "relative_distance": distances.expand(num_queries, -1),
+        "query_positions": distances.new_zeros(num_queries),
         "key_positions": -distances,
     }
-    return forward(**{key: asked.get(key, x) for key, x in (named(forward, args, kwargs) or {}).items()})
+    arguments = named(original, args, kwargs) or {}
+    return original(**{name: replaced.get(name, x) for name, x in arguments.items()})
 
 
-class Beyond(Mask):
-    """The keys of a mask that lie at least `distance` tokens back."""
-
-    def __init__(self, mask: Mask, distance: int) -> None:
-        super().__init__(mask.function, mask.shape, mask.padding, mask.is_local)
-        self.distance = distance
-
-    def key_ranges(self, segments: Segments, device: torch.device) -> KeyRanges:
-        low, high = super().key_ranges(segments, device)
-        return KeyRanges(low, low.maximum(torch.arange(1, high.shape[1] + 1) - self.distance))
-
-
-def lookback(context: ShardContext, mask: Mask) -> int:
-    """Return the most keys that any query sees, itself included."""
-    return _lookbacks(context, mask)[1]
-
-
-def attend_near(context: ShardContext, mask: Mask, scores: Scores, x: Operands, distance: int) -> Part:
-    """Attend to the keys of a causal mask that lie less than `distance` tokens back. `x` holds this rank's tokens."""
-    plan, device = context.plan, context.device
-    chunk_length = plan.layout.chunk_length
-    local_lookbacks, longest = _lookbacks(context, mask)
-    halo_size = min(distance, longest)
-
-    def behind_halos(local: Tensor) -> Tensor:
-        """Return the table of keys or values: each chunk behind its halo."""
-        halos = plan.halo(halo_size)(local).unflatten(0, (-1, halo_size))
-        return torch.cat([halos, local.unflatten(0, (-1, chunk_length))], 1).flatten(0, 1)
-
-    def keys_that_are_no_padding() -> Tensor:
-        return upload(plan.layout.chunks_with_halos(plan.segments.non_padding, halo_size).flatten(), device)
-
-    non_padding = context.once(("non-padding keys", halo_size), keys_that_are_no_padding)
-
-    def seen(span: slice) -> Seen:
-        halos_before = span.start // chunk_length + 1
-        first = span.start + halos_before * halo_size  # where the first query's own key is in the table
-        keys = torch.arange(first - halo_size, first + span.stop - span.start, device=device)
-        distances = keys[halo_size:, None] - keys
-        visible = (distances >= 0) & (distances < local_lookbacks[span, None].clamp(max=halo_size)) & non_padding[keys]
-        return Seen(keys[None, None], visible[:, None], distances.clamp(0, halo_size - 1))
-
-    tiles = Tiles(context, scores, tile_size(device, 8 * x.q.shape[1] * halo_size), seen)
-    return tiles.attend(x._replace(k=behind_halos(x.k), v=None if x.v is None else behind_halos(x.v)))
-
-
-def _lookbacks(context: ShardContext, mask: Mask) -> tuple[Tensor, int]:
-    """Return how many tokens each of this rank's queries sees, and the most that any rank's does."""
-
-    def find() -> tuple[Tensor, int]:
-        plan = context.plan
-        low, high = mask.key_ranges(plan.segments, context.device)
-        ends = torch.arange(1, plan.layout.length + 1)
-        if (high > ends)[plan.segments.non_padding].any():
-            raise UnsupportedError(f"A position bias or compressed keys need a causal mask. {USE_TRAINER}")
-        return plan.local(ends - low, fill=0).flatten(), int((ends - low).max())
-
-    return context.once(("lookback", mask), find)
+def _skip_distances(*args: object, **kwargs: object) -> None:
+    """Replace the function that makes all the distances, which `_compute_band` does not read."""

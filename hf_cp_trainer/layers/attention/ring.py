@@ -1,86 +1,130 @@
-"""Ring attention: one block's queries to every block's keys. Keys and values travel, and results merge."""
+"""Ring attention: one block's queries attend to every block's keys. Keys and values travel, and the results merge.
+
+A *block* is the tokens that one rank of the ring holds; see `Schedule`. Tensors are `[tokens, heads, dim]`.
+A ring of one rank sends nothing, and only runs the kernel launches.
+"""
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_cp_trainer.distributed.group import Pending
-from hf_cp_trainer.layers.attention.kernels.base import Forward, Gradients
+from hf_cp_trainer.layers.attention.kernels.base import Gradients, KernelOutput
 from hf_cp_trainer.layers.attention.kernels.choice import Launch
 from hf_cp_trainer.layers.attention.kernels.lse import merge_into
 from hf_cp_trainer.layers.attention.schedule import Schedule
 from hf_cp_trainer.tensors import pad_first_axis
 
 
-def ring_forward(schedule: Schedule, launches: list[list[Launch]], q: Tensor, k: Tensor, v: Tensor) -> Forward:
-    if _is_one_launch(launches, q):
+def ring_forward(schedule: Schedule, launches: list[list[Launch]], q: Tensor, k: Tensor, v: Tensor) -> KernelOutput:
+    """Attend from this rank's block to all blocks. `launches` has a list for each block of keys."""
+    if _is_single_launch(launches, q):
         return launches[0][0].kernel.forward(q, k, v)
-    merging = len(launches) > 1
-    out = q.new_zeros(*q.shape[:2], v.shape[-1], dtype=torch.float32 if merging else q.dtype)
+    must_merge = len(launches) > 1
+    out = q.new_zeros(*q.shape[:2], v.shape[-1], dtype=torch.float32 if must_merge else q.dtype)
     lse = q.new_full((q.shape[1], len(q)), -torch.inf, dtype=torch.float32)
-    states: dict[int, Any] = {}
-    for block, keys, values in _blocks(schedule, k, v):
+    states: dict[int, object] = {}  # by the `id` of each launch
+    for block, block_k, block_v in _circulate(schedule, k, v):
         for launch in launches[block]:
-            at = launch.queries
-            part, part_lse, states[id(launch)] = launch.kernel.forward(q[at], keys[launch.keys], values[launch.keys])
-            if merging:
-                merge_into(out[at], lse[:, at], part, part_lse)
+            queries = launch.queries
+            part = launch.kernel.forward(q[queries], block_k[launch.keys], block_v[launch.keys])
+            states[id(launch)] = part.state
+            if must_merge:
+                merge_into(out[queries], lse[:, queries], part.out, part.lse)
             else:
-                out[at], lse[:, at] = part, part_lse
-    return out.to(q.dtype), lse, states
+                out[queries] = part.out
+                lse[:, queries] = part.lse
+    return KernelOutput(out.to(q.dtype), lse, states)
 
 
 def ring_backward(
-    schedule: Schedule, launches: list[list[Launch]], dout: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Forward
+    schedule: Schedule,
+    launches: list[list[Launch]],
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    result: KernelOutput,
 ) -> Gradients:
-    if _is_one_launch(launches, q):
+    """Return the gradients of this rank's block, from the `result` of `ring_forward`.
+
+    The gradients of a block's keys and values share one buffer, `dkv`. It follows the block around the ring, and so
+    ends on the block's own rank. If the keys were all-gathered, the buffers of all blocks are reduce-scattered instead.
+    """
+    if _is_single_launch(launches, q):
         return launches[0][0].kernel.backward(dout, q, k, v, result)
-    (out, lse, states), ring, width = result, schedule.context.ring, k.shape[-1]
+    out, lse, states = result
+    ring = schedule.context.ring
+    key_dim = k.shape[-1]
     dq = torch.zeros_like(q, dtype=torch.float32 if ring.size > 1 else q.dtype)
-    gathered = schedule.context.gather_keys and ring.size > 1
-    shape = (max(1, *schedule.key_counts), k.shape[1], width + v.shape[-1])
-    every = k.new_zeros(ring.size, *shape, dtype=torch.float32) if gathered else None
-    arriving: Pending | None = None
-    adds_up = ring.size > 1 or any(a.keys.stop > b.keys.start for a, b in pairwise(_by_keys(launches[0])))
-    for block, keys, values in _blocks(schedule, k, v):
-        dkv = k.new_zeros(shape, dtype=torch.float32 if adds_up else k.dtype) if every is None else every[block]
+    dkv_shape = (_padded_block_size(schedule), k.shape[1], key_dim + v.shape[-1])
+    dkv_dtype = torch.float32 if ring.size > 1 or _share_keys(launches[0]) else k.dtype
+    all_dkv = None
+    if schedule.context.gather_keys and ring.size > 1:
+        all_dkv = k.new_zeros(ring.size, *dkv_shape, dtype=torch.float32)
+
+    receive_dkv: Pending | None = None
+    for block, block_k, block_v in _circulate(schedule, k, v):
+        dkv = k.new_zeros(dkv_shape, dtype=dkv_dtype) if all_dkv is None else all_dkv[block]
         for launch in launches[block]:
-            at, span = launch.queries, launch.keys
-            grads = launch.kernel.backward(
-                dout[at], q[at], keys[span], values[span], (out[at], lse[:, at], states[id(launch)])
-            )
-            for total, grad in zip((dq[at], dkv[span, :, :width], dkv[span, :, width:]), grads, strict=True):
+            queries = launch.queries
+            keys = launch.keys
+            launch_result = KernelOutput(out[queries], lse[:, queries], states[id(launch)])
+            grads = launch.kernel.backward(dout[queries], q[queries], block_k[keys], block_v[keys], launch_result)
+            for total, grad in zip((dq[queries], dkv[keys, :, :key_dim], dkv[keys, :, key_dim:]), grads, strict=True):
                 total += grad
-        if every is None:  # a block's gradient follows it around the ring, and so comes home
-            arriving = ring.send_to_next_async(dkv.add_(arriving()) if arriving else dkv)
-    dkv = arriving() if arriving else ring.reduce_scatter(every)  # type: ignore[arg-type]
+        if all_dkv is None:
+            if receive_dkv is not None:
+                dkv.add_(receive_dkv())
+            receive_dkv = ring.send_to_next_async(dkv)
+
+    if all_dkv is None:
+        assert receive_dkv is not None
+        dkv = receive_dkv()
+    else:
+        dkv = ring.reduce_scatter(all_dkv)
     dkv = pad_first_axis(dkv[: schedule.key_counts[ring.rank]].to(k.dtype), len(k))
-    return dq.to(q.dtype), dkv[..., :width], dkv[..., width:]
+    return dq.to(q.dtype), dkv[..., :key_dim], dkv[..., key_dim:]
 
 
-def _by_keys(launches: list[Launch]) -> list[Launch]:
-    return sorted(launches, key=lambda launch: launch.keys.start)
-
-
-def _is_one_launch(launches: list[list[Launch]], q: Tensor) -> bool:
-    return len(launches) == len(launches[0]) == 1 and launches[0][0].queries == launches[0][0].keys == slice(0, len(q))
-
-
-def _blocks(schedule: Schedule, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+def _circulate(schedule: Schedule, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Yield each block's number, keys and values, this rank's first. The next is in flight while one is used."""
-    ring, width = schedule.context.ring, k.shape[-1]
+    ring = schedule.context.ring
     if ring.size == 1:
         yield 0, k, v
         return
-    count = schedule.key_counts[ring.rank]
-    block = pad_first_axis(torch.cat([k[:count], v[:count]], -1), max(1, *schedule.key_counts))
-    every = ring.all_gather(block) if schedule.context.gather_keys else None
+    key_dim = k.shape[-1]
+    num_keys = schedule.key_counts[ring.rank]
+    kv = pad_first_axis(torch.cat([k[:num_keys], v[:num_keys]], -1), _padded_block_size(schedule))
+    all_kv = ring.all_gather(kv) if schedule.context.gather_keys else None
     for step in range(ring.size):
-        source = (ring.rank - step) % ring.size
-        arriving = ring.send_to_next_async(block) if every is None and step + 1 < ring.size else None
-        block = block if every is None else every[source]
-        yield source, block[..., :width], block[..., width:]
-        block = arriving() if arriving else block
+        block = (ring.rank - step) % ring.size
+        receive_kv = None
+        if all_kv is not None:
+            kv = all_kv[block]
+        elif step + 1 < ring.size:
+            receive_kv = ring.send_to_next_async(kv)
+        yield block, kv[..., :key_dim], kv[..., key_dim:]
+        if receive_kv is not None:
+            kv = receive_kv()
+
+
+def _padded_block_size(schedule: Schedule) -> int:
+    """Return the number of keys in the buffers that travel, which is the same for all blocks."""
+    return max(1, *schedule.key_counts)
+
+
+def _is_single_launch(launches: list[list[Launch]], q: Tensor) -> bool:
+    """Whether one launch covers all queries and keys, so that its results need no copy."""
+    if len(launches) != 1 or len(launches[0]) != 1:
+        return False
+    launch = launches[0][0]
+    return launch.queries == launch.keys == slice(0, len(q))
+
+
+def _share_keys(launches: list[Launch]) -> bool:
+    """Whether any key is in two launches, so that its gradient is a sum."""
+    spans = sorted((launch.keys for launch in launches), key=lambda span: span.start)
+    return any(earlier.stop > later.start for earlier, later in pairwise(spans))

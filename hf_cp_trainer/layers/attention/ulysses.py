@@ -13,154 +13,202 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_cp_trainer.layers.attention.kernels.base import Scores
+from hf_cp_trainer.layers.attention.kernels.base import KernelOutput, Scores
 from hf_cp_trainer.layers.attention.kernels.choice import Problem
 from hf_cp_trainer.layers.attention.kernels.lse import merge_into
 from hf_cp_trainer.layers.attention.ring import ring_backward, ring_forward
 from hf_cp_trainer.layers.attention.schedule import Schedule
+from hf_cp_trainer.layers.checkpointing import is_in_checkpoint
 from hf_cp_trainer.layers.heads import HeadSplit, head_groups
-from hf_cp_trainer.layers.keeping import is_in_checkpoint
 from hf_cp_trainer.tensors import ceil_div, copy_into, dense
 
-Arriving = Callable[[], list[Tensor]]  # waits for a transfer
-StageWork = Callable[[int, list[Tensor]], Sequence[Tensor]]  # of its number and its `[queries, heads, dim]` tensors
-OVERLAP_TOKENS = 16384  # shorter sequences do not fill a GPU with half their heads
+Transfer = Callable[[], list[Tensor]]  # waits for an all-to-all, and returns the tensors that have arrived
+StageFunction = Callable[[int, list[Tensor]], Sequence[Tensor]]  # takes a stage's number and its block's tensors
+MIN_OVERLAP_TOKENS = 16384  # shorter sequences do not fill a GPU with half their heads
 
 
 class StageState(NamedTuple):
-    """What one stage's forward leaves for its backward."""
+    """What one stage's forward pass leaves for its backward pass."""
 
     lse: Tensor
     kernel_state: object
 
 
-class Trace(NamedTuple):
-    """What a forward pass leaves for backward, beside its output."""
+class ForwardState(NamedTuple):
+    """What a forward pass leaves for the backward pass, beside its output."""
 
-    states: list[StageState]
-    blocks: list[Tensor]  # each stage's q, k and v as they arrived, if they are to be saved in place of the inputs
+    stages: list[StageState]
+    exchanged_inputs: list[Tensor]  # each stage's q, k and v as they arrived, if they are saved in place of the inputs
+
+
+class AttentionGradients(NamedTuple):
+    """The gradients of the inputs, for this rank's tokens."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dsinks: Tensor | None
 
 
 class Ulysses:
-    """One layer's attention. Tensors are `[this rank's tokens, heads, dim]`."""
+    """One layer's attention. Its methods take and return `[local tokens, heads, dim]` tensors, outside autograd.
+
+    Args:
+        schedule: The order of the tokens after the all-to-all, and their mask.
+        scores: The scale, the soft cap and the dropout.
+        q: The queries. Only the shapes and types of `q`, `k` and `v` are read here.
+        k: The keys.
+        v: The values.
+
+    Attributes:
+        stages: Which of this rank's heads each stage has.
+        turns: The numbers of the stages that are in flight together, turn by turn.
+        saves_exchanged_inputs: Whether q, k and v are saved as they arrive, so that backward need not exchange them.
+    """
 
     def __init__(self, schedule: Schedule, scores: Scores, q: Tensor, k: Tensor, v: Tensor) -> None:
         context = schedule.context
         self.schedule = schedule
         self.group = context.ulysses
-        self.split = HeadSplit(q.shape[1], self.group.size)
+        self.heads = HeadSplit(q.shape[1], self.group.size)
         self.head_counts = [x.shape[1] for x in (q, k, v)]
 
-        query_heads = self.split.each
-        key_heads = self.split.share(k.shape[1])
-        can_overlap = self.group.size > 1 and key_heads % 2 == 0 and context.plan.layout.length >= OVERLAP_TOKENS
+        local_heads = self.heads.heads_per_rank
+        local_kv_heads = self.heads.local_count(k.shape[1])
+        is_long = context.plan.layout.length >= MIN_OVERLAP_TOKENS
+        can_overlap = self.group.size > 1 and local_kv_heads % 2 == 0 and is_long
         num_groups = context.config.head_groups or (2 if can_overlap else 1)
         values_per_head = len(q) * self.group.size * q.shape[2]
-        heads_at_once = max(1, context.config.thresholds.exchanged_query_values // values_per_head)
-        heads_per_stage = min(ceil_div(query_heads, num_groups), heads_at_once)
-        self.stages = list(head_groups(query_heads, key_heads, heads_per_stage))
-        numbers = list(range(len(self.stages)))
-        self.turns = [numbers] if query_heads <= heads_at_once else [[number] for number in numbers]
+        max_heads_at_once = max(1, context.config.thresholds.exchanged_query_values // values_per_head)
+        heads_per_stage = min(ceil_div(local_heads, num_groups), max_heads_at_once)
+        self.stages = list(head_groups(local_heads, local_kv_heads, heads_per_stage))
+        stage_numbers = list(range(len(self.stages)))
+        self.turns = [stage_numbers] if local_heads <= max_heads_at_once else [[stage] for stage in stage_numbers]
 
-        problem = Problem(scores, self.stages[0][0].stop, (k.shape[-1], v.shape[-1]), q.dtype, q.device)
+        max_stage_heads = self.stages[0].query_heads.stop
+        problem = Problem(scores, max_stage_heads, (k.shape[-1], v.shape[-1]), q.dtype, q.device)
         self.launches = schedule.launches(problem)
 
-        # Backward need not exchange q, k and v again, if what arrives can be saved in their place and is no larger.
-        is_no_larger = len(self.turns) == 1 and all(count % self.group.size == 0 for count in self.head_counts)
-        has_own_keys = len({keys.start for _, keys in self.stages}) == len(self.stages)
-        self.saves_blocks = self.group.size > 1 and is_no_larger and has_own_keys and not is_in_checkpoint()
+        # What arrives is saved only if it is no larger than the inputs: no head is padded, repeated or sent twice.
+        divides_evenly = all(count % self.group.size == 0 for count in self.head_counts)
+        stages_share_keys = len({stage.kv_heads.start for stage in self.stages}) < len(self.stages)
+        is_no_larger = len(self.turns) == 1 and divides_evenly and not stages_share_keys
+        self.saves_exchanged_inputs = self.group.size > 1 and is_no_larger and not is_in_checkpoint()
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Trace]:
-        trace = Trace([], [])
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, ForwardState]:
+        """Return the output, and what `backward` needs. `sinks` has a score for each head."""
+        state = ForwardState(stages=[], exchanged_inputs=[])
 
         def attend(stage: int, qkv: list[Tensor]) -> list[Tensor]:
             out, lse, kernel_state = ring_forward(self.schedule, self.launches, *qkv)
             if sinks is not None:
-                merge_into(out, lse, None, self._sinks_of(stage, sinks))
-            trace.states.append(StageState(lse, kernel_state))
-            if self.saves_blocks:
-                trace.blocks.extend(qkv)
+                merge_into(out, lse, None, self._stage_sinks(stage, sinks))
+            state.stages.append(StageState(lse, kernel_state))
+            if self.saves_exchanged_inputs:
+                state.exchanged_inputs.extend(qkv)
             return [out]
 
-        (out,) = self._on_heads(attend, [q, k, v], result_heads=[q.shape[1]])
-        return out, trace
+        (out,) = self._run_stages(attend, [q, k, v], result_heads=[q.shape[1]])
+        return out, state
 
-    def lse(self, states: list[StageState]) -> Tensor:
-        """Return the log-sum-exp of this rank's own tokens, as `[tokens, heads]`."""
+    def local_lse(self, states: list[StageState]) -> Tensor:
+        """Return the log-sum-exp of this rank's own tokens, as `[local tokens, heads]`."""
         by_head = torch.cat([state.lse for state in states])
-        (arrived,) = self._start_to_tokens([by_head.T[..., None]])()
-        return self.split.collect(arrived, self.split.heads)[..., 0]
+        (received,) = self._start_to_tokens([by_head.T[..., None]])()
+        return self.heads.join(received, self.heads.num_heads)[..., 0]
 
     def backward(
         self, dout: Tensor, out: Tensor, saved: Sequence[Tensor], sinks: Tensor | None, states: list[StageState]
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Return the gradients of q, k, v, and of the `sinks` if those are given."""
-        dsinks = dout.new_zeros(self.group.size, self.split.each, dtype=torch.float32)
+    ) -> AttentionGradients:
+        """Return the gradients of the inputs.
 
-        def attend(stage: int, arrived: list[Tensor]) -> Sequence[Tensor]:
-            grad, out = arrived[:2]
-            q, k, v = saved[3 * stage : 3 * stage + 3] if self.saves_blocks else arrived[2:]
+        Args:
+            dout: The gradient of the output.
+            out: The output.
+            saved: The `exchanged_inputs` of the forward pass if it has any, and otherwise its q, k and v.
+            sinks: The scores of the sinks, only if they require a gradient.
+            states: The `stages` of the forward pass.
+        """
+        dsinks = dout.new_zeros(self.group.size, self.heads.heads_per_rank, dtype=torch.float32)
+
+        def attend_backward(stage: int, received: list[Tensor]) -> Sequence[Tensor]:
+            block_dout, block_out = received[:2]
+            q, k, v = saved[3 * stage : 3 * stage + 3] if self.saves_exchanged_inputs else received[2:]
             lse, kernel_state = states[stage]
             if sinks is not None:
-                sink_weights = (self._sinks_of(stage, sinks) - lse).exp()
-                dsinks[self.group.rank, self.stages[stage][0]] = -(sink_weights * (grad.float() * out).sum(-1).T).sum(1)
-            return ring_backward(self.schedule, self.launches, grad, q, k, v, (out, lse, kernel_state))
+                sink_weights = (self._stage_sinks(stage, sinks) - lse).exp()
+                heads = self.stages[stage].query_heads
+                dsinks[self.group.rank, heads] = -(sink_weights * (block_dout.float() * block_out).sum(-1).T).sum(1)
+            result = KernelOutput(block_out, lse, kernel_state)
+            return ring_backward(self.schedule, self.launches, block_dout, q, k, v, result)
 
-        exchanged = [dout, out] if self.saves_blocks else [dout, out, *saved]
-        dq, dk, dv = self._on_heads(attend, exchanged, result_heads=self.head_counts)
-        return dq, dk, dv, None if sinks is None else dsinks.flatten()[: len(sinks)].to(sinks.dtype)
+        sent = [dout, out] if self.saves_exchanged_inputs else [dout, out, *saved]
+        dq, dk, dv = self._run_stages(attend_backward, sent, result_heads=self.head_counts)
+        if sinks is None:
+            return AttentionGradients(dq, dk, dv, None)
+        return AttentionGradients(dq, dk, dv, dsinks.flatten()[: len(sinks)].to(sinks.dtype))
 
-    def _on_heads(self, work: StageWork, tensors: list[Tensor], result_heads: list[int]) -> list[Tensor]:
-        """Exchange `tensors` for heads, do each stage's work, and return its results for this rank's tokens."""
-        spread = [self.split.spread(x) for x in tensors]  # [ranks, tokens, a rank's heads, dim]
-        results: dict[int, Tensor] = {}  # [tokens, ranks, a rank's heads, dim]
+    def _run_stages(self, function: StageFunction, tensors: list[Tensor], result_heads: list[int]) -> list[Tensor]:
+        """Exchange `tensors` for heads, call `function` on each stage, and return its results for this rank's tokens.
+
+        `result_heads` has the number of heads of each result, over all ranks.
+        """
+        by_rank = [self.heads.split(x) for x in tensors]  # [ranks, local tokens, local heads, dim]
+        results: dict[int, Tensor] = {}  # [local tokens, ranks, local heads, dim]
         for turn in self.turns:
-            arriving = [
-                self._start_to_heads([x[:, :, self._heads_of(stage, x.shape[2])] for x in spread]) for stage in turn
-            ]
-            leaving = [self._start_to_tokens(work(stage, wait())) for stage, wait in zip(turn, arriving, strict=True)]
-            for stage in turn:
-                self._add_stage(results, stage, leaving.pop(0)(), result_heads)
-        return [self.split.collect(results[i].transpose(0, 1), count) for i, count in enumerate(result_heads)]
+            inputs = [self._start_to_heads(self._select_stage(stage, by_rank)) for stage in turn]
+            outputs = [self._start_to_tokens(function(stage, wait())) for stage, wait in zip(turn, inputs, strict=True)]
+            for stage in turn:  # each transfer is popped, so that its buffers are freed once it has been stored
+                self._store_stage(results, stage, outputs.pop(0)(), result_heads)
+        return [self.heads.join(results[i].transpose(0, 1), count) for i, count in enumerate(result_heads)]
 
-    def _add_stage(self, results: dict[int, Tensor], stage: int, parts: list[Tensor], result_heads: list[int]) -> None:
+    def _select_stage(self, stage: int, by_rank: list[Tensor]) -> list[Tensor]:
+        """Return views of one stage's heads in `[ranks, local tokens, local heads, dim]` tensors."""
+        return [x[:, :, self._stage_heads(stage, x.shape[2])] for x in by_rank]
+
+    def _store_stage(
+        self, results: dict[int, Tensor], stage: int, parts: list[Tensor], result_heads: list[int]
+    ) -> None:
         """Write a stage's heads into the results."""
         for i, (part, count) in enumerate(zip(parts, result_heads, strict=True)):
             part = part.transpose(0, 1)
-            heads_per_rank = self.split.share(count)
-            heads = self._heads_of(stage, heads_per_rank)
+            local_heads = self.heads.local_count(count)
+            heads = self._stage_heads(stage, local_heads)
             if len(self.stages) == 1:
                 results[i] = dense(part)
-            elif stage and heads == self._heads_of(stage - 1, heads_per_rank):  # a key head that several stages use
+            elif stage > 0 and heads == self._stage_heads(stage - 1, local_heads):  # stages share this key/value head
                 results[i][:, :, heads] += part
             else:
                 if stage == 0:
-                    results[i] = part.new_empty(*part.shape[:2], heads_per_rank, part.shape[3])
+                    results[i] = part.new_empty(*part.shape[:2], local_heads, part.shape[3])
                 copy_into(results[i][:, :, heads], part)
 
-    def _heads_of(self, stage: int, heads_per_rank: int) -> slice:
-        """Return a stage's part of a tensor of which a rank has that many heads."""
-        queries, keys = self.stages[stage]
-        return queries if heads_per_rank == self.split.each else keys
+    def _stage_heads(self, stage: int, local_heads: int) -> slice:
+        """Return a stage's heads in a tensor of which a rank has `local_heads`: its query or its key/value heads."""
+        query_heads, kv_heads = self.stages[stage]
+        return query_heads if local_heads == self.heads.heads_per_rank else kv_heads
 
-    def _sinks_of(self, stage: int, sinks: Tensor) -> Tensor:
-        """Return `[heads of the stage, 1]`."""
-        return self.split.spread(sinks[None].float())[self.group.rank, :, self.stages[stage][0]].T
+    def _stage_sinks(self, stage: int, sinks: Tensor) -> Tensor:
+        """Return the sinks of a stage's heads, as `[heads, 1]`."""
+        return self.heads.split(sinks[None].float())[self.group.rank, :, self.stages[stage].query_heads].T
 
-    def _start_to_heads(self, parts: list[Tensor]) -> Arriving:
-        """Send `[ranks, this rank's tokens, heads, dim]` tensors in one buffer, and receive `[queries, heads, dim]`."""
+    def _start_to_heads(self, parts: list[Tensor]) -> Transfer:
+        """Send `[ranks, local tokens, heads, dim]` tensors in one buffer, and receive `[block tokens, heads, dim]`."""
         route = self.schedule.route
         if self.group.size == 1:
             return lambda: [route.start(x[0])().contiguous() for x in parts]
         if len(self.turns) > 1 and len(parts) > 1:  # kernels could not index one buffer for all, and would copy it
-            waits = [self._start_to_heads([x]) for x in parts]
-            return lambda: [wait()[0] for wait in waits]
+            transfers = [self._start_to_heads([x]) for x in parts]
+            return lambda: [wait()[0] for wait in transfers]
         shapes = [x.shape[-2:] for x in parts]
         wait = route.start(_pack(parts).flatten(0, 1))
         return lambda: _unpack(wait(), shapes)
 
-    def _start_to_tokens(self, parts: Sequence[Tensor]) -> Arriving:
-        """The reverse. Tokens that were no queries get zeros."""
+    def _start_to_tokens(self, parts: Sequence[Tensor]) -> Transfer:
+        """Send `[block tokens, heads, dim]` tensors in one buffer, and receive `[ranks, local tokens, heads, dim]`.
+
+        Padding tokens that were not in the block get zeros.
+        """
         route = self.schedule.route
         if self.group.size == 1:
             return lambda: [route.start_adjoint(x)()[None] for x in parts]
@@ -170,7 +218,7 @@ class Ulysses:
 
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:
-    """Lay `[..., heads, dim]` tensors side by side in one contiguous `[..., width]` buffer."""
+    """Copy `[..., heads, dim]` tensors side by side into one contiguous `[..., width]` buffer."""
     if len(tensors) == 1:
         return dense(tensors[0]).flatten(-2)
     shapes = [x.shape[-2:] for x in tensors]
@@ -181,5 +229,6 @@ def _pack(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _unpack(buffer: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    """Return views of the tensors in such a buffer. `shapes` has the `[heads, dim]` of each."""
     parts = buffer.split([shape.numel() for shape in shapes], -1)
     return [part.unflatten(-1, shape) for part, shape in zip(parts, shapes, strict=True)]

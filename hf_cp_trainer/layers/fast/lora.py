@@ -1,7 +1,10 @@
-"""LoRA with no passes of its own over the activations: the base layer's product is added onto the adapter's."""
+"""LoRA with no extra pass over the activations: the base layer's product is added in place onto the adapter's.
+
+It needs no `ShardContext`. So it also runs where none is active, as in the backward of a chunked MLP.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +13,17 @@ from torch.nn import functional as F
 
 from hf_cp_trainer.compat.python import defining_module
 from hf_cp_trainer.compat.torch import in_selective_checkpoint
-from hf_cp_trainer.layers.fast.linear import are_plain_operands, are_plain_tensors, is_plain_linear
-from hf_cp_trainer.layers.mlp import SavedEarly
+from hf_cp_trainer.layers.checkpointing import SavedInputs, SaveEarly
+from hf_cp_trainer.layers.fast.guards import are_plain_operands, are_plain_tensors, is_plain_linear
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
 
+if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
+
 
 def lora_linears(parts: ModelParts) -> list[nn.Module]:
+    """Return PEFT's LoRA layers that wrap an `nn.Linear`."""
     return [
         module
         for module in parts.layers.modules()
@@ -24,60 +31,82 @@ def lora_linears(parts: ModelParts) -> list[nn.Module]:
     ]
 
 
-def fused_lora_forward(module: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if torch.compiler.is_compiling() or args or kwargs or (name := _only_plain_adapter(module, x)) is None:
+def fused_lora_forward(
+    module: "LoraLayer", stock: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Return `base(x) + scale * lora_B(lora_A(dropout(x)))`. Where that cannot be fused, call the `stock` forward."""
+    if torch.compiler.is_compiling() or args or kwargs:
         return stock(x, *args, **kwargs)
-    base, down, up, scale = module.base_layer, module.lora_A[name], module.lora_B[name], module.scaling[name]
-    dropped, rows = module.lora_dropout[name](x), x.flatten(0, -2)
-    is_usual = is_plain_linear(down) and down.bias is None and down.weight.requires_grad and not trainable(base)
-    up_weight = up.weight.to(x.dtype)  # as autocast would: PEFT keeps adapters in fp32
-    if dropped is x and is_usual:
-        down_weight = down.weight.to(x.dtype)
-        low = F.linear(rows.detach(), down_weight.detach()) * scale
-        rows = SavedEarly.apply(rows, low, down_weight, up_weight, base.weight)
-        out = _Adapted.apply(rows.grad_fn, scale, base.bias, rows, low, down_weight, up_weight, base.weight)
+    adapter = _fusable_adapter(module, x)
+    if adapter is None:
+        return stock(x)
+    base = module.base_layer
+    lora_a = module.lora_A[adapter]
+    scale = module.scaling[adapter]
+    after_dropout = module.lora_dropout[adapter](x)
+    tokens = x.flatten(0, -2)
+    b_weight = module.lora_B[adapter].weight.to(x.dtype)  # as autocast would: PEFT keeps adapters in fp32
+
+    can_skip_lora_a = is_plain_linear(lora_a) and lora_a.bias is None and lora_a.weight.requires_grad
+    if after_dropout is x and can_skip_lora_a and not trainable(base):
+        a_weight = lora_a.weight.to(x.dtype)
+        low_rank = F.linear(tokens.detach(), a_weight.detach()) * scale
+        tokens = SaveEarly.apply(tokens, low_rank, a_weight, b_weight, base.weight)
+        out = _FusedLora.apply(tokens.grad_fn, scale, base.bias, tokens, low_rank, a_weight, b_weight, base.weight)
     else:
-        out = _sum_of_products(rows, (down(dropped) * scale).flatten(0, -2), up_weight, base.weight, base.bias)
+        low_rank = (lora_a(after_dropout) * scale).flatten(0, -2)
+        out = _sum_of_products(tokens, low_rank, b_weight, base.weight, base.bias)
     return out.unflatten(0, x.shape[:-1])
 
 
-def _sum_of_products(x: Tensor, low: Tensor, up: Tensor, base: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(low, up, bias).addmm_(x, base.T)
+def _fusable_adapter(module: "LoraLayer", x: Tensor) -> str | None:
+    """Return the active adapter's name, if there is just one, and the base layer and `lora_B` need not be called."""
+    if in_selective_checkpoint():  # it may keep a product, and raises if that is then changed in place
+        return None
+    adapters = [name for name in module.active_adapters if name in module.lora_A]
+    if module.disable_adapters or module.merged or len(adapters) != 1:
+        return None
+    (adapter,) = adapters
+    if adapter in module.lora_variant:  # such as DoRA
+        return None
+    base = module.base_layer
+    lora_b = module.lora_B[adapter]
+    if not (is_plain_linear(base) and is_plain_linear(lora_b) and lora_b.bias is None):
+        return None
+    adapter_weights = (module.lora_A[adapter].weight, lora_b.weight)
+    if torch.is_autocast_enabled(x.device.type):
+        is_plain = are_plain_operands(x, base.weight) and are_plain_tensors(*adapter_weights)
+    else:
+        is_plain = are_plain_operands(x, base.weight, *adapter_weights)
+    return adapter if is_plain else None
 
 
-class _Adapted(torch.autograd.Function):
-    """Without dropout, both products read the same input, so backward can add one onto the other too."""
+def _sum_of_products(x: Tensor, low_rank: Tensor, b_weight: Tensor, base_weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `low_rank @ b_weight.T + x @ base_weight.T + bias`, with no separate addition."""
+    return F.linear(low_rank, b_weight, bias).addmm_(x, base_weight.T)
+
+
+class _FusedLora(torch.autograd.Function):
+    """LoRA on a frozen base layer, without dropout. Both products then read one input, so backward fuses them too.
+
+    Its tensors are those that `SaveEarly` has saved: the input, its scaled product with A, and the three weights.
+    """
 
     @staticmethod
-    def forward(ctx: Any, saver: Any, scale: float, bias: Tensor | None, *tensors: Tensor) -> Tensor:
-        ctx.saver, ctx.scale = saver, scale
-        x, low, _, up, base = tensors
-        return _sum_of_products(x, low, up, base, bias)
+    def forward(ctx: Any, saved: SavedInputs, scale: float, bias: Tensor | None, *tensors: Tensor) -> Tensor:
+        ctx.saved = saved
+        ctx.scale = scale
+        x, low_rank, _, b_weight, base_weight = tensors
+        return _sum_of_products(x, low_rank, b_weight, base_weight, bias)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        (x, low, down, up, base), (dout,) = ctx.saver.saved_tensors, grads
-        wants_x, _, _, wants_up, _ = ctx.saver.needs_input_grad
-        dlow = dout @ up * ctx.scale
-        dx = _sum_of_products(dout, dlow, down.T, base.T, None) if wants_x else None
-        return None, None, None, dx, None, dlow.T @ x, dout.T @ low if wants_up else None, None
-
-
-def _only_plain_adapter(module: Any, x: Tensor) -> str | None:
-    """The active adapter, if there is one, and nothing depends on the calls of the two layers that are passed by."""
-    if in_selective_checkpoint():  # which may keep a product, and refuses to see it changed in place
-        return None
-    names = [name for name in module.active_adapters if name in module.lora_A]
-    if module.disable_adapters or module.merged or len(names) != 1 or names[0] in module.lora_variant:
-        return None
-    (name,) = names
-    passed_by = module.base_layer, module.lora_B[name]
-    if not all(map(is_plain_linear, passed_by)) or passed_by[1].bias is not None:
-        return None
-    adapter = module.lora_A[name].weight, module.lora_B[name].weight
-    if torch.is_autocast_enabled(x.device.type):
-        is_plain = are_plain_operands(x, module.base_layer.weight) and are_plain_tensors(*adapter)
-    else:
-        is_plain = are_plain_operands(x, module.base_layer.weight, *adapter)
-    return name if is_plain else None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (dout,) = grads
+        x, low_rank, a_weight, b_weight, base_weight = ctx.saved.saved_tensors
+        x_requires_grad, _, _, b_requires_grad, _ = ctx.saved.needs_input_grad
+        dlow_rank = dout @ b_weight * ctx.scale
+        dx = _sum_of_products(dout, dlow_rank, a_weight.T, base_weight.T, None) if x_requires_grad else None
+        da_weight = dlow_rank.T @ x
+        db_weight = dout.T @ low_rank if b_requires_grad else None
+        return None, None, None, dx, None, da_weight, db_weight, None

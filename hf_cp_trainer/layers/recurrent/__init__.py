@@ -13,59 +13,65 @@ from torch import nn
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import in_backward
 from hf_cp_trainer.errors import UnsupportedError
-from hf_cp_trainer.layers.context import ShardContext
-from hf_cp_trainer.layers.patch import Replacement, Undoable, when_sharded
+from hf_cp_trainer.layers.patch import Function, Replacement, Undoable, when_sharded
 from hf_cp_trainer.layers.recurrent.convolution import convolve, convolve_as_module, is_causal_convolution
 from hf_cp_trainer.layers.recurrent.lightning import is_lightning_attention, lightning_attention
-from hf_cp_trainer.layers.recurrent.scan import SCANS, run_scan
+from hf_cp_trainer.layers.recurrent.scan import run_scan
+from hf_cp_trainer.layers.recurrent.signatures import SCANS
 from hf_cp_trainer.model.introspection import is_running
 from hf_cp_trainer.model.parts import ModelParts, decoder_files, layer_modules
 
 
-def _declined(context: ShardContext, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """A whole-mixer kernel would skip the exchange. `None` sends the layer down its step-by-step path."""
+def _skip_mixer_kernel(*args: object, **kwargs: object) -> None:
+    """Replace a kernel that runs Mamba's convolution and scan at once, and so would skip their communication.
+
+    On getting `None`, the layer calls the two separately.
+    """
 
 
-REPLACEMENTS: dict[str, Callable[..., Any]] = {
+# What replaces a function of a modeling file or a method of a module, by its name.
+FUNCTIONS: dict[str, Function] = {
     "causal_conv1d_fn": convolve,
-    "mamba2_split_conv1d_scan_combined": _declined,
-    "mamba_inner_fn": _declined,
+    "mamba2_split_conv1d_scan_combined": _skip_mixer_kernel,
+    "mamba_inner_fn": _skip_mixer_kernel,
     **{name: partial(run_scan, scan) for name, scan in SCANS.items()},
 }
 
-
-MODULES: dict[Callable[[nn.Module], bool], Callable[..., Any]] = {  # whose `forward` calls no such function
+# What replaces the `forward` of a module that calls no such function, by the test that recognises it.
+MODULES: dict[Callable[[nn.Module], bool], Function] = {
     is_causal_convolution: convolve_as_module,
     is_lightning_attention: lightning_attention,
 }
 
 
 def scan_functions(parts: ModelParts) -> list[Replacement]:
-    """Return the decoder's convolutions and scans: functions of its modeling files, and methods of its modules."""
+    """Return replacements for the decoder's convolutions and scans, in its modeling files and in its modules."""
     modules = parts.find(layer_modules)
-    attributes = {file: vars(file) for file in parts.find(decoder_files)} | {x: vars(type(x)) for x in modules}
+    namespaces = {file: vars(file) for file in parts.find(decoder_files)} | {x: vars(type(x)) for x in modules}
     found = []
-    for owner, names in attributes.items():
-        found += [Replacement(owner, name, new) for name, new in REPLACEMENTS.items() if names.get(name)]
+    for owner, namespace in namespaces.items():
+        for name, function in FUNCTIONS.items():
+            if namespace.get(name):
+                found.append(Replacement(owner, name, function))
     for module in modules:
-        found += [
-            Replacement(module, "forward", partial(new, module)) for is_one, new in MODULES.items() if is_one(module)
-        ]
+        for matches, forward in MODULES.items():
+            if matches(module):
+                found.append(Replacement(module, "forward", partial(forward, module)))
     return found
 
 
 def exchange_between_ranks(replacement: Replacement, decoder: nn.Module) -> Undoable:
-    """Make one of `scan_functions` communicate. Calls by any other model or thread pass through."""
+    """Install one of `scan_functions`. Calls by other models and other threads still run the original."""
     owner, name, function = replacement
-    before = getattr(owner, name)
+    previous = getattr(owner, name)
 
-    def without_context(*args: Any, **kwargs: Any) -> Any:
+    def without_context(*args: Any, **kwargs: Any) -> object:
         if in_backward() and is_running(decoder.modules()):
             raise UnsupportedError(
                 "A recurrent layer is recomputed by a checkpoint that context parallelism does not know. Use "
                 "`activation_checkpointing` in `TrainingArguments` or in the FSDP config instead."
             )
-        return before(*args, **kwargs)
+        return previous(*args, **kwargs)
 
-    vars(without_context)["original"] = getattr(before, "original", before)
+    vars(without_context)["original"] = getattr(previous, "original", previous)  # which `when_sharded` looks for
     return patched(owner, name, when_sharded(function, otherwise=without_context))

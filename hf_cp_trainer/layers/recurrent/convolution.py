@@ -1,4 +1,4 @@
-"""Short causal convolutions. Each chunk of a row needs only a halo: the few tokens before it."""
+"""Short causal convolutions. Each chunk of a sequence needs only a halo: the few tokens before it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,9 @@ from transformers.activations import ACT2FN
 from hf_cp_trainer.compat.python import defining_module
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
-from hf_cp_trainer.layers.fast.fusion import fused
+from hf_cp_trainer.layers.fast.fusion import maybe_fused
+
+PROBE_TOLERANCE = 0.03  # relative; it allows for 16-bit rounding
 
 
 def convolve(
@@ -23,58 +25,91 @@ def convolve(
     activation: str | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """Stand in for the model's convolution of `[rows, channels, local tokens]`, in the layers' own memory layout."""
-    layout, dilation = context.plan.layout, kwargs.get("dilation", 1)
+    """Replace the model's `causal_conv1d_fn`, a depthwise convolution and an activation.
+
+    Args:
+        context: The call of the decoder.
+        original: The model's function.
+        x: `[batch, channels, local_length]`. In memory a token's channels are adjacent, and so they are in the result.
+        weight: `[channels, kernel size]`.
+        bias: `[channels]`.
+        activation: Its name in transformers.
+    """
+    plan = context.plan
+    layout = plan.layout
+    dilation = kwargs.get("dilation", 1)
     halo_size = (weight.shape[-1] - 1) * dilation
-    function = context.once(("activation", activation), lambda: ACT2FN[activation or "linear"])
-    stock = partial(original, weight=weight, bias=bias, activation=activation, **kwargs)
+    act_fn = context.once(("activation", activation), lambda: ACT2FN[activation or "linear"])
+    run_original = partial(original, weight=weight, bias=bias, activation=activation, **kwargs)
     if context.probing:
         if not defining_module(original).startswith("transformers."):
-            ours = partial(_convolve, weight=weight, bias=bias, activation=function, dilation=dilation)
-            _check(stock, ours, x, halo_size)
-        return x * weight[:, -1:].to(x.dtype)
-    if halo_size == 0 or (layout.cp_size == 1 and not context.plan.segments.is_packed and not context.fuses):
-        return stock(x)
+            run_ours = partial(_convolve_with_halo, weight=weight, bias=bias, act_fn=act_fn, dilation=dilation)
+            _check_same_result(run_original, run_ours, x, halo_size)
+        return x * weight[:, -1:].to(x.dtype)  # each token alone
+    has_full_documents = layout.cp_size == 1 and not plan.segments.is_packed
+    if halo_size == 0 or (has_full_documents and not context.fuses):
+        return run_original(x)
+
     context.kernels["convolutions"].add("fused" if context.fuses else "PyTorch")
     tokens = x.transpose(1, 2)
     chunks = layout.split_into_chunks(tokens)
-    offsets = layout.split_into_chunks(context.plan.local_offsets)
-    halo = context.plan.halo(halo_size)(tokens.flatten(0, 1)).unflatten(0, (-1, halo_size)).contiguous()
-    out = fused(context, _convolve, (1, None, 1), chunks, halo, offsets, weight, bias, function, dilation)
+    offsets = layout.split_into_chunks(plan.local_offsets)
+    halos = plan.halo(halo_size)(tokens.flatten(0, 1)).unflatten(0, (-1, halo_size)).contiguous()
+    token_axes = (1, None, 1)
+    out = maybe_fused(context, _convolve_with_halo, token_axes, chunks, halos, offsets, weight, bias, act_fn, dilation)
     return out.view(layout.batch_size, layout.local_length, -1).transpose(1, 2)
 
 
 def is_causal_convolution(module: nn.Module) -> bool:
-    """Whether it is depthwise, and padded so that its first outputs are causal. Its caller drops the others."""
-    if type(module) is not nn.Conv1d or module.groups != module.in_channels or module.groups != module.out_channels:
+    """Whether it is a depthwise `Conv1d`, padded so that its first outputs are causal. Its caller drops the others."""
+    if type(module) is not nn.Conv1d:
         return False
+    is_depthwise = module.groups == module.in_channels == module.out_channels
     is_plain = module.stride == module.dilation == (1,) and module.padding_mode == "zeros"
-    return is_plain and module.padding == (module.kernel_size[0] - 1,) != (0,)
+    halo_size = module.kernel_size[0] - 1
+    return is_depthwise and is_plain and halo_size > 0 and module.padding == (halo_size,)
 
 
 def convolve_as_module(module: nn.Conv1d, context: ShardContext, original: Callable[..., Tensor], x: Tensor) -> Tensor:
-    return convolve(context, lambda x, **_: original(x)[..., : x.shape[-1]], x, module.weight[:, 0], module.bias)
+    """Replace the `forward` of such a `Conv1d`. It returns only the causal outputs."""
+
+    def run_original(x: Tensor, **_: object) -> Tensor:
+        return original(x)[..., : x.shape[-1]]
+
+    return convolve(context, run_original, x, module.weight[:, 0], module.bias)
 
 
-def _convolve(
-    x: Tensor, halo: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, activation: Callable, dilation: int
+def _convolve_with_halo(
+    x: Tensor,
+    halo: Tensor,
+    offsets: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    act_fn: Callable[..., Tensor],
+    dilation: int,
 ) -> Tensor:
-    """`offsets` count from each token's document's start, before which it sees zeros."""
-    line, total = torch.cat([halo, x], 1), 0 if bias is None else bias.float()
+    """Convolve `[chunks, chunk_length, channels]`, where each chunk follows its `[halo size, channels]` halo.
+
+    `offsets` has each token's distance from the start of its document. Before that start, a token sees zeros.
+    """
+    extended = torch.cat([halo, x], 1)
+    total = 0 if bias is None else bias.float()
     for tap in range(weight.shape[1]):
         start = tap * dilation
-        earlier = line[:, start : start + x.shape[1]].where(offsets[..., None] >= halo.shape[1] - start, 0)
+        distance = halo.shape[1] - start
+        earlier = extended[:, start : start + x.shape[1]].where(offsets[..., None] >= distance, 0)
         total = total + earlier.float() * weight[:, tap].float()
-    return activation(total).to(x.dtype)
+    return act_fn(total).to(x.dtype)
 
 
-def _check(stock: Callable[..., Tensor], ours: Callable[..., Tensor], x: Tensor, halo_size: int) -> None:
-    """Code outside transformers might compute something else under the same name."""
-    tokens = torch.arange(x.numel(), device=x.device).sin().to(x.dtype).view(len(x), x.shape[2], -1)
-    offsets = torch.arange(x.shape[2], device=x.device)
-    want, got = (
-        stock(tokens.mT).mT.float(),
-        ours(tokens, tokens.new_zeros(len(x), halo_size, x.shape[1]), offsets).float(),
-    )
-    if want.shape != got.shape or (want - got).norm() > 0.03 * want.norm():
+def _check_same_result(
+    run_original: Callable[..., Tensor], run_ours: Callable[..., Tensor], x: Tensor, halo_size: int
+) -> None:
+    """Raise unless both convolve alike. Code outside transformers might compute something else under the same name."""
+    batch_size, channels, length = x.shape
+    tokens = torch.arange(x.numel(), device=x.device).sin().to(x.dtype).view(batch_size, length, channels)
+    offsets = torch.arange(length, device=x.device)
+    expected = run_original(tokens.mT).mT.float()
+    actual = run_ours(tokens, tokens.new_zeros(batch_size, halo_size, channels), offsets).float()
+    if expected.shape != actual.shape or (expected - actual).norm() > PROBE_TOLERANCE * expected.norm():
         raise UnsupportedError(f"The model's `causal_conv1d_fn` is not a plain causal convolution. {USE_TRAINER}")

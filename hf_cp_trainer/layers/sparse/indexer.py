@@ -1,10 +1,13 @@
-"""Running a model's own indexer on a block of queries at a time, as if their document were being generated alone."""
+"""Running a model's own indexer on one block of queries at a time, as if their document were being generated alone.
+
+A *block* is a part of a piece of a document. So no scores have the size of shard x length.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,132 +17,168 @@ from transformers.masking_utils import build_selection_mask
 from hf_cp_trainer.compat.torch import rng_forked, tree_map_only
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.tiles import tile_size
+from hf_cp_trainer.layers.checkpointing import keep_through_checkpoint
 from hf_cp_trainer.layers.context import ShardContext
-from hf_cp_trainer.layers.keeping import kept_through_checkpoint
-from hf_cp_trainer.layers.sparse.keys import KeyCache, counts, keys_of, whole_rows
+from hf_cp_trainer.layers.patch import Function
+from hf_cp_trainer.layers.sparse.keys import KeyCache, compute_keys, gather_tokens, running_token_count
 from hf_cp_trainer.model.introspection import named, parameters
 from hf_cp_trainer.plan.batch import Inputs
+from hf_cp_trainer.plan.layout import Layout
 from hf_cp_trainer.plan.pieces import Piece
+from hf_cp_trainer.tensors import ceil_div
 
-Shown = Callable[[Piece], Inputs]  # the arguments through which a block sees the keys before its end
+KeyArguments = Callable[[Piece], Inputs]  # returns the arguments through which a block sees the keys up to its end
+DEFAULT_INDEX_HEADS = 64
+
+
+class SparseMask(NamedTuple):
+    """A boolean mask, held as the indices of its true entries along the last axis. They are padded with -1."""
+
+    indices: Tensor
+    num_keys: int
+
+    @classmethod
+    def of(cls, mask: Tensor) -> "SparseMask":
+        is_true, indices = mask.byte().topk(int(mask.sum(-1).max()))
+        return cls(indices.int().masked_fill(is_true == 0, -1), mask.shape[-1])
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """A mask over groups of keys that an indexer hands to later layers. It is held as indices, for each block."""
+    """A mask over groups of keys that an indexer passes on to those of later layers, for each block of queries."""
 
-    blocks: list[tuple[Tensor, int] | None]
+    blocks: list[SparseMask | None]
 
-    @staticmethod
-    def listed(mask: Tensor | None) -> tuple[Tensor, int] | None:
-        if mask is None:
-            return None
-        is_chosen, indices = mask.byte().topk(int(mask.sum(-1).max()))
-        return indices.int().masked_fill(is_chosen == 0, -1), mask.shape[-1]
-
-    def mask(self, block: int) -> Tensor | None:
-        listed = self.blocks[block]
-        return listed and build_selection_mask(*listed)  # type: ignore[return-value]
+    def dense_mask(self, block_number: int) -> Tensor | None:
+        mask = self.blocks[block_number]
+        return None if mask is None else build_selection_mask(mask.indices, mask.num_keys)
 
 
 def needs_left_padding(module: nn.Module) -> bool:
-    """Whether it is an indexer that is given attention's own queries and keys, as Kolibri's is."""
+    """Whether it is an indexer like Kolibri's, which is given attention's own queries and keys and has no cache."""
     return {"query_states", "key_states", "index_pool"} <= parameters(type(module).forward).keys()
 
 
-def index_heads(indexer: nn.Module) -> int:
-    return max((x for name, x in vars(indexer).items() if name.endswith("heads") and type(x) is int), default=64)
+def run_indexer(module: nn.Module, context: ShardContext, original: Function, *args: Any, **kwargs: Any) -> object:
+    """Replace an indexer's `forward`.
 
+    An indexer gets no gradient. A recomputed layer reuses its choice, so it must not advance the random generator.
 
-def run_indexer(
-    module: nn.Module, context: ShardContext, forward: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    """Return `[rows, ..., local tokens, chosen]` indices that count from each document's start, or -1.
-
-    No gradient reaches an indexer. A recomputed layer reuses the choice, so the indexer must leave the generator alone.
+    Returns:
+        `[batch, ..., local_length, chosen]` indices that count from each document's start, or -1 for no key.
+        If the indexer also returns masks for later layers, they follow as `Candidates`.
     """
     with torch.no_grad(), rng_forked(context.device):
-        choose = partial(_choose, module, context, forward, named(forward, args, kwargs) or {})
-        indices, others = kept_through_checkpoint(choose, lambda _: True)
-    return (indices, *others) if others else indices
+        choose = partial(_choose_keys, module, context, original, named(original, args, kwargs) or {})
+        indices, candidates = keep_through_checkpoint(choose, has_room=lambda _: True)
+    return (indices, *candidates) if candidates else indices
 
 
-def _choose(
-    module: nn.Module, context: ShardContext, forward: Callable[..., Any], given: Inputs
-) -> tuple[Tensor, list]:
-    layout, chosen, handed_on = context.plan.layout, None, []
-    shown = _as_arguments(context, given) if needs_left_padding(module) else _as_cache(module, context, forward, given)
-    for number, block in enumerate(_blocks(context, index_heads(module))):
-        own = tree_map_only(Tensor, partial(_of_block, context, block), given)
-        own |= {key: x.mask(number) for key, x in given.items() if isinstance(x, Candidates)}
-        own |= shown(block) | {"attention_mask": counts(context, block.document, block.offset + block.size)}
-        with _on_tensor_cores(given):
-            result = forward(**own)
-        indices, *others = [result] if isinstance(result, Tensor) else result
-        handed_on.append(list(map(Candidates.listed, others)))
+def _choose_keys(
+    module: nn.Module, context: ShardContext, original: Function, arguments: Inputs
+) -> tuple[Tensor, list[Candidates | None]]:
+    """Run the indexer on each block, and join the results."""
+    layout = context.plan.layout
+    if needs_left_padding(module):
+        key_arguments = _keys_as_states(context, arguments)
+    else:
+        key_arguments = _keys_as_cache(module, context, original, arguments)
+    chosen = None
+    masks_by_block = []
+    for number, block in enumerate(_query_blocks(context, _num_index_heads(module))):
+        inputs = tree_map_only(Tensor, partial(_select_block, layout, block), arguments)
+        inputs |= {name: x.dense_mask(number) for name, x in arguments.items() if isinstance(x, Candidates)}
+        inputs |= key_arguments(block)
+        inputs["attention_mask"] = running_token_count(context, block.document, block.offset + block.size)
+        with _tf32_for_16_bit_inputs(arguments):
+            result = original(**inputs)
+        indices, *masks = [result] if isinstance(result, Tensor) else result
+        masks_by_block.append([None if mask is None else SparseMask.of(mask) for mask in masks])
+
         if chosen is None:
-            chosen = indices.new_empty(
-                layout.batch_size, *indices.shape[1:-2], layout.local_length, 0, dtype=torch.int32
-            )
-        if (more := indices.shape[-1] - chosen.shape[-1]) > 0:  # early blocks have fewer keys to choose from
-            chosen = F.pad(chosen, (0, more), value=-1)
-        chosen[block.sequence, ..., block.local, : indices.shape[-1]] = indices[0]
+            head_axes = indices.shape[1:-2]
+            chosen = indices.new_empty(layout.batch_size, *head_axes, layout.local_length, 0, dtype=torch.int32)
+        num_chosen = indices.shape[-1]
+        if num_chosen > chosen.shape[-1]:  # early blocks have fewer keys to choose from
+            chosen = F.pad(chosen, (0, num_chosen - chosen.shape[-1]), value=-1)
+        chosen[block.sequence, ..., block.local, :num_chosen] = indices[0]
     assert chosen is not None
-    return chosen, [Candidates(list(blocks)) if any(blocks) else None for blocks in zip(*handed_on, strict=True)]
+    return chosen, [Candidates(list(blocks)) if any(blocks) else None for blocks in zip(*masks_by_block, strict=True)]
+
+
+def _num_index_heads(indexer: nn.Module) -> int:
+    """Return the indexer's number of heads, whatever it calls that. It only sets the size of a block."""
+    counts = [value for name, value in vars(indexer).items() if name.endswith("heads") and type(value) is int]
+    return max(counts, default=DEFAULT_INDEX_HEADS)
 
 
 @contextmanager
-def _on_tensor_cores(given: Inputs) -> Iterator[None]:
-    """An indexer casts its 16-bit queries and keys to fp32 for their product. TF32 holds those values exactly."""
-    matmul, before = torch.backends.cuda.matmul, torch.backends.cuda.matmul.fp32_precision
-    if any(isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16) for x in given.values()):
+def _tf32_for_16_bit_inputs(arguments: Inputs) -> Iterator[None]:
+    """Run fp32 products on tensor cores. An indexer casts 16-bit values to fp32 for them, which TF32 holds exactly."""
+    matmul = torch.backends.cuda.matmul
+    previous = matmul.fp32_precision
+    if any(isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16) for x in arguments.values()):
         matmul.fp32_precision = "tf32"
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        matmul.fp32_precision = previous
 
 
-def _blocks(context: ShardContext, heads: int) -> Iterator[Piece]:
-    """Cover this rank's tokens, without the layout's padding. A rank that holds nothing else gets one idle block."""
-    is_idle = True
-    for piece in context.plan.pieces.local:
-        tokens = min(piece.size, context.plan.pieces.sizes[piece.document] - piece.offset)
-        size = tile_size(context.device, heads * (piece.offset + tokens))
-        for start in range(0, tokens, size):
-            is_idle = False
-            yield piece.part(start, min(start + size, tokens))
-    if is_idle:
+def _query_blocks(context: ShardContext, num_heads: int) -> Iterator[Piece]:
+    """Yield blocks that cover this rank's tokens, without the layout's padding.
+
+    A rank that holds only that padding gets one dummy block, from which the result takes its shape.
+    """
+    pieces = context.plan.pieces
+    has_tokens = False
+    for piece in pieces.local:
+        num_tokens = min(piece.size, pieces.sizes[piece.document] - piece.offset)
+        block_size = tile_size(context.device, values_per_query=num_heads * (piece.offset + num_tokens))
+        for start in range(0, num_tokens, block_size):
+            has_tokens = True
+            yield piece.part(start, min(start + block_size, num_tokens))
+    if not has_tokens:
         yield Piece(document=0, sequence=0, chunk=0, local=slice(0, 1), offset=0)
 
 
-def _of_block(context: ShardContext, block: Piece, x: Tensor) -> Tensor:
-    if x.ndim < 2 or x.shape[1] != context.plan.layout.local_length:
+def _select_block(layout: Layout, block: Piece, x: Tensor) -> Tensor:
+    """Return a block's part of a `[batch or 1, local_length, ...]` tensor, and any other tensor as it is."""
+    if x.ndim < 2 or x.shape[1] != layout.local_length:
         return x
-    return x.expand(context.plan.layout.batch_size, *x.shape[1:])[block.sequence, None, block.local]
+    return x.expand(layout.batch_size, *x.shape[1:])[block.sequence, None, block.local]
 
 
-def _as_cache(module: nn.Module, context: ShardContext, forward: Callable[..., Any], given: Inputs) -> Shown:
-    keys, sizes = keys_of(module, context, forward, given)
-    documents = keys[None].split(sizes, 1)
+def _keys_as_cache(module: nn.Module, context: ShardContext, original: Function, arguments: Inputs) -> KeyArguments:
+    """Give each block its keys in a stand-in for the generation cache."""
+    keys, key_counts = compute_keys(module, context, original, arguments)
+    keys_by_document = keys[None].split(key_counts, 1)
 
-    def shown(block: Piece) -> Inputs:
-        count = -(-(block.offset + block.size) * sizes[block.document] // context.plan.pieces.sizes[block.document])
-        return {"cache": KeyCache(documents[block.document][:, :count])}
+    def key_arguments(block: Piece) -> Inputs:
+        # A key may pool several tokens.
+        end = block.offset + block.size
+        num_keys = ceil_div(end * key_counts[block.document], context.plan.pieces.sizes[block.document])
+        return {"cache": KeyCache(keys_by_document[block.document][:, :num_keys])}
 
-    return shown
+    return key_arguments
 
 
-def _as_arguments(context: ShardContext, given: Inputs) -> Shown:
-    """Its queries and keys are `[rows, heads, tokens, dim]`."""
-    real, starts = context.plan.segments.non_padding, context.plan.segments.starts
-    if (real[:, :-1] & ~real[:, 1:] & ~starts[:, 1:]).any():
+def _keys_as_states(context: ShardContext, arguments: Inputs) -> KeyArguments:
+    """Give each block its keys as `key_states`, and its own `query_states`. Both are `[batch, heads, tokens, dim]`."""
+    non_padding = context.plan.segments.non_padding
+    starts = context.plan.segments.starts
+    has_right_padding = (non_padding[:, :-1] & ~non_padding[:, 1:] & ~starts[:, 1:]).any()
+    if has_right_padding:
         raise UnsupportedError(
             "This model's indexer takes all padding to lie on the left, and chooses the wrong keys even on one process "
-            "if it does not. Set the tokenizer's `padding_side` to 'left', or pack the rows without padding."
+            "if it does not. Set the tokenizer's `padding_side` to 'left', or pack the examples without padding."
         )
-    documents = whole_rows(context, given["key_states"].transpose(1, 2)).split(context.plan.pieces.sizes)
-    return lambda block: {
-        "query_states": given["query_states"][block.sequence, None, :, block.local],
-        "key_states": documents[block.document][None, : block.offset + block.size].transpose(1, 2),
-    }
+    keys_by_document = gather_tokens(context, arguments["key_states"].transpose(1, 2)).split(context.plan.pieces.sizes)
+
+    def key_arguments(block: Piece) -> Inputs:
+        return {
+            "query_states": arguments["query_states"][block.sequence, None, :, block.local],
+            "key_states": keys_by_document[block.document][None, : block.offset + block.size].transpose(1, 2),
+        }
+
+    return key_arguments

@@ -1,12 +1,12 @@
-"""Multi-head latent attention, with its keys and values left latent.
+"""Multi-head latent attention (MLA), with its keys and values left latent.
 
-Expanded, a whole row's would be some 70 times as large. The expansion is linear, so it folds into the queries and the
-output. Its matrix is what the model's own function makes of the identity, so adapters and quantized weights count.
+Expanded, those of a full sequence would be some 70 times as large. The expansion is linear, so it folds into the
+queries and the output. Its matrix is found by expanding the identity, so it includes adapters and quantized weights.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,57 +14,82 @@ from torch import Tensor, nn
 from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.layers.context import ShardContext
 
+ExpandFunction = Callable[..., tuple[Tensor, Tensor]]  # the model's `expand_kv`, which returns keys and values
+PROBE_TOLERANCE = 0.05  # relative; it allows for 16-bit rounding
+
+
+class FoldedKeys(NamedTuple):
+    """Latent keys, and their expansion as matrices."""
+
+    latent: Tensor  # [batch, 1, local_length, latent dim + rotary dim]
+    to_keys: Tensor  # [heads, latent dim + rotary dim, key dim]
+    to_values: Tensor  # [heads, latent dim, value dim]
+
 
 @dataclass(frozen=True)
-class Latent:
-    """What the model passes to attention as both keys and values."""
+class LatentKeys:
+    """What the model passes to attention as both keys and values.
 
-    expand: Callable[..., tuple[Tensor, Tensor]]
-    parts: tuple[Tensor, ...]  # [rows, 1, tokens, dim]: the latent, and the rotated key that all heads share
+    Args:
+        expand_kv: The model's function.
+        parts: Its `[batch, 1, local_length, dim]` arguments: the latent, and the rotary key that all heads share.
+    """
+
+    expand_kv: ExpandFunction
+    parts: tuple[Tensor, ...]
 
     @property
     def shape(self) -> torch.Size:
         return self.parts[0].shape
 
-    def expanded(self) -> tuple[Tensor, Tensor]:
-        return self.expand(*self.parts)
+    def expand(self) -> tuple[Tensor, Tensor]:
+        """Return each head's keys and values."""
+        return self.expand_kv(*self.parts)
 
-    def folded(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the one latent head, and the `[heads, its dim, dim]` matrices that make keys and values of it."""
+    def fold(self) -> FoldedKeys:
+        """Return the one latent head, and the matrices that would expand it."""
         latent = torch.cat(self.parts, -1)
         identity = torch.eye(latent.shape[-1], dtype=self.parts[0].dtype, device=latent.device)[None, None]
-        to_keys, to_values = self.expand(*identity.split([x.shape[-1] for x in self.parts], -1))
-        return latent, to_keys[0], to_values[0, :, : self.shape[-1]]
+        to_keys, to_values = self.expand_kv(*identity.split([part.shape[-1] for part in self.parts], -1))
+        latent_dim = self.shape[-1]
+        return FoldedKeys(latent, to_keys[0], to_values[0, :, :latent_dim])
 
 
-def left_latent(module: nn.Module, context: ShardContext, expand: Callable[..., Any], *parts: Tensor) -> Any:
-    """Stand in for the module's `expand_kv`."""
+def keep_latent(
+    module: nn.Module, context: ShardContext, original: ExpandFunction, *parts: Tensor
+) -> tuple[Tensor, Tensor] | tuple[LatentKeys, LatentKeys]:
+    """Replace the attention layer's `expand_kv`. It expands nothing, unless the expansion is not linear."""
     projection = getattr(module, "kv_b_proj", module)
     if not _stays_linear(projection):
         warn_once(
             "`kv_b_proj` has a bias, or an adapter other than LoRA and DoRA, so sparse attention gathers its keys "
             "expanded. That takes far more memory. Leave it out of the adapter's `target_modules`."
         )
-        return expand(*parts)
+        return original(*parts)
     if any(isinstance(x, nn.Dropout) and x.p and x.training for x in projection.modules()):
         warn_once("In sparse attention, an adapter's dropout on `kv_b_proj` draws one mask for all of a rank's tokens.")
-    latent = Latent(expand, parts)
+    keys = LatentKeys(original, parts)
     if context.probing:
-        _check_linear(latent)
-    return latent, latent
+        _check_linear(keys)
+    return keys, keys
 
 
 def _stays_linear(projection: nn.Module) -> bool:
-    """No trial can tell, because a bias or an adapter may be zero for now."""
-    adapted: list[Any] = [x for x in projection.modules() if "base_layer" in dict(x.named_children())]
-    is_lora = all(hasattr(x, "use_dora") and all(map(x.use_dora.get, x.lora_variant)) for x in adapted)
-    return is_lora and not any("bias" in name for name, _ in projection.named_parameters())
+    """Whether it has no bias, and no adapter but LoRA and DoRA. No probe can tell, as those may be zero for now."""
+    peft_layers: list[Any] = [x for x in projection.modules() if "base_layer" in dict(x.named_children())]
+    for layer in peft_layers:
+        is_lora = hasattr(layer, "use_dora")
+        if not is_lora or not all(layer.use_dora.get(adapter) for adapter in layer.lora_variant):
+            return False
+    return not any("bias" in name for name, _ in projection.named_parameters())
 
 
-def _check_linear(latent: Latent) -> None:
-    keys, *matrices = latent.folded()
-    for want, matrix in zip(latent.expanded(), matrices, strict=True):
-        if (keys[0, ..., : matrix.shape[1]].float() @ matrix.float() - want[0]).norm() > 0.05 * want[0].float().norm():
+def _check_linear(keys: LatentKeys) -> None:
+    """Raise unless the matrices give the same keys and values as the model's function."""
+    latent, *matrices = keys.fold()
+    for expanded, matrix in zip(keys.expand(), matrices, strict=True):
+        actual = latent[0, ..., : matrix.shape[1]].float() @ matrix.float()
+        if (actual - expanded[0]).norm() > PROBE_TOLERANCE * expanded[0].float().norm():
             raise UnsupportedError(
                 "`kv_b_proj` is not linear, so sparse attention cannot keep its keys latent. Leave it out of the "
                 "adapter's `target_modules`, or take the hook off it."

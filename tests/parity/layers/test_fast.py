@@ -1,4 +1,4 @@
-"""The faster forms of norms, RoPE, convolutions, LoRA and experts, which on a GPU are compiled."""
+"""The fused forms of norms, RoPE, convolutions, MLPs, LoRA and experts, which on a GPU are compiled."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -34,6 +34,7 @@ from hf_cp_trainer.layers.fast import gated_mlp
 from hf_cp_trainer.layers.fast import lora as fast_lora
 from hf_cp_trainer.media import rotary
 
+# The kinds of layer that have a fused form in each family
 KINDS = {
     "qwen3_5": {"norms", "RoPE", "MLPs", "convolutions"},
     "nemotron_h": {"norms", "convolutions", "experts"},
@@ -44,14 +45,16 @@ KINDS = {
 
 
 def check_fused(name, lora, **options):
+    """Compare a step with one process's. Return the kinds of layer for which it names a kernel."""
+
     def build(attention):
         model = FAMILIES[name].build(attention)
         return with_lora(model) if lora else model
 
-    row, documents = pack([5, 30, 26])
+    packed, documents = pack([5, 30, 26])
     recorder = Recorder()
     trainer = make_trainer(
-        build(None), [row], args=CHECKPOINTING["transformers"], options=FUSED | options, callbacks=[recorder]
+        build(None), [packed], args=CHECKPOINTING["transformers"], options=FUSED | options, callbacks=[recorder]
     )
     trainer.train()
     assert_same_step((logs(trainer)[0]["loss"], recorder.gradients[0]), plain_step(build("eager"), documents))
@@ -77,11 +80,11 @@ def test_one_option_turns_all_fused_forms_off():
 @pytest.mark.parametrize("name", KINDS)
 @on_ranks(2)
 def test_each_compiles_as_one_graph(name):
-    compile = torch.compile
-    torch.compile = partial(compile, backend="aot_eager")
+    torch.compile = partial(torch.compile, backend="aot_eager")
     assert check_fused(name, lora=False) >= KINDS[name]
     counters = torch._dynamo.utils.counters
-    assert counters["frames"]["ok"] == counters["frames"]["total"] > 0 and not counters["graph_break"], counters
+    assert counters["frames"]["ok"] == counters["frames"]["total"] > 0, counters
+    assert not counters["graph_break"], counters
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", *map(repeat, ["qwen3_5", "nemotron_h", "gpt_oss", "gemma3"])])
@@ -91,7 +94,8 @@ def test_nothing_compiles_after_the_first_step(name):
     batches = [pack([40, 90, 31])[0], text(300), pack([150, 2, 9, 77])[0], text(133)]
     if "convolutions" not in KINDS[name]:  # which compile once more for several sequences
         batches.append(text(101, rows=3))
-    frames, counters = [], torch._dynamo.utils.counters
+    counters = torch._dynamo.utils.counters
+    frames = []  # compiled so far, after each step
     count = on(step_end=lambda *_: frames.append(counters["frames"]["total"]))
     args = CHECKPOINTING["transformers"] | {"gradient_accumulation_steps": 1, "max_steps": len(batches)}
     make_trainer(FAMILIES[name].build(), batches, args=args, options=FUSED, callbacks=[count]).train()
@@ -110,25 +114,30 @@ def test_lora_in_fp32_under_autocast_takes_one_pass():
     def build():
         return with_lora(FAMILIES["llama"].build().bfloat16())
 
-    products, stock = [], fast_lora._sum_of_products
-    fast_lora._sum_of_products = lambda *args: products.append(1) or stock(*args)
-    got = train_step(build(), [text(61)], args={"bf16": True})
-    want = train_step(build(), [text(61)], args={"bf16": True}, kind=transformers.Trainer)
-    assert products and {x.dtype for x in got[1].values()} == {torch.float32}
-    assert_same_tensors(got[1], want[1], 3e-2)  # both round to bf16, in another order
+    with mock.patch.object(fast_lora, "_sum_of_products", wraps=fast_lora._sum_of_products) as fused_product:
+        _, gradients = train_step(build(), [text(61)], args={"bf16": True})
+    _, expected = train_step(build(), [text(61)], args={"bf16": True}, kind=transformers.Trainer)
+    assert fused_product.called
+    assert {grad.dtype for grad in gradients.values()} == {torch.float32}
+    assert_same_tensors(gradients, expected, 3e-2)  # both round to bf16, in a different order
 
 
-def last_products():
-    """Return a list that gets the tokens of each product that a gated MLP takes itself."""
+def record_down_projections():
+    """Return a list that gets the number of tokens in each down projection that a fused MLP computes itself."""
     torch.compiler.set_stance("force_eager")
-    linear, products = gated_mlp.F.linear, []
-    gated_mlp.F = SimpleNamespace(linear=lambda x, weight: products.append(len(x)) or linear(x, weight))
-    return products
+    token_counts = []
+
+    def linear(x, weight):
+        token_counts.append(len(x))
+        return torch.nn.functional.linear(x, weight)
+
+    gated_mlp.F = SimpleNamespace(linear=linear)
+    return token_counts
 
 
 @pytest.mark.parametrize("kind", ["transformers", repeat("offload"), repeat(None)])
 @on_ranks(2)
-def test_gated_mlps_skip_their_last_product_in_a_recomputation_and_obey_hooks(kind):
+def test_gated_mlps_skip_their_down_projection_in_a_recomputation_and_obey_hooks(kind):
     def build(attention):
         model = FAMILIES["llama"].build(attention, num_hidden_layers=4)
         for layer, name in zip(model.model.layers, ("down_proj", "act_fn"), strict=False):
@@ -136,18 +145,18 @@ def test_gated_mlps_skip_their_last_product_in_a_recomputation_and_obey_hooks(ki
         model.model.layers[2].mlp.gate_proj.requires_grad_(False)
         return model
 
-    products = last_products()
+    projections = record_down_projections()
     check(build, [text(61)], args=CHECKPOINTING.get(kind, {}), options=FUSED)
-    assert products == [32, 32]
+    assert projections == [32, 32]  # once for each of the two layers without a hook
 
 
 @pytest.mark.parametrize(("keep", "chunk", "runs"), [(None, 99, 1), repeat(False, 99, 2), repeat(None, 16, 2)])
 @on_ranks(2)
 def test_an_mlps_output_that_a_norm_saves_is_kept_if_memory_is_free(keep, chunk, runs):
-    products = last_products()
+    projections = record_down_projections()
     options = FUSED | {"keep_attention": keep, "mlp_chunk_tokens": chunk}
     check("gemma2", [text(61)], args=CHECKPOINTING["transformers"], options=options)
-    assert products == [min(chunk, 32)] * runs * FAMILIES["gemma2"].build().config.num_hidden_layers
+    assert projections == [min(chunk, 32)] * runs * FAMILIES["gemma2"].build().config.num_hidden_layers
 
 
 @pytest.mark.parametrize(("name", "lora"), [("gemma4", False), ("llama", True)])
@@ -157,7 +166,7 @@ def test_a_selective_checkpoint_that_keeps_the_products(name, lora):
         model = FAMILIES[name].build(attention)
         return with_lora(model) if lora else model
 
-    last_products()
+    torch.compiler.set_stance("force_eager")
     contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.bmm.default])
     options = {"context_fn": contexts, "use_reentrant": False}
     args = {"activation_checkpointing": True, "activation_checkpointing_kwargs": options}
@@ -176,7 +185,7 @@ def test_checkpoints_that_the_model_makes_inside_its_layers(name, kind):
         hidden = hidden + checkpointed(self.self_attn)(hidden_states=self.input_layernorm(hidden), **kwargs)[0]
         return hidden + checkpointed(self.mlp)(checkpointed(self.post_attention_layernorm)(hidden))
 
-    last_products()
+    torch.compiler.set_stance("force_eager")
     type(FAMILIES[name].build().model.layers[0]).forward = forward
     check(name, [text(61)], args=CHECKPOINTING.get(kind, {}), options=FUSED)
 
@@ -189,14 +198,14 @@ def test_a_second_backward_after_a_recomputation_that_stopped_before_a_kept_outp
             layer.post_feedforward_layernorm = torch.nn.Identity()
         return model
 
-    class Twice(ContextParallelTrainer):
+    class TwoBackwardPasses(ContextParallelTrainer):
         def compute_loss(self, model, *args, **kwargs):
             loss = super().compute_loss(model, *args, **kwargs)
             self.accelerator.backward(0 * loss, retain_graph=True)
             return loss
 
-    last_products()
-    check(build, [text(61)], args=CHECKPOINTING["transformers"], kind=Twice, options=FUSED)
+    torch.compiler.set_stance("force_eager")
+    check(build, [text(61)], args=CHECKPOINTING["transformers"], kind=TwoBackwardPasses, options=FUSED)
 
 
 @on_ranks(2)
@@ -208,7 +217,7 @@ def test_a_towers_fused_rotary_embedding():
 
 
 @on_ranks(2)
-def test_a_hook_on_a_layer_that_lora_passes_by_still_runs():
+def test_a_hook_on_a_layer_that_fused_lora_would_skip_still_runs():
     def build(attention):
         model = with_lora(FAMILIES["llama"].build(attention, attention_bias=True))
         model.get_decoder().layers[0].mlp.up_proj.base_layer.register_forward_hook(lambda _, __, out: 2 * out)
@@ -219,7 +228,7 @@ def test_a_hook_on_a_layer_that_lora_passes_by_still_runs():
 
 @pytest.mark.parametrize("kind", ["transformers", repeat(None)])
 @on_ranks(2)
-def test_lora_with_any_of_its_parts_frozen_or_learning(kind):
+def test_lora_with_any_of_its_parts_frozen_or_trainable(kind):
     def build(attention):
         model = with_lora(FAMILIES["llama"].build(attention, attention_bias=True))
         first = model.get_decoder().layers[0].self_attn
@@ -245,5 +254,5 @@ def test_lora_on_stacked_experts_that_run_in_chunks():
 @pytest.mark.parametrize(("name", "cp"), [("gpt_oss", 2), ("llama", 3)])
 @on_ranks()
 def test_stages_of_heads_that_take_turns(name, cp):
-    row, documents = pack([5, 30, 26])
-    check(name, [row], documents, options=thresholds(exchanged_query_values=1))
+    packed, documents = pack([5, 30, 26])
+    check(name, [packed], documents, options=thresholds(exchanged_query_values=1))

@@ -15,12 +15,14 @@ from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.tiles import Tiles
 from hf_cp_trainer.layers.sparse import indexer
 
-SCENARIOS = ("packed", "lora", "padded", "left", "accumulate")
-DEEPSEEK, MLLAMA = SPARSE["deepseek_v32"], LONG_CONTEXT["mllama"]
+QUICK_SCENARIOS = ("packed", "lora")
+SCENARIOS = (*QUICK_SCENARIOS, "padded", "left", "accumulate")
+DEEPSEEK = SPARSE["deepseek_v32"]
+MLLAMA = LONG_CONTEXT["mllama"]
 
 
 @pytest.mark.parametrize(
-    ("cp", "dp", "scenarios"), [(2, 1, SCENARIOS[:2]), repeat(3, 1, SCENARIOS), repeat(2, 2, SCENARIOS)]
+    ("cp", "dp", "scenarios"), [(2, 1, QUICK_SCENARIOS), repeat(3, 1, SCENARIOS), repeat(2, 2, SCENARIOS)]
 )
 @pytest.mark.parametrize("name", LONG_CONTEXT)
 @on_ranks()
@@ -31,7 +33,7 @@ def test_gradients(name, cp, dp, scenarios):
 
 @pytest.mark.parametrize("name", [name if name == "deepseek_v4" else repeat(name) for name in LONG_CONTEXT])
 @on_ranks(3)
-def test_rows_shorter_than_a_group_or_a_halo(name):
+def test_sequences_shorter_than_a_group_or_a_halo(name):
     for length in (2, 5, 13):
         check(LONG_CONTEXT[name].build, [text(length)])
 
@@ -46,15 +48,15 @@ def test_a_padding_mask_that_is_made_outside_the_decoder():
 def test_kolibri(cp):
     """Its rounding to 4 bits is off, because that turns a difference in the last bit into another value."""
     modeling_kolibri1_1.nvfp4_fake_quantize = lambda x: x
-    row, apart = pack([2, 7, 23, 1, 55])
-    check(KOLIBRI.build, [row], apart, args=CHECKPOINTING["transformers"])
+    packed, documents = pack([2, 7, 23, 1, 55])
+    check(KOLIBRI.build, [packed], documents, args=CHECKPOINTING["transformers"])
     check(KOLIBRI.build, [left_padded(KOLIBRI)])
     with pytest.raises(UnsupportedError, match="padding_side"):
         make_trainer(KOLIBRI.build(), [KOLIBRI.batch(0, 61)]).train()
 
 
-class Largest(TorchDispatchMode):
-    """The elements of the largest tensor that any operation makes, apart from views."""
+class LargestTensor(TorchDispatchMode):
+    """Records the number of elements in the largest tensor that any operation makes, apart from views."""
 
     elements = 0
 
@@ -69,9 +71,9 @@ class Largest(TorchDispatchMode):
     "name", ["deepseek_v32", "inkling2", *map(repeat, ("qwen4", "deepseek_v4", "minimax_m3", "zaya"))]
 )
 @on_ranks(2)
-def test_no_tensor_grows_faster_than_the_row(name):
+def test_no_tensor_grows_faster_than_the_sequence(name):
     def largest(length):
-        with Largest() as mode:
+        with LargestTensor() as mode:
             train_step(LONG_CONTEXT[name].build(), [text(length)], args=CHECKPOINTING["transformers"])
         return mode.elements
 
@@ -81,28 +83,33 @@ def test_no_tensor_grows_faster_than_the_row(name):
 @pytest.mark.parametrize("way", ["transformers", repeat("reentrant"), repeat("fsdp")])
 @on_ranks(2)
 def test_a_recomputed_layer_does_not_run_its_indexer_again(way):
-    choose, runs = indexer._choose, []
+    choose_keys = indexer._choose_keys
+    layers = []
 
-    def counted(module, context, *args):
-        runs.extend([] if context.probing else [module.layer_idx])
-        return choose(module, context, *args)
+    def recording(module, context, *args):
+        if not context.probing:
+            layers.append(module.layer_idx)
+        return choose_keys(module, context, *args)
 
-    indexer._choose = counted
+    indexer._choose_keys = recording
     check(DEEPSEEK.build, [text(61)], args=CHECKPOINTING[way], options={"keep_attention": False})
-    assert runs == [0, 1]
+    assert layers == [0, 1]
 
 
 @pytest.mark.parametrize("name", ["deepseek_v32", *map(repeat, ("qwen4", "deepseek_v4", "inkling2"))])
 @on_ranks(2)
 def test_a_checkpoint_frees_the_queries_and_the_gathered_keys(name):
-    attend, operands, alive = Tiles.attend, [], []
+    attend = Tiles.attend
+    storages = []
+    alive = []  # after the forward pass
 
-    def watched(self, x):
-        operands.extend(StorageWeakRef(y.untyped_storage()) for y in (x.q, x.k))
-        return attend(self, x)
+    def recording(self, operands):
+        storages.extend(StorageWeakRef(x.untyped_storage()) for x in (operands.q, operands.k))
+        return attend(self, operands)
 
-    Tiles.attend, model = watched, LONG_CONTEXT[name].build()
-    model.register_forward_hook(lambda *_: alive.extend(not x.expired() for x in operands))
+    Tiles.attend = recording
+    model = LONG_CONTEXT[name].build()
+    model.register_forward_hook(lambda *_: alive.extend(not storage.expired() for storage in storages))
     train_step(model, [text(61)], args=CHECKPOINTING["transformers"])
     assert alive and not any(alive)
 
@@ -113,9 +120,11 @@ def test_attention_dropout_is_the_same_when_recomputed(name):
     def step(**kwargs):
         return train_step(LONG_CONTEXT[name].build(attention_dropout=0.3), [text(61)], **kwargs)
 
-    plain = step()
-    torch.testing.assert_close(step(args=CHECKPOINTING["transformers"], options={"keep_attention": False}), plain)
-    assert abs(train_step(LONG_CONTEXT[name].build(), [text(61)])[0] - plain[0]) > 1e-4
+    loss, gradients = step()
+    recomputed = step(args=CHECKPOINTING["transformers"], options={"keep_attention": False})
+    torch.testing.assert_close(recomputed, (loss, gradients))
+    loss_without_dropout, _ = train_step(LONG_CONTEXT[name].build(), [text(61)])
+    assert abs(loss_without_dropout - loss) > 1e-4
 
 
 @on_ranks(2)
@@ -139,9 +148,9 @@ def test_modules_to_save(saved):
 @pytest.mark.parametrize("name", ["deepseek_v32", "zaya"])
 @on_ranks(2)
 def test_ranks_with_unequal_numbers_of_pieces_gather_equally_often(name):
-    row, apart = pack([2, 3, 4, 35])
+    packed, documents = pack([2, 3, 4, 35])
     by_size = {"version": 2, "auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 1000}
-    check(LONG_CONTEXT[name].build, [row], apart, args={"fsdp": True, "fsdp_config": by_size})
+    check(LONG_CONTEXT[name].build, [packed], documents, args={"fsdp": True, "fsdp_config": by_size})
 
 
 @on_ranks(2)
@@ -175,5 +184,5 @@ def test_a_replica_without_images_enters_the_cross_attention_layers():
 @on_ranks(2)
 def test_cross_attention_refuses_packed_images():
     batch = {key: x[:1] for key, x in MLLAMA.batch(0, 61).items() if key != "attention_mask"}
-    with pytest.raises(UnsupportedError, match="Pad the rows that have images"):
+    with pytest.raises(UnsupportedError, match=r"Pad the \w+ that have images"):
         make_trainer(MLLAMA.build(), [batch | {"position_ids": pack([30, 31])[0]["position_ids"]}]).train()

@@ -1,6 +1,7 @@
 """Layers that carry state along the sequence."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -18,10 +19,12 @@ from harness import (
     train_step,
     with_lora,
 )
+from scenarios import CHECKPOINTING
 from zoo import FAMILIES, Family
 
 SMALL = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "use_cache": False, "pad_token_id": 0}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
+# Recurrent families that the zoo does not have
 RELATIVES = {
     "mamba2": Family(
         "Mamba2ForCausalLM",
@@ -49,6 +52,7 @@ class WithBackbone(transformers.NemotronHForCausalLM):
 
 
 def nemotron(container, attention):
+    """Return Nemotron-H with LoRA, with its layers in the named kind of container."""
     model = FAMILIES["nemotron_h_omni" if container == "wrapper" else "nemotron_h"].build(attention)
     if "ModuleDict" in container:
         model.model.layers = LayerDict({str(i): layer for i, layer in enumerate(model.model.layers)})
@@ -64,17 +68,16 @@ def nemotron(container, attention):
 )
 @on_ranks()
 def test_nemotron_with_lora_in_each_container(container, cp):
-    wrappers = {"fsdp": True, "fsdp_config": {"version": 2, "activation_checkpointing": True}}
-    row, documents = pack([5, 30, 26])
-    for args in ({"activation_checkpointing": True}, wrappers)[:cp]:
-        check(lambda attention: nemotron(container, attention), [row], documents, args=args)
+    packed, documents = pack([5, 30, 26])
+    for kind in ["transformers", "fsdp"] if cp > 1 else ["transformers"]:
+        check(partial(nemotron, container), [packed], documents, args=CHECKPOINTING[kind])
 
 
 @pytest.mark.parametrize("name", RELATIVES)
 @on_ranks(3)
 def test_relatives_with_heads_and_groups_that_cp_does_not_divide(name):
-    row, documents = pack([5, 30, 26])
-    check(RELATIVES[name].build, [row], documents)
+    packed, documents = pack([5, 30, 26])
+    check(RELATIVES[name].build, [packed], documents)
 
 
 @pytest.mark.parametrize("name", ["lfm2", "qwen3_next", "falcon_h1"])
@@ -84,17 +87,19 @@ def test_shards_shorter_than_the_convolution(name):
 
 
 @on_ranks(2)
-def test_the_whole_mixer_kernel_is_never_called():
+def test_the_kernel_that_runs_both_convolution_and_scan_is_never_called():
+    file = sys.modules[transformers.NemotronHModel.__module__]
+    original = file.mamba2_split_conv1d_scan_combined
+
+    def failing_kernel(*_, **__):
+        raise AssertionError("the kernel bypassed the exchange")
+
     def build(attention):
         model = FAMILIES["nemotron_h"].build(attention)
-        file.mamba2_split_conv1d_scan_combined = declined if attention else stand_in
+        is_reference = attention is not None
+        file.mamba2_split_conv1d_scan_combined = original if is_reference else failing_kernel
         return model
 
-    def stand_in(*_, **__):
-        raise AssertionError("the whole-mixer kernel bypassed the exchange")
-
-    file = sys.modules[transformers.NemotronHModel.__module__]
-    declined = file.mamba2_split_conv1d_scan_combined
     with pytest.raises(AssertionError, match="bypassed"):
         build(None)(**text(9))
     check(build, [text(61)])
@@ -103,23 +108,30 @@ def test_the_whole_mixer_kernel_is_never_called():
 @pytest.mark.parametrize(("restarts", "calls"), [(True, 1), (False, 3)])
 @on_ranks(2)
 def test_documents_share_one_scan_only_if_it_really_restarts(restarts, calls):
-    def kernel(query, key, value, g, beta, cu_seqlens=None, **kwargs):
-        seen.append(torch.is_grad_enabled())
-        edges = cu_seqlens.tolist()[1:-1] if restarts and cu_seqlens is not None else []
-        parts = zip(*(x.tensor_split(edges, 1) for x in (query, key, value, g, beta)), strict=True)
-        return torch.cat([plain(*part, **kwargs)[0] for part in parts], 1), None
+    file = sys.modules[transformers.Qwen3NextModel.__module__]
+    original = file.torch_chunk_gated_delta_rule
+    num_calls = 0  # with gradients, which leaves out the test of whether it restarts
 
-    file, seen = sys.modules[transformers.Qwen3NextModel.__module__], []
-    plain, (row, documents) = file.torch_chunk_gated_delta_rule, pack([5, 30, 26])
+    def kernel(query, key, value, g, beta, cu_seqlens=None, **kwargs):
+        nonlocal num_calls
+        if torch.is_grad_enabled():
+            num_calls += 1
+        boundaries = cu_seqlens.tolist()[1:-1] if restarts and cu_seqlens is not None else []
+        parts = zip(*(x.tensor_split(boundaries, 1) for x in (query, key, value, g, beta)), strict=True)
+        return torch.cat([original(*part, **kwargs)[0] for part in parts], 1), None
+
+    packed, documents = pack([5, 30, 26])
     model = FAMILIES["qwen3_next"].build()
     want = plain_step(FAMILIES["qwen3_next"].build("eager"), documents)
     file.torch_chunk_gated_delta_rule = kernel
-    assert_same_step(train_step(model, [row]), want)
-    assert sum(seen) == calls * model.config.layer_types.count("linear_attention")
+    assert_same_step(train_step(model, [packed]), want)
+    assert num_calls == calls * model.config.layer_types.count("linear_attention")
 
 
 def saved_bytes(name):
-    model, saved = FAMILIES[name].build(), {}
+    """Return the bytes that the decoder saves for backward on this rank."""
+    model = FAMILIES[name].build()
+    saved = {}  # by the address of each storage
 
     def count(x):
         saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()

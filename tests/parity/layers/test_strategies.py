@@ -26,14 +26,13 @@ def test_ring(cp, movement):
         check_scenario(name, scenario, options={"strategy": "ring"})
 
 
-@pytest.mark.parametrize(("cp", "node", "split"), [(4, 2, (2, 2)), repeat(8, 8, (4, 2))])
+@pytest.mark.parametrize(("cp", "ranks_per_node", "group_sizes"), [(4, 2, (2, 2)), repeat(8, 8, (4, 2))])
 @on_ranks()
-def test_auto_adds_a_ring_across_nodes_or_past_the_head_count(cp, node, split):
-    os.environ["LOCAL_WORLD_SIZE"] = str(node)
+def test_auto_adds_a_ring_across_nodes_or_past_the_head_count(cp, ranks_per_node, group_sizes):
+    os.environ["LOCAL_WORLD_SIZE"] = str(ranks_per_node)
     trainer = make_trainer(FAMILIES["llama"].build(), [text(9)])
-    assert (
-        tuple(group.size for group in trainer.sharded_model.job.attention_groups(trainer.sharded_model.parts)) == split
-    )
+    ulysses, ring = trainer.sharded_model.job.attention_groups(trainer.sharded_model.parts)
+    assert (ulysses.size, ring.size) == group_sizes
     check_scenario("gpt_oss", "packed")
     check_scenario("gemma3", "accumulate")
 
@@ -52,13 +51,21 @@ def test_transformer_engine_must_be_installed_and_on_a_gpu():
 
 @on_ranks(3)
 def test_tokens_move_to_transformer_engines_layout_and_back():
-    cp, sizes = Group.of(torch.distributed.group.WORLD, torch.device("cpu")), [1, 2, 7, 33]
-    plan = ShardPlan.of(cp, read_segments(pack(sizes)[0], (1, 43)))
-    thd, tokens = ThdLayout(plan), torch.arange(1.0, 44)
-    chunks = [torch.nn.functional.pad(x, (0, -len(x) % 6)).chunk(6) for x in tokens.split(sizes)]
+    cp = Group.of(torch.distributed.group.WORLD, torch.device("cpu"))
+    lengths = [1, 2, 7, 33]
+    packed, _ = pack(lengths)
+    plan = ShardPlan.of(cp, read_segments(packed, (1, sum(lengths))))
+    thd = ThdLayout(plan)
+    assert thd.cu_seqlens.tolist() == [0, 6, 12, 24, 60]
+
+    tokens = torch.arange(1.0, sum(lengths) + 1)
+    expected = []
+    for document in tokens.split(lengths):
+        chunks = torch.nn.functional.pad(document, (0, -len(document) % 6)).chunk(6)
+        expected += [chunks[cp.rank], chunks[5 - cp.rank]]
     local = plan.layout.shard(tokens[None], fill=0).T
-    assert thd.route(local)[:, 0].equal(torch.cat([x[i] for x in chunks for i in (cp.rank, 5 - cp.rank)]))
-    assert thd.route.adjoint(thd.route(local)).equal(local) and thd.cu_seqlens.tolist() == [0, 6, 12, 24, 60]
+    assert thd.route(local)[:, 0].equal(torch.cat(expected))
+    assert thd.route.adjoint(thd.route(local)).equal(local)
 
 
 @on_ranks(8)
@@ -68,7 +75,7 @@ def test_hybrid_sharding():
     check("qwen3_vl", batches, dp=4, args={"parallelism_config": mesh})
 
 
-def sharded_at_load(folder, name, sizes, dp):
+def check_model_sharded_at_load(folder, name, sizes, dp):
     family = FAMILIES[name]
     model = getattr(transformers, family.model_class).from_pretrained(
         folder, distributed_config=DistributedConfig(**sizes)
@@ -94,10 +101,10 @@ def sharded_at_load(folder, name, sizes, dp):
 )
 def test_tensor_and_expert_parallelism(tmp_path, name, sizes, dp):
     FAMILIES[name].build().save_pretrained(tmp_path)
-    run(sizes["fsdp_size"] * sizes.get("tp_size", 1), sharded_at_load, tmp_path, name, sizes, dp)
+    run(sizes["fsdp_size"] * sizes.get("tp_size", 1), check_model_sharded_at_load, tmp_path, name, sizes, dp)
 
 
-def refused(folder, sizes, message):
+def check_refused(folder, sizes, message):
     model = transformers.LlamaForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(**sizes))
     with pytest.raises(ValueError, match=message):
         make_trainer(model, [text(9)])
@@ -108,4 +115,4 @@ def refused(folder, sizes, message):
 )
 def test_meshes_that_cannot_work(tmp_path, sizes, message):
     FAMILIES["llama"].build().save_pretrained(tmp_path)
-    run(2, refused, tmp_path, sizes, message)
+    run(2, check_refused, tmp_path, sizes, message)

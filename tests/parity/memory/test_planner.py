@@ -1,6 +1,7 @@
 """The planner on real ranks and real layers, with memory that is counted tensor by tensor."""
 
 import random
+from typing import NamedTuple
 
 import pytest
 from allocator import CountingAllocator
@@ -9,28 +10,42 @@ from scenarios import random_batch
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
-from hf_cp_trainer.memory import planner
 
 LAYERS = 6
+UNLIMITED = 2**60
+
+
+class Outcome(NamedTuple):
+    peak: int
+    not_recomputed: list[int]  # the number of such layers in each call
+    gradients: dict  # of the last step
 
 
 def train(model, batches, capacity, dp=1, kind=ContextParallelTrainer, **options):
-    """Return the peak, how many layers each call did not recompute, and the last gradients."""
-    planner.NCCL_BYTES = 0
+    """Train for one step on each batch, on a device of `capacity` bytes."""
     args = {"activation_checkpointing": True, "gradient_accumulation_steps": 1, "max_steps": len(batches) // dp}
-    found, plans, allocator = {}, [], CountingAllocator(capacity)
+    last_gradients = {}
+    not_recomputed = []
 
     def keep_last(state, _, model):
         if state.global_step == state.max_steps - 1:
-            found.update(gradients(model))
+            last_gradients.update(gradients(model))
 
     trainer = make_trainer(model, batches, dp, kind, options, args, callbacks=[on(pre_optimizer_step=keep_last)])
-    memory = trainer.accelerator.engine.memory
-    plan = memory.plan
-    memory.allocator, memory.plan = allocator, lambda *args: plans.append(plan(*args)) or plans[-1]
-    with allocator:
+    planner = trainer.accelerator.engine.memory
+    make_plan = planner.plan
+
+    def recording(*args):
+        plan = make_plan(*args)
+        not_recomputed.append(len(plan.not_recomputed))
+        return plan
+
+    planner.plan = recording
+    planner.allocator = CountingAllocator(capacity)
+    planner.nccl_bytes = 0
+    with planner.allocator:
         trainer.train()
-    return allocator.highest, [len(x.not_recomputed) for x in plans], found
+    return Outcome(planner.allocator.highest, not_recomputed, last_gradients)
 
 
 def llama():
@@ -52,29 +67,31 @@ MODELS = {"llama": llama, "lora": lambda: with_lora(llama())} | {
     ],
 )
 @on_ranks()
-def test_a_job_that_fits_in_the_lean_mode_fits_by_default(name, cp, dp, seed):
-    draw = random.Random(seed)
-    batches = [random_batch(draw, 1200) for _ in range(8 * dp)]
-    lean_peak, _, want = train(MODELS[name](), batches, 2**60, dp, keep_attention=False)
-    capacity = int(lean_peak * draw.uniform(1.5, 3))
-    peak, skipped, got = train(MODELS[name](), batches, capacity, dp)
-    assert peak <= capacity and skipped[0] == 0 and any(skipped), (peak / capacity, skipped)
-    assert_same_tensors(got, want)
+def test_a_job_that_fits_with_the_lean_plan_fits_by_default(name, cp, dp, seed):
+    rng = random.Random(seed)
+    batches = [random_batch(rng, 1200) for _ in range(8 * dp)]
+    lean = train(MODELS[name](), batches, UNLIMITED, dp, keep_attention=False)
+    capacity = int(lean.peak * rng.uniform(1.5, 3))
+    default = train(MODELS[name](), batches, capacity, dp)
+    assert default.peak <= capacity
+    assert default.not_recomputed[0] == 0  # the first step is measured
+    assert any(default.not_recomputed)
+    assert_same_tensors(default.gradients, lean.gradients)
 
 
 @on_ranks(1)
-def test_a_new_length_needs_no_step_of_its_own():
-    _, skipped, _ = train(llama(), [text(length) for length in (100, 400, 30, 900)], 2**32)
-    assert skipped == [0, LAYERS, LAYERS, LAYERS]
+def test_a_new_length_needs_no_measuring_step_of_its_own():
+    outcome = train(llama(), [text(length) for length in (100, 400, 30, 900)], 2**32)
+    assert outcome.not_recomputed == [0, LAYERS, LAYERS, LAYERS]
 
 
 @on_ranks(1)
 def test_a_tiny_first_batch_does_not_hold_back_the_later_ones():
     batches = [text(600)] * 2
-    capacity = int(2.5 * train(llama(), batches, 2**60, keep_attention=False)[0])
-    wanted = train(llama(), batches, capacity)[1][-1]
-    skipped = train(llama(), [text(4), *batches], capacity)[1]
-    assert 0 < skipped[-1] == wanted < LAYERS, (skipped, wanted)
+    capacity = int(2.5 * train(llama(), batches, UNLIMITED, keep_attention=False).peak)
+    expected = train(llama(), batches, capacity).not_recomputed[-1]
+    after_tiny_batch = train(llama(), [text(4), *batches], capacity).not_recomputed[-1]
+    assert 0 < after_tiny_batch == expected < LAYERS
 
 
 class TwoCalls(ContextParallelTrainer):
@@ -92,4 +109,4 @@ class TwoBackwardPasses(ContextParallelTrainer):
 @pytest.mark.parametrize("kind", [TwoCalls, TwoBackwardPasses])
 @on_ranks(1)
 def test_two_calls_or_two_backward_passes_in_a_step_keep_their_recomputation(kind):
-    assert not any(train(llama(), [text(61)] * 2, 2**32, kind=kind)[1])
+    assert not any(train(llama(), [text(61)] * 2, 2**32, kind=kind).not_recomputed)

@@ -15,6 +15,7 @@ from hf_cp_trainer.memory import offload, planner
 
 
 def force(**layers):
+    """Override fields of every `MemoryPlan`, each with a slice of the layers."""
     plan = planner.MemoryPlanner.plan
 
     def forced(self, parts, *args):
@@ -24,15 +25,24 @@ def force(**layers):
     planner.MemoryPlanner.plan = forced
 
 
-def counting(owner, name):
-    function, calls = getattr(owner, name), []
-    setattr(owner, name, lambda *args, **kwargs: calls.append(args) or function(*args, **kwargs))
+def record_calls(owner, name):
+    """Return a list that gets the positional arguments of each call of a function or method."""
+    function = getattr(owner, name)
+    calls = []
+
+    def recording(*args, **kwargs):
+        calls.append(args)
+        return function(*args, **kwargs)
+
+    setattr(owner, name, recording)
     return calls
 
 
 @pytest.mark.parametrize("kind", ["transformers", "fsdp", repeat("offload")])
 @on_ranks(2)
 def test_layers_that_skip_recomputation_and_stay_gathered(kind):
+    runs = []  # the number of each layer that runs, in two micro-batches
+
     def build(attention):
         model = FAMILIES["qwen3_5"].build(attention)
         for number, layer in enumerate(model.get_decoder().layers if attention is None else ()):
@@ -40,14 +50,14 @@ def test_layers_that_skip_recomputation_and_stay_gathered(kind):
         return model
 
     force(not_recomputed=slice(1, None), gathered=slice(-1, None))
-    runs = []
     check(build, [text(61), text(40, 1)], args=CHECKPOINTING[kind])
-    assert runs.count(0) == 4 and runs.count(1) == runs.count(max(runs)) == 2
+    assert runs.count(0) == 4
+    assert runs.count(1) == runs.count(max(runs)) == 2
 
 
 @on_ranks(2)
 def test_gathered_weights_save_an_all_gather_each():
-    gathers = counting(torch.distributed.fsdp._fully_shard._fsdp_param_group, "foreach_all_gather")
+    gathers = record_calls(torch.distributed.fsdp._fully_shard._fsdp_param_group, "foreach_all_gather")
     check("llama", [text(61)], args=CHECKPOINTING["transformers"])
     before = len(gathers)
     force(not_recomputed=slice(None), gathered=slice(None))
@@ -57,7 +67,7 @@ def test_gathered_weights_save_an_all_gather_each():
 
 @pytest.mark.parametrize("way", ["planned", "transformers", "fsdp"])
 @on_ranks(2)
-def test_offloaded_inputs_return_a_layer_early(way):
+def test_offloaded_inputs_are_prefetched_one_layer_early(way):
     args = {
         "planned": CHECKPOINTING["transformers"],
         "transformers": CHECKPOINTING["offload"],
@@ -65,25 +75,27 @@ def test_offloaded_inputs_return_a_layer_early(way):
     }
     os.environ["FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD"] = str(way == "fsdp")
     force(offloaded=slice(None if way == "planned" else 0))
-    prefetches = counting(offload._OnHost, "prefetch")
+    prefetches = record_calls(offload._HostCopy, "prefetch")
     check("llama", [text(61)], args=args[way])
     assert len(prefetches) == FAMILIES["llama"].build().config.num_hidden_layers - 1
 
 
-@pytest.mark.parametrize(("keep", "most", "reductions"), [(None, 2**40, 1), (None, 0, 2), (False, 2**40, 2)])
+@pytest.mark.parametrize(("keep", "max_values", "reductions"), [(None, 2**40, 1), (None, 0, 2), (False, 2**40, 2)])
 @on_ranks(2)
-def test_large_gradients_are_sharded_after_each_micro_batch(keep, most, reductions):
-    calls = counting(torch.distributed.fsdp._fully_shard._fsdp_param_group, "foreach_reduce")
-    check(
-        "llama", [text(61), text(40, 1)], options={"keep_attention": keep} | thresholds(unsharded_gradient_values=most)
-    )
-    assert len(calls) == reductions * len({id(args[0][0]) for args in calls})
+def test_large_gradients_are_sharded_after_each_micro_batch(keep, max_values, reductions):
+    calls = record_calls(torch.distributed.fsdp._fully_shard._fsdp_param_group, "foreach_reduce")
+    options = {"keep_attention": keep} | thresholds(unsharded_gradient_values=max_values)
+    check("llama", [text(61), text(40, 1)], options=options)
+    units = {id(parameters[0]) for parameters, *_ in calls}
+    assert len(calls) == reductions * len(units)
 
 
 @on_ranks(2)
 def test_the_last_hidden_states_are_freed_before_the_layers_backward():
-    """Without the garbage collector, which may not run for several steps."""
-    model, hidden, alive = FAMILIES["llama"].build(), [], []
+    """They must be freed without the garbage collector, which may not run for several steps."""
+    model = FAMILIES["llama"].build()
+    hidden = []
+    alive = []
     model.model.norm.register_forward_hook(lambda _, __, out: hidden.append(StorageWeakRef(out.untyped_storage())))
     model.model.layers[0].mlp.register_full_backward_hook(lambda *_: alive.extend(not x.expired() for x in hidden))
     gc.disable()

@@ -1,3 +1,5 @@
+"""Which MLPs are recognised as gated, and so get the fused form."""
+
 import pytest
 import torch
 from zoo import FAMILIES
@@ -19,7 +21,7 @@ def clamped(self, x):
 
 
 @pytest.mark.parametrize("forward", [scaled, swapped, clamped])
-def test_another_formula_is_left_alone(forward, monkeypatch):
+def test_an_mlp_with_another_formula_is_not_fused(forward, monkeypatch):
     model = FAMILIES["llama"].build()
     mlps = [layer.mlp for layer in model.model.layers]
     assert gated_mlps(ModelParts.of(model)) == mlps
@@ -28,9 +30,10 @@ def test_another_formula_is_left_alone(forward, monkeypatch):
     assert not gated_mlps(ModelParts.of(model))
 
 
-@pytest.mark.parametrize("act", [torch.nn.PReLU(), torch.nn.RReLU(), torch.nn.SiLU(inplace=True)])
-def test_an_activation_that_learns_draws_or_overwrites_is_left_alone(act):
+@pytest.mark.parametrize("activation", [torch.nn.PReLU(), torch.nn.RReLU(), torch.nn.SiLU(inplace=True)])
+def test_an_activation_that_is_trainable_random_or_in_place_is_not_fused(activation):
     model = FAMILIES["llama"].build()
     first, second = (layer.mlp for layer in model.model.layers[:2])
-    first.act_fn, second.act_fn.forward = act, second.act_fn.forward  # the latter as `from_pretrained` leaves it
+    first.act_fn = activation
+    second.act_fn.forward = second.act_fn.forward  # `from_pretrained` sets it on the instance; that is still fused
     assert gated_mlps(ModelParts.of(model)) == [layer.mlp for layer in model.model.layers[1:]]

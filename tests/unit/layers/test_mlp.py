@@ -13,5 +13,5 @@ from hf_cp_trainer.model.parts import ModelParts
 def test_the_dense_mlps_are_found_and_no_experts(name, lora):
     model = FAMILIES[name].build()
     parts = ModelParts.of(with_lora(model) if lora else model)
-    named_so = [x for x in parts.layers.modules() if type(x).__name__.endswith("MLP") and not hasattr(x, "experts")]
-    assert list(dense_mlps(parts.layers, parts.width)) == named_so
+    by_name = [x for x in parts.layers.modules() if type(x).__name__.endswith("MLP") and not hasattr(x, "experts")]
+    assert list(dense_mlps(parts.layers, parts.width)) == by_name

@@ -8,48 +8,81 @@ from hf_cp_trainer import ContextParallelConfig
 from hf_cp_trainer.compat.cudnn import top_k_kernels
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.layers.attention.kernels.base import Scores
-from hf_cp_trainer.layers.attention.kernels.lse import merged
+from hf_cp_trainer.layers.attention.kernels.lse import merge
 from hf_cp_trainer.layers.attention.tiles import Operands
 from hf_cp_trainer.layers.context import ShardContext
-from hf_cp_trainer.layers.sparse.attention import Chosen, attend_to_rows
+from hf_cp_trainer.layers.sparse.attention import ChosenKeys, attend_to_chosen_keys
 from hf_cp_trainer.plan.segments import Segments
 from hf_cp_trainer.plan.shard_plan import ShardPlan
 
 ON_GPU = torch.cuda.is_available()
-DEVICE, DTYPE = (torch.device("cuda", 0), torch.bfloat16) if ON_GPU else (torch.device("cpu"), torch.float32)
-QUERIES, KEYS, CHOSEN, HEADS, LATENT, ROTATED = (4500, 900, 200, 128, 512, 64) if ON_GPU else (150, 40, 7, 4, 16, 8)
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+TOLERANCE = 2e-2 if ON_GPU else 1e-5
+QUERIES = 4500 if ON_GPU else 150
+KEYS = 900 if ON_GPU else 40
+CHOSEN = 200 if ON_GPU else 7
+HEADS = 128 if ON_GPU else 4
+LATENT_DIM = 512 if ON_GPU else 16
+ROTARY_DIM = 64 if ON_GPU else 8
 
 
-def dense(x, indices, sinks, scale):
-    k = x.k.expand(-1, HEADS, -1)
-    v = k if x.to_keys is None else torch.einsum("khc,hcd->khd", k[..., :LATENT], x.to_values)
-    k = k if x.to_keys is None else torch.einsum("khc,hcd->khd", k, x.to_keys)
+def dense_attention(operands, indices, sinks, scale):
+    k = v = operands.k.expand(-1, HEADS, -1)
+    if operands.to_keys is not None:
+        v = torch.einsum("khc,hcd->khd", k[..., :LATENT_DIM], operands.to_values)
+        k = torch.einsum("khc,hcd->khd", k, operands.to_keys)
     visible = torch.zeros(QUERIES, KEYS + 1, dtype=torch.bool, device=DEVICE).scatter(1, indices + 1, True)[:, 1:]
-    logits = (torch.einsum("qhd,khd->qhk", x.q, k) * scale).where(visible[:, None], -torch.inf)
+    logits = (torch.einsum("qhd,khd->qhk", operands.q, k) * scale).where(visible[:, None], -torch.inf)
     weights = torch.cat([logits, sinks[:, None].expand(QUERIES, -1, 1)], -1).softmax(-1)[..., :-1]
     return torch.einsum("qhk,khd->qhd", weights, v)
 
 
-@pytest.mark.parametrize("is_folded", [True, False])
-def test_values_and_gradients_with_sinks_and_queries_that_chose_nothing(is_folded):
-    torch.manual_seed(0)
-    dim, width = (LATENT // 4, LATENT + ROTATED) if is_folded else (LATENT, LATENT)
-    sizes = {"q": (QUERIES, HEADS, dim), "k": (KEYS, 1, width)}
-    sizes |= {"to_keys": (HEADS, width, dim), "to_values": (HEADS, LATENT, dim)} if is_folded else {}
-    given = {name: torch.randn(size) / (width**0.5 if "to_" in name else 1) for name, size in sizes.items()}
-    given = {name: x.to(DEVICE, DTYPE).requires_grad_() for name, x in given.items()}
-    sinks = (3 + torch.randn(HEADS, device=DEVICE)).requires_grad_()
-    indices = torch.rand(QUERIES, KEYS, device=DEVICE).argsort(1)[:, :CHOSEN]
-    indices[torch.rand(indices.shape, device=DEVICE) < torch.linspace(1.1, -0.3, QUERIES, device=DEVICE)[:, None]] = -1
+def random_operands(is_latent):
+    """Return the operands by name. Keys that are not latent are also the values."""
+    if is_latent:
+        dim = LATENT_DIM // 4
+        key_dim = LATENT_DIM + ROTARY_DIM
+        tensors = {
+            "q": torch.randn(QUERIES, HEADS, dim),
+            "k": torch.randn(KEYS, 1, key_dim),
+            "to_keys": torch.randn(HEADS, key_dim, dim) / key_dim**0.5,
+            "to_values": torch.randn(HEADS, LATENT_DIM, dim) / key_dim**0.5,
+        }
+    else:
+        tensors = {"q": torch.randn(QUERIES, HEADS, LATENT_DIM), "k": torch.randn(KEYS, 1, LATENT_DIM)}
+    return {name: x.to(DEVICE, DTYPE).requires_grad_() for name, x in tensors.items()}
 
-    alone = Group(torch.device(DEVICE))
+
+def random_choice():
+    """Return each query's keys. The first queries choose none, and the last a full set."""
+    indices = torch.rand(QUERIES, KEYS, device=DEVICE).argsort(1)[:, :CHOSEN]
+    probability_of_no_key = torch.linspace(1.1, -0.3, QUERIES, device=DEVICE)[:, None]
+    indices[torch.rand(indices.shape, device=DEVICE) < probability_of_no_key] = -1
+    return indices
+
+
+@pytest.mark.parametrize("is_latent", [True, False])
+def test_values_and_gradients_with_sinks_and_queries_that_chose_nothing(is_latent):
+    torch.manual_seed(0)
+    tensors = random_operands(is_latent)
+    sinks = (3 + torch.randn(HEADS, device=DEVICE)).requires_grad_()
+    indices = random_choice()
+    scores = Scores(tensors["q"].shape[-1] ** -0.5)
+
+    alone = Group(DEVICE)
     plan = ShardPlan.of(alone, Segments.unpacked(torch.ones(1, QUERIES, dtype=torch.bool)))
     context = ShardContext(plan, alone, alone, ContextParallelConfig(**thresholds(fused_tokens=0)))
-    scores, firsts = Scores(dim**-0.5, None, 0.0), indices.new_zeros(QUERIES)
-    got = merged([attend_to_rows(context, Chosen(indices[None].int()), scores, Operands(**given), firsts)], sinks)
-    want = dense(Operands(**{name: x.float() for name, x in given.items()}), indices, sinks, scores.scale)
-    dout, leaves = torch.randn_like(got), [*given.values(), sinks]
-    results = ([out, *torch.autograd.grad(out, leaves, dout.to(out.dtype))] for out in (got, want))
-    for a, b in zip(*results, strict=True):
-        assert (a.float() - b.float()).norm() <= (2e-2 if ON_GPU else 1e-5) * b.float().norm()
+    document_starts = indices.new_zeros(QUERIES)
+    part = attend_to_chosen_keys(context, ChosenKeys(indices[None].int()), scores, Operands(**tensors), document_starts)
+    actual = merge([part], sinks)
+    in_fp32 = Operands(**{name: x.float() for name, x in tensors.items()})
+    expected = dense_attention(in_fp32, indices, sinks, scores.scale)
+    dout = torch.randn_like(actual)
+
+    def with_gradients(out):
+        return [out, *torch.autograd.grad(out, [*tensors.values(), sinks], dout.to(out.dtype))]
+
+    for got, want in zip(with_gradients(actual), with_gradients(expected), strict=True):
+        assert (got.float() - want.float()).norm() <= TOLERANCE * want.float().norm()
     assert context.kernels["attention"] == {"cuDNN top-k" if ON_GPU and top_k_kernels() else "PyTorch tiles"}

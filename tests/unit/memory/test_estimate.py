@@ -1,3 +1,5 @@
+"""The memory estimate, against the tensors of real models."""
+
 import pytest
 from long_context import LONG_CONTEXT
 from zoo import FAMILIES
@@ -10,16 +12,17 @@ TOKENS = 64
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v32", "qwen4", "deepseek_v4", "inkling2"])
-def test_the_checkpoints_are_the_streams_that_the_layers_take(name):
+def test_the_estimated_checkpoints_are_the_layers_input_hidden_states(name):
     family = (FAMILIES | LONG_CONTEXT)[name]
-    parts, inputs = ModelParts.of(family.build("eager")), {}
+    parts = ModelParts.of(family.build("eager"))
+    inputs = {}  # by address, because layers may share a tensor
 
     def record(layer, args):
-        streams = [x for x in args if getattr(x, "requires_grad", False)]
-        inputs.update({x.data_ptr(): x for x in streams})
+        hidden_states = [x for x in args if getattr(x, "requires_grad", False)]
+        inputs.update({x.data_ptr(): x for x in hidden_states})
 
     for layer in parts.layers:
         layer.register_forward_pre_hook(record)
     parts.model(input_ids=family.batch(0, TOKENS)["input_ids"][:1])
-    need = Footprint.of(parts, TOKENS, 1, ContextParallelConfig(), size=4)
-    assert need.checkpoints == sum(x.nbytes for x in inputs.values())
+    footprint = Footprint.of(parts, TOKENS, 1, ContextParallelConfig(), itemsize=4)
+    assert footprint.checkpoints == sum(x.nbytes for x in inputs.values())

@@ -1,1 +1,1 @@
-"""Attention on one device. A new kernel is a file with a `base.Kernel`, and a condition in `choice`."""
+"""Attention on one device. To add a kernel, write a `base.Kernel` in a new file, and select it in `choice`."""

@@ -1,0 +1,108 @@
+"""The sizes of a decoder that its memory depends on, read from its modules and its config.
+
+A *width* is a number of values for each token.
+"""
+
+from functools import partial
+
+from torch import nn
+
+from hf_cp_trainer.layers.fast.gated_mlp import normed_mlps
+from hf_cp_trainer.layers.sparse import indexers
+from hf_cp_trainer.model.parts import ModelParts, config_size
+from hf_cp_trainer.tensors import ceil_div
+
+
+def count_parameters(module: nn.Module | None) -> int:
+    return 0 if module is None else sum(parameter.numel() for parameter in module.parameters())
+
+
+def layer_parameter_counts(parts: ModelParts) -> dict[nn.Module, int]:
+    return {layer: count_parameters(layer) for layer in parts.layers.children()}
+
+
+# The layers' inputs, which checkpoints save
+
+
+def checkpoint_width(parts: ModelParts) -> int:
+    """Return the total width of all the layers' inputs."""
+    stack_sizes = residual_stack_sizes(parts)
+    num_layers = len(stack_sizes)
+    return parts.width * (num_residual_streams(parts) * num_layers + sum(set(stack_sizes)))
+
+
+def num_residual_streams(parts: ModelParts) -> int:
+    """Return how many hidden states a token has between layers. With hyper-connections and AltUp there are several."""
+    return max(1, *(config_size(parts.config, name) for name in ("hc_mult", "hc_count", "altup_num_inputs")))
+
+
+def residual_stack_sizes(parts: ModelParts) -> list[int]:
+    """Return, for each layer, how many outputs of earlier blocks of layers it also takes, as attention residuals.
+
+    The layers that take the same number share one stacked tensor.
+    """
+    num_layers = len(parts.find(layer_parameter_counts))
+    layers_per_block = config_size(parts.config, "n_layers_per_attn_res_block")
+    if not layers_per_block:
+        return [0] * num_layers
+    return [ceil_div(layer, layers_per_block) for layer in range(num_layers)]
+
+
+# The outputs that may be kept through a checkpoint
+
+
+def attention_widths(parts: ModelParts) -> dict[nn.Module, int]:
+    """Return, for each layer, the width of its attention's output: what the output projection takes."""
+
+    def width(attention: nn.Module) -> int:
+        projections = [child for child in attention.children() if getattr(child, "out_features", None) == parts.width]
+        return max((getattr(child, "in_features", 0) for child in projections), default=parts.width)
+
+    return {
+        layer: sum(width(module) for module in layer.modules() if "is_causal" in vars(module))
+        for layer in parts.layers.children()
+    }
+
+
+def mlp_widths(parts: ModelParts) -> dict[nn.Module, int]:
+    """Return, for each layer, the width of those of its MLPs' outputs that are worth keeping."""
+    normed = set(parts.find(normed_mlps))
+    return {layer: parts.width * len(normed.intersection(layer.children())) for layer in parts.layers.children()}
+
+
+# The insides of a layer
+
+
+def widest_projection(parts: ModelParts) -> int:
+    """Return the largest output width of the layers' linear modules."""
+    widths = [module.out_features for module in parts.layers.modules() if isinstance(module, nn.Linear)]
+    return max(widths, default=4 * parts.width)
+
+
+def saved_width(parts: ModelParts, layer: nn.Module) -> int:
+    """Estimate the width of all that a layer saves if it is not recomputed: about the results of its products."""
+    linears = [module for module in layer.modules() if isinstance(module, nn.Linear)]
+    widest_input = max((linear.in_features for linear in linears), default=0)
+    dense_width = sum(linear.out_features for linear in linears) + widest_input + parts.width
+    stacked_weights = [x for x in layer.parameters() if x.ndim == 3 and parts.width in x.shape[1:]]
+    expert_width = sum(weight[0].numel() // parts.width for weight in stacked_weights)
+    # Of an expert's three projections, two have their results saved.
+    return dense_width + config_size(parts.config, "num_experts_per_tok") * expert_width * 2 // 3
+
+
+# Sparse attention
+
+
+def chosen_indices_width(parts: ModelParts) -> int:
+    """Return the number of indices that all the indexers choose for a token."""
+    size = partial(config_size, parts.config)
+    per_indexer = size("index_topk") or size("indexer_budget") or size("index_topk_blocks") * size("index_n_heads")
+    return len(indexers(parts)) * per_indexer
+
+
+def gathered_keys_width(parts: ModelParts) -> int:
+    """Return the width of the keys and values that sparse attention gathers."""
+    size = partial(config_size, parts.config)
+    if size("kv_lora_rank"):  # they stay latent
+        return size("kv_lora_rank") + size("qk_rope_head_dim")
+    return 2 * size("num_key_value_heads") * size("head_dim")
