@@ -15,6 +15,7 @@ class LongSFTTrainer(ContextParallelTrainer, trl.SFTTrainer):
 
 
 def sums() -> datasets.Dataset:
+    """Return a few conversations in which the assistant adds two numbers."""
     pairs = [(f"Add {a} and {b}.", f"{a} + {b} = {a + b}") for a in range(3, 7) for b in range(10, 14)]
     return datasets.Dataset.from_list(
         [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in pairs]
@@ -26,9 +27,15 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dataset", help="a name or folder for `datasets`; by default, a few sums")
     parser.set_defaults(
-        output_dir="outputs/sft", packing=True, max_length=256, per_device_train_batch_size=1, num_train_epochs=1,
-        learning_rate=5e-4, logging_steps=1, bf16=False,
-    )  # fmt: skip
+        output_dir="outputs/sft",
+        packing=True,
+        max_length=256,
+        per_device_train_batch_size=1,
+        num_train_epochs=1,
+        learning_rate=5e-4,
+        logging_steps=1,
+        bf16=False,
+    )
     args, options = parser.parse_args_into_dataclasses()
     data = datasets.load_dataset(options.dataset, split="train") if options.dataset else sums()
     trainer = LongSFTTrainer(

@@ -21,6 +21,7 @@ class Thresholds:
         head_imbalance_tokens: A rank may have this many tokens beyond that.
         logit_block_values: An operation after the head sees about this many logits at once.
         unsharded_gradient_values: Up to this many values of gradients stay unsharded between micro-batches.
+        gathered_policy_share: To generate, a model is gathered if it takes at most this share of the free memory.
     """
 
     fusing_devices: tuple[str, ...] = ("cuda",)
@@ -32,6 +33,7 @@ class Thresholds:
     head_imbalance_tokens: int = 256
     logit_block_values: int = 2**25
     unsharded_gradient_values: int = 2**29
+    gathered_policy_share: float = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The activation checkpointing that an FSDP config asks for, with no wrapper that would rename a module."""
+"""The activation checkpointing that an FSDP config asks for, without wrappers that would rename the modules."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,19 +15,33 @@ from hf_cp_trainer.memory.offload import checkpoint_on_host
 
 @dataclass(frozen=True)
 class Checkpointing:
+    """Which modules are recomputed in the backward pass.
+
+    Args:
+        modules: Those modules.
+        offload: Keep their inputs on the host until then.
+    """
+
     modules: Sequence[nn.Module] = ()
-    offload: bool = False  # keep their inputs on the host
+    offload: bool = False
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        function = partial(checkpoint_on_host if self.offload else checkpoint, use_reentrant=False)
+        """Checkpoint the modules' calls until the block ends."""
+        checkpoint_fn = partial(checkpoint_on_host if self.offload else checkpoint, use_reentrant=False)
         with ExitStack() as stack:
             for module in self.modules:
-                stack.enter_context(patched(module, "checkpoint_fn", function))
-                stack.enter_context(patched(module, "forward", _checkpointed(module)))
+                stack.enter_context(patched(module, "checkpoint_fn", checkpoint_fn))
+                stack.enter_context(patched(module, "forward", _checkpointed_forward(module)))
             yield
 
 
-def _checkpointed(module: Any) -> Callable[..., Any]:
-    forward = module.forward
-    return wraps(forward)(lambda *args, **kwargs: module.checkpoint_fn(forward, *args, **kwargs))
+def _checkpointed_forward(module: nn.Module) -> Callable[..., object]:
+    """Return the module's `forward` inside its `checkpoint_fn`. Each call looks that up, since a step wraps it."""
+    stock_forward = module.forward
+
+    @wraps(stock_forward)
+    def forward(*args: Any, **kwargs: Any) -> object:
+        return vars(module)["checkpoint_fn"](stock_forward, *args, **kwargs)
+
+    return forward

@@ -1,4 +1,4 @@
-"""Keeping the ranks' gradients complete, and clearing those that FSDP2 holds back."""
+"""Gradients under FSDP2: filling in missing ones, running the hooks on them, and clearing the unreduced ones."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -19,60 +19,74 @@ from hf_cp_trainer.weights.usable import reshard
 
 @contextmanager
 def gradients_completed(model: nn.Module, world: Group) -> Iterator[None]:
+    """Make the ranks agree on which parameters have gradients, before FSDP2 reduces them.
+
+    Only units with parts that a batch may leave unused need that: the root, with its towers, and lists of experts.
+    """
     with ExitStack() as stack:
         for unit in model.modules():
             has_optional_parts = unit is model or any(isinstance(part, nn.ModuleList) for part in unit.modules())
-            if isinstance(unit, FSDPModule) and has_optional_parts:  # towers, or a list of experts
-                stack.enter_context(before_gradient_reduction(unit, partial(_complete_gradients, world)))
+            if isinstance(unit, FSDPModule) and has_optional_parts:
+                stack.enter_context(before_gradient_reduction(unit, partial(_fill_missing_gradients, world)))
         yield
 
 
 @contextmanager
 def gradient_hooks_run(model: nn.Module, world: Group) -> Iterator[None]:
-    """Autograd sees only the gathered weights, so the hooks on their shards would never run."""
+    """Run the hooks that were registered on sharded parameters, on their full gradients averaged over the ranks.
 
-    def run(shards: Mapping[Tensor, Tensor]) -> None:
+    Autograd sees only the gathered weights, so those hooks would otherwise never run.
+    """
+
+    def run_hooks(shards: Mapping[Tensor, Tensor]) -> None:
         for weight, shard in shards.items():
-            if weight.grad is not None and (hooks := gradient_hooks(shard)):
-                grad = world.all_reduce(weight.grad.to(shard.dtype)) / world.size
-                for hook in hooks.values():
-                    grad = grad if (changed := hook(grad)) is None else changed
-                weight.grad.copy_(grad)
+            hooks = gradient_hooks(shard)
+            if weight.grad is None or not hooks:
+                continue
+            grad = world.all_reduce(weight.grad.to(shard.dtype)) / world.size
+            for hook in hooks.values():
+                replacement = hook(grad)
+                if replacement is not None:
+                    grad = replacement
+            weight.grad.copy_(grad)
 
     with ExitStack() as stack:
         for unit in model.modules():
             if isinstance(unit, FSDPModule):
-                stack.enter_context(before_gradient_reduction(unit, run))
+                stack.enter_context(before_gradient_reduction(unit, run_hooks))
         yield
 
 
 def average_gradients(model: nn.Module, cp: Group) -> None:
-    """Do FSDP2's work for a model that is not sharded yet, such as one that no optimizer has met."""
-    if cp.size > 1 and not is_sharded(model):
-        _complete_gradients(cp, parameters := trainable(model))
-        for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
-            grad.copy_(cp.all_reduce(grad) / cp.size)
+    """Average the gradients over a CP group, as FSDP2 would, if the model is not sharded yet."""
+    if cp.size == 1 or is_sharded(model):
+        return
+    parameters = trainable(model)
+    _fill_missing_gradients(cp, parameters)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad.copy_(cp.all_reduce(parameter.grad) / cp.size)
 
 
-def _complete_gradients(world: Group, parameters: Collection[Tensor]) -> None:
+def _fill_missing_gradients(world: Group, parameters: Collection[Tensor]) -> None:
     """Give a zero gradient to each parameter that has one only on other ranks. One with none anywhere keeps none."""
     if not parameters:
         return
     missing = [parameter.grad is None for parameter in parameters]
-    missing_everywhere = world.all_reduce_min_async(missing)
+    wait_for_missing_everywhere = world.all_reduce_min_async(missing)
     if any(missing):
-        for parameter, is_unused in zip(parameters, missing_everywhere(), strict=True):
+        for parameter, is_unused in zip(parameters, wait_for_missing_everywhere(), strict=True):
             if parameter.grad is None and not is_unused:
                 parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
 
 def zero_grad_clearing_all(model: nn.Module) -> AbstractContextManager:
-    """Until an accumulation ends, its gradients lie in FSDP2's own buffers, where `zero_grad` would leave them."""
-    zero_grad = model.zero_grad
+    """Return a context in which `model.zero_grad` also clears an unfinished accumulation, which FSDP2 holds."""
+    stock_zero_grad = model.zero_grad
 
-    def clear(set_to_none: bool = True) -> None:
+    def zero_grad(set_to_none: bool = True) -> None:
         reshard(model)
         discard_unreduced_gradients(model)
-        zero_grad(set_to_none)
+        stock_zero_grad(set_to_none)
 
-    return patched(model, "zero_grad", clear)
+    return patched(model, "zero_grad", zero_grad)

@@ -1,4 +1,4 @@
-"""Optimizers on sharded weights. Those that treat each element alone need nothing."""
+"""Optimizers on sharded weights. Those that update each element on its own, such as AdamW, need no change."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,42 +15,43 @@ from hf_cp_trainer.compat.torch import plain_name
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.weights.usable import sharded_like
 
-FACTORED = (Adafactor, torch.optim.Adafactor)
+FACTORED = (Adafactor, torch.optim.Adafactor)  # their statistics are means along each axis of a weight
 
 
 def adapt_optimizer(optimizer: Optimizer) -> None:
-    """Make it give one process's update under FSDP2, or refuse it."""
+    """Make an optimizer give one process's update under FSDP2, or refuse it."""
     if type(optimizer).__module__.startswith("bitsandbytes."):
         raise UnsupportedError(
             f"bitsandbytes' {type(optimizer).__name__} (8-bit or paged) cannot update FSDP2's sharded weights. Use "
             "`adamw_torch`: its state is divided among the ranks."
         )
-    if isinstance(optimizer, FACTORED):
-        optimizer.__class__ = _on_whole_weights(type(optimizer))
+    if isinstance(optimizer, FACTORED) and not hasattr(optimizer, "steps_gathered_weights"):
+        optimizer.__class__ = _gathering_subclass(type(optimizer))
 
 
-def _on_whole_weights(kind: Any) -> Any:
-    """Factored statistics are means over a weight's rows and columns. They are small, so every rank keeps them all."""
-    if hasattr(kind, "steps_whole_weights"):
-        return kind
+def _gathering_subclass(optimizer_class: Any) -> type[Optimizer]:
+    """Return a subclass that updates one gathered weight at a time. Factored statistics are small, and stay full."""
 
-    class OnWholeWeights(kind):
-        steps_whole_weights = True
+    class Gathering(optimizer_class):
+        steps_gathered_weights = True
 
         @torch.no_grad()
-        def step(self, closure: Callable[[], Any] | None = None) -> Any:
-            loss = closure and torch.enable_grad()(closure)()
+        def step(self, closure: Callable[[], float] | None = None) -> float | None:
+            with torch.enable_grad():
+                loss = closure() if closure else None
             for group in self.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:
-                        _step_one(self, super().step, group, parameter)
+                        _step_gathered(self, super().step, group, parameter)
             return loss
 
-    OnWholeWeights.__name__ = kind.__name__
-    return OnWholeWeights
+    Gathering.__name__ = optimizer_class.__name__
+    return Gathering
 
 
-def _step_one(optimizer: Optimizer, step: Callable[[], Any], group: dict[str, Any], parameter: Tensor) -> None:
+def _step_gathered(optimizer: Optimizer, stock_step: Callable[[], object], group: dict, parameter: Tensor) -> None:
+    """Update one parameter, by showing the optimizer only a gathered copy of it."""
+    assert parameter.grad is not None
     weight = whole_tensor(parameter.detach()).clone()
     weight.grad = whole_tensor(parameter.grad)
     state = optimizer.state[parameter]
@@ -59,22 +60,27 @@ def _step_one(optimizer: Optimizer, step: Callable[[], Any], group: dict[str, An
         patched(optimizer, "param_groups", [group | {"params": [weight]}]),
         patched(optimizer, "state", {weight: state}),
     ):
-        step()
+        stock_step()
     parameter.copy_(sharded_like(parameter, weight))
 
 
 @contextmanager
-def optimizers_following(optimizers: Iterable[Any], model: nn.Module) -> Iterator[None]:
-    """Sharding and unsharding replace the parameters. Give the new ones to optimizers that were built before."""
-    names = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
-    plain = [getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers]
-    before = [[list(group["params"]) for group in optimizer.param_groups] for optimizer in plain]
+def optimizers_updated(optimizers: Iterable[Optimizer | None], model: nn.Module) -> Iterator[None]:
+    """Wrap code that replaces the model's parameters, as sharding does. Existing optimizers then get the new ones.
+
+    Parameters are matched by name. One whose name is gone, because it was tied to another, leaves the optimizer.
+    """
+    old_names: dict[Tensor, str] = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
+    unwrapped = [getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers if optimizer is not None]
+    old_groups = [[list(group["params"]) for group in optimizer.param_groups] for optimizer in unwrapped]
     yield
     by_name = {plain_name(name): parameter for name, parameter in model.named_parameters()}
-    new = {old: by_name[name] for old, name in names.items() if name in by_name}
-    tied_since = names.keys() - new.keys()
-    for optimizer, groups in zip(plain, before, strict=True):
+    replacements = {old: by_name[name] for old, name in old_names.items() if name in by_name}
+    removed = old_names.keys() - replacements.keys()
+    for optimizer, groups in zip(unwrapped, old_groups, strict=True):
         for group, parameters in zip(optimizer.param_groups, groups, strict=True):
-            group["params"] = [new.get(parameter, parameter) for parameter in parameters if parameter not in tied_since]
-        for old in [parameter for parameter in optimizer.state if new.get(parameter, parameter) is not parameter]:
-            optimizer.state[new[old]] = {key: sharded_like(new[old], x) for key, x in optimizer.state.pop(old).items()}
+            group["params"] = [replacements.get(old, old) for old in parameters if old not in removed]
+        for old in list(optimizer.state):
+            new = replacements.get(old, old)
+            if new is not old:
+                optimizer.state[new] = {key: sharded_like(new, x) for key, x in optimizer.state.pop(old).items()}

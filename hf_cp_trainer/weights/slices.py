@@ -1,120 +1,212 @@
-"""Edits of a part of a sharded weight, such as `weight.data[5].copy_(weight.data[6])`.
+"""Edits of a sharded weight that torch would lose, such as `weight.data[5].copy_(weight.data[6])`.
 
-Along the sharded axis, a slice of a `DTensor` is a gathered copy, so torch silently loses a change to it.
-It also loses an assignment to `.data`.
-Here both reach the shards. They are collectives, so every rank must make them.
+A view that cuts the sharded axis of a `DTensor` is really a gathered copy, so torch silently loses a change to it.
+Here such a view remembers how it was taken. An operator that changes it runs on the gathered weight instead, of which
+each rank then keeps its shard. That is a collective, so every rank must make the edit.
+
+All of this happens at the level of ATen operators, whose schemas say what is a view and what is changed in place.
+So it does not matter how a script spells the edit.
+
+Torch also loses an assignment to `.data`, which is handled here too.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
-from hf_cp_trainer.compat.fsdp import local_part, whole_tensor
-from hf_cp_trainer.compat.torch import plain_tensor_functions, tensor_version, tree_leaves, tree_map_only
+from hf_cp_trainer.compat.dtensor import (
+    Operator,
+    as_base_class,
+    call_stock,
+    intercept,
+    intercept_data_assignment,
+    is_composite,
+    view_and_inplace_operators,
+)
+from hf_cp_trainer.compat.fsdp import local_part, move_to_new_storage, whole_tensor
+from hf_cp_trainer.compat.torch import tree_leaves, tree_map_only, written_arguments
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.weights.usable import sharded_like
 
-SLICING_METHODS = ("__getitem__", "select", "narrow", "split", "chunk", "unbind")
-_WORLDS: dict[DeviceMesh, Group] = {}  # of the meshes on which a prepared model's weights lie
+# These work on the local shard or raise, and run in every step. So do the operators that have one of the tags.
+STOCK_OPERATORS = {"alias", "detach", "expand", "permute", "t", "transpose", "unsqueeze", "view", "zero_"}
+STOCK_TAGS = {torch.Tag.pointwise, torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded}
+
+_WORLDS: dict[DeviceMesh, Group] = {}  # for each mesh that holds weights of a prepared model, all ranks of the job
 
 
 @contextmanager
 def edits_kept(model: nn.Module, world: Group) -> Iterator[None]:
     """Make edits work on the model's weights, on their gradients, and on any other tensor of their meshes.
 
-    It is not undone, since other models may lie on the same meshes.
+    This is not undone, because other models may use the same meshes.
     """
-    _WORLDS.update({x.device_mesh: world for x in model.parameters() if isinstance(x, DTensor)})
+    _WORLDS.update({weight.device_mesh: world for weight in model.parameters() if isinstance(weight, DTensor)})
     _patch_dtensor()
     yield
 
 
 @cache
 def _patch_dtensor() -> None:
-    methods = {name: _slicing(getattr(Tensor, name)) for name in SLICING_METHODS}
-    for name, value in (methods | {"__setitem__": _set_item, "data": property(_get_data, _set_data)}).items():
-        setattr(DTensor, name, value)
+    for operator in view_and_inplace_operators():
+        if operator.overloadpacket.__name__ not in STOCK_OPERATORS and STOCK_TAGS.isdisjoint(operator.tags):
+            intercept(operator, _dispatch)
+    intercept(torch.ops.aten.index.Tensor, _dispatch)  # `weight[ids] *= 2` first reads with an ordinary index tensor
+    intercept_data_assignment(_assign_data)
 
 
-class _Slice(DTensor):
-    """A gathered part of a sharded tensor, or a view of such a part. A change to it is written back."""
+@dataclass(frozen=True)
+class _Origin:
+    """Where a tensor's values are stored.
+
+    Args:
+        base: The sharded tensor that owns them.
+        take: Returns the tensor's view of `base`, given `base` gathered.
+    """
+
+    base: DTensor
+    take: Callable[[Tensor], Tensor] = lambda full: full
+
+    def gather(self) -> Tensor:
+        """Return the tensor's current values, in full."""
+        return self.take(whole_tensor(self.base))
+
+    def after_view(self, operator: Operator, args: tuple, kwargs: dict[str, Any], index: int) -> "_Origin":
+        """Return the origin of result number `index` of `operator(tensor, *args, **kwargs)`."""
+
+        def take(full: Tensor) -> Tensor:
+            return tree_leaves(operator(self.take(full), *args, **kwargs))[index]
+
+        return _Origin(self.base, take)
+
+
+class _GatheredView(DTensor):
+    """A view of a sharded tensor that holds a copy of its values, from when it was taken or last edited."""
 
     __slots__ = ()
-    write_back: Callable[[], None]
+    origin: _Origin
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        slices = [x for x in tree_leaves((args, kwargs)) if isinstance(x, _Slice)]
-        with plain_tensor_functions():
-            versions = list(map(tensor_version, slices))
-            result = func(*args, **kwargs or {})
-            for part, version in zip(slices, versions, strict=True):
-                if tensor_version(part) != version:
-                    part.write_back()
-                for output in tree_leaves(result):
-                    if type(output) is DTensor and _share_memory(output, part):
-                        _as_slice(output, part.write_back)
-        return result
+    def __torch_dispatch__(cls, func: Operator, types: tuple, args: tuple = (), kwargs: Any = None) -> object:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if is_composite(func):  # which arrives here only in inference mode
+            return func.decompose(*args, **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            raise UnsupportedError(f"`{func}` cannot reshape a slice of a sharded weight in place. Use a view of it.")
+        return _dispatch(func, args, kwargs)
 
 
-def _as_slice(part: Any, write_back: Callable[[], None]) -> None:
-    part.__class__, part.write_back = _Slice, write_back
+def _origin_of(x: DTensor) -> _Origin:
+    return x.origin if isinstance(x, _GatheredView) else _Origin(x)
 
 
-def _share_memory(first: DTensor, second: DTensor) -> bool:
-    return local_part(first).untyped_storage() is local_part(second).untyped_storage()
+def _is_editable(x: object) -> bool:
+    """Whether it is a tensor on a prepared model's mesh, with an ordinary shard: neither quantized nor traced."""
+    return isinstance(x, DTensor) and type(local_part(x)) is Tensor and x.device_mesh in _WORLDS
 
 
-def _is_ours(x: DTensor) -> bool:
-    return type(x) is DTensor and x.device_mesh in _WORLDS
+def _dispatch(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> object:
+    """Run an ATen operator on arguments among which is a `DTensor`."""
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    if not any(map(_is_editable, tensors)):
+        return _run_on_shards(operator, args, kwargs)
+    if operator.is_view:
+        return _take_view(operator, args, kwargs)
+    edits_view = any(isinstance(x, _GatheredView) for x in written_arguments(operator, args, kwargs))
+    has_full_operand = any(x.ndim > 0 and not isinstance(x, DTensor) for x in tensors)
+    if not (edits_view or has_full_operand):
+        with suppress(RuntimeError):  # `DTensor` has no rule for this operator and these placements
+            return _run_on_shards(operator, args, kwargs)
+    return _run_gathered(operator, args, kwargs)
 
 
-def _slicing(method: Callable[..., Any]) -> Callable[..., Any]:
-    def sliced(x: DTensor, /, *args: Any, **kwargs: Any) -> Any:
-        result = method(x, *args, **kwargs)
-        if not _is_ours(x) or (x.requires_grad and torch.is_grad_enabled()):
-            return result
-        for number, part in enumerate(tree_leaves(result)):
-            if not (part.is_inference() or _share_memory(part, x)):
-                _as_slice(part, partial(_write_part, x, lambda y: method(y, *args, **kwargs), number, part.detach()))
-        return result
-
-    return sliced
+def _run_on_shards(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> object:
+    args, kwargs = tree_map_only(_GatheredView, as_base_class, (args, kwargs))
+    return call_stock(operator, args, kwargs)
 
 
-def _write_part(x: DTensor, take: Callable[[Tensor], Any], number: int, part: DTensor) -> None:
-    """`part` is result `number` of `take(x)`. If that would be a copy for a whole tensor too, nothing changes."""
-    _edit(x, lambda whole: tree_leaves(take(whole))[number].copy_(whole_tensor(part)))
+def _take_view(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> object:
+    """Run a view operator. Each result that does not share the base's shard becomes a `_GatheredView`."""
+    source = args[0]
+    other_args = args[1:]
+    try:
+        result = _run_on_shards(operator, args, kwargs)
+    except RuntimeError:  # some views, such as `unbind`, refuse to cut the sharded axis
+        views = operator(whole_tensor(source), *other_args, **kwargs)
+        result = tree_map_only(Tensor, lambda view: _replicated(view, source.device_mesh), views)
+    origin = _origin_of(source)
+    for index, view in enumerate(tree_leaves(result)):
+        if local_part(view).untyped_storage() is not local_part(origin.base).untyped_storage():
+            view.__class__ = _GatheredView
+            view.origin = origin.after_view(operator, other_args, kwargs, index)
+    return result
 
 
 @torch.no_grad()
-def _edit(x: DTensor, change: Callable[[Tensor], Any]) -> None:
-    expect_all_for_weights(_WORLDS[x.device_mesh], "the code that edits a weight or a gradient")
-    whole = whole_tensor(x)
-    change(whole)
-    x.copy_(sharded_like(x, whole))
+def _run_gathered(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> object:
+    """Run an operator on its gathered arguments, and write what it changed back to the shards."""
+    sharded = [x for x in tree_leaves((args, kwargs)) if isinstance(x, DTensor)]
+    mesh = next(filter(_is_editable, sharded)).device_mesh
+    world = _WORLDS[mesh]
+    expect_all_for_weights(world, "the code that edits a weight or a gradient")
+
+    gathered = {x: _origin_of(x).gather() for x in sharded}
+    full_args, full_kwargs = tree_map_only(DTensor, gathered.__getitem__, (args, kwargs))
+    result = operator(*full_args, **full_kwargs)
+
+    written = written_arguments(operator, args, kwargs)
+    for x in written:
+        if isinstance(x, DTensor):
+            _write_back(x, world.broadcast(gathered[x]))  # the ranks may have drawn different random numbers
+    if result is None or not written:
+        return tree_map_only(Tensor, lambda x: _replicated(x, mesh), result)
+    return written[0] if len(written) == 1 else tuple(written)
 
 
-def _set_item(x: DTensor, key: Any, value: Any) -> None:
-    if not _is_ours(x):
-        Tensor.__setitem__(x, key, value)
-        return
-    _edit(x, lambda whole: whole.__setitem__(*tree_map_only(DTensor, whole_tensor, (key, value))))
+def _write_back(x: DTensor, values: Tensor) -> None:
+    """Store the full tensor `values` in `x`, and in the sharded tensor of which it may be a view."""
+    _keep_shard(x, values)
+    if isinstance(x, _GatheredView):
+        full_base = whole_tensor(x.origin.base)
+        x.origin.take(full_base).copy_(values)
+        _keep_shard(x.origin.base, full_base)
 
 
-def _get_data(x: DTensor) -> Tensor:
-    return Tensor.data.__get__(x)  # type: ignore[attr-defined]
+def _replicated(x: Tensor, mesh: DeviceMesh) -> DTensor:
+    return DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim, shape=x.shape, stride=x.stride())
 
 
-def _set_data(x: DTensor, value: Tensor) -> None:
-    if _is_ours(x) and (x.shape, x.dtype) == (value.shape, value.dtype):
-        x.detach().copy_(value if isinstance(value, DTensor) else sharded_like(x, value))
-    else:
-        Tensor.data.__set__(x, value)  # type: ignore[attr-defined]
+def _keep_shard(x: DTensor, full: Tensor) -> None:
+    """Copy this rank's part of `full` into `x`."""
+    local_part(x).copy_(local_part(sharded_like(x, full)))
+
+
+def _assign_data(x: DTensor, value: Tensor) -> bool:
+    """Do `x.data = value`, if `x` is on a prepared model's mesh. Return whether it is.
+
+    The values are copied into new storage. As with an ordinary tensor, an earlier `backup = x.data` keeps the old ones.
+    """
+    if not _is_editable(x):
+        return False
+    if isinstance(x, _GatheredView):
+        raise UnsupportedError("Assigning `.data` of a slice does not change the weight. Use `weight.data[i] = value`.")
+    if x.shape != value.shape or x.dtype != value.dtype:
+        raise UnsupportedError(
+            f"A sharded tensor of {x.dtype} and shape {tuple(x.shape)} cannot take `.data` of {value.dtype} and shape "
+            f"{tuple(value.shape)}. Save the model and load it again first."
+        )
+    if isinstance(value, DTensor) and local_part(value).is_set_to(local_part(x)):  # as after `x.data += 1`
+        return True
+    move_to_new_storage(x)
+    with torch.no_grad():
+        x.data.copy_(sharded_like(x, value))
+    return True

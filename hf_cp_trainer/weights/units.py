@@ -1,4 +1,4 @@
-"""Preparing a model for FSDP2 so that no batch can make the ranks disagree about collectives.
+"""Choosing FSDP2's units so that no batch can make the ranks disagree about collectives.
 
 FSDP2 gathers a unit's weights over all ranks when the unit is called, and reduces whichever gradients exist. A tower
 that only some replicas call would hang it. So towers belong to the root unit, which every rank enters exactly once, and
@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -35,10 +35,12 @@ from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.plan.batch import Inputs
 from hf_cp_trainer.weights.usable import is_sharded_by_us
 
+T = TypeVar("T")
+
 
 @contextmanager
 def safe_units(parts: ModelParts, world: Group, in_fp32: bool, head_is_called: bool) -> Iterator[None]:
-    """Wrap the code that calls `fully_shard`.
+    """Wrap the code that calls `fully_shard`, and skip the units that a batch could hang.
 
     Args:
         parts: The model.
@@ -50,22 +52,12 @@ def safe_units(parts: ModelParts, world: Group, in_fp32: bool, head_is_called: b
         raise UnsupportedError(
             "Other code has sharded a part of this model with FSDP2. Give the model unsharded, or shard its root too."
         )
-    ends = {parts.head if head_is_called else None, None if parts.towers() else parts.embedding}
-    if parts.custom or any(map(has_merge_hook, parts.chain)):  # might read their weights
-        ends = set()
-    shared, inner = _sharing_weights(parts.model), _called_by_piece(parts)
-
-    def allowed(module: nn.Module) -> bool:
-        if module is parts.model:
-            return True
-        in_layers = module is not parts.layers and module in parts.layers.modules() and module not in inner
-        return (in_layers or module in ends) and shared.isdisjoint(module.modules())
-
-    before = dict(parts.model.named_parameters())
-    with only_fsdp_units(allowed, around=partial(_with_first_ranks_values, world, in_fp32)):
+    old_parameters = dict(parts.model.named_parameters())
+    allowed = _allowed_units(parts, head_is_called)
+    with only_fsdp_units(allowed.__contains__, around=partial(_first_ranks_values_loaded, world, in_fp32)):
         yield
     for name, parameter in parts.model.named_parameters():
-        share_gradient_hooks(before.get(name, parameter), parameter)
+        share_gradient_hooks(old_parameters.get(name, parameter), parameter)
         if parameter.requires_grad and not isinstance(parameter, DTensor):
             raise UnsupportedError(
                 f"FSDP2 did not shard `{name}`, so each rank would have only a part of its gradient. Freeze it, or "
@@ -73,73 +65,98 @@ def safe_units(parts: ModelParts, world: Group, in_fp32: bool, head_is_called: b
             )
 
 
+def _allowed_units(parts: ModelParts, head_is_called: bool) -> set[nn.Module]:
+    """Return the modules that every rank calls equally often, and whose weights nothing else reads."""
+    candidates = set(parts.layers.modules()) - {parts.layers} - _called_for_each_piece(parts)
+    may_read_weights = parts.custom or any(map(has_merge_hook, parts.chain))
+    if not may_read_weights:
+        if head_is_called and parts.head is not None:
+            candidates.add(parts.head)
+        if not parts.towers() and parts.embedding is not None:
+            candidates.add(parts.embedding)
+    tied = _modules_with_tied_weights(parts.model)  # a weight can be in only one unit, so these stay in the root
+    return {parts.model} | {module for module in candidates if tied.isdisjoint(module.modules())}
+
+
+def _modules_with_tied_weights(model: nn.Module) -> set[nn.Module]:
+    owners_and_weights = [
+        (module, weight)
+        for _, module in model.named_modules(remove_duplicate=False)
+        for weight in module.parameters(recurse=False)
+    ]
+    uses = Counter(id(weight) for _, weight in owners_and_weights)
+    return {module for module, weight in owners_and_weights if uses[id(weight)] > 1}
+
+
+def _called_for_each_piece(parts: ModelParts) -> set[nn.Module]:
+    """Return the modules that run once for each piece of a document. The ranks hold different numbers of pieces."""
+    callers = (*indexers(parts), *parts.find(halo_sizes))
+    return {inner for caller in callers for inner in caller.modules() if inner is not caller}
+
+
 @contextmanager
-def _with_first_ranks_values(world: Group, in_fp32: bool, unit: nn.Module) -> Iterator[None]:
+def _first_ranks_values_loaded(world: Group, in_fp32: bool, unit: nn.Module) -> Iterator[None]:
     """Put the first rank's values of a unit on every rank's device, while the unit is sharded.
 
     Ranks draw new weights before the seed is set, and may have loaded the model on the meta device. Going unit by unit
     leaves a memory-mapped checkpoint untouched on the host, where the ranks share one copy of it.
     """
-    before = {}
+    old_values = {}
     for x in (*unit.parameters(), *unit.buffers()):
         if type(x) not in (nn.Parameter, Tensor):  # sharded or quantized
             continue
         if x.is_meta:
             _materialize(x, world)
-        before[x] = x.data
+        old_values[x] = x.data
         value = world.broadcast(x.detach().to(world.device, copy=True))
         x.data = value.float() if in_fp32 and x.requires_grad else value
     yield
-    for replaced in before.keys() - {*unit.parameters(), *unit.buffers()}:  # an optimizer may still name it
-        replaced.data = before[replaced]
+    for replaced in old_values.keys() - {*unit.parameters(), *unit.buffers()}:  # an optimizer may still hold it
+        replaced.data = old_values[replaced]
 
 
 def _materialize(x: Tensor, world: Group) -> None:
     """Turn a meta tensor into zeros that take no memory."""
     if world.rank == 0:
         raise UnsupportedError("The first rank's model is on the meta device. Load its weights there.")
-    blank = torch.zeros((), dtype=x.dtype).expand(x.shape)
-    torch.utils.swap_tensors(x, nn.Parameter(blank, x.requires_grad) if type(x) is nn.Parameter else blank)
+    zeros = torch.zeros((), dtype=x.dtype).expand(x.shape)
+    if type(x) is nn.Parameter:
+        zeros = nn.Parameter(zeros, x.requires_grad)
+    torch.utils.swap_tensors(x, zeros)
 
 
-def inside_root(root: nn.Module, module: nn.Module, run: Callable[[], Any]) -> Any:
-    """Run `module`'s work. FSDP2 must see every call begin at the root, which also holds the towers' weights."""
+def inside_root(root: nn.Module, module: nn.Module, run: Callable[[], T]) -> T:
+    """Return `run()`, which does the work of `module`, as a part of a call of the root.
+
+    FSDP2 must see every call begin at the root, which also holds the towers' weights.
+    """
     if module is root or not isinstance(root, FSDPModule) or in_fsdp_forward(root):
         return run()
     with patched(root, "forward", lambda _: run()), hooks_filtered(root, forward_hooks(root), is_fsdp_code):
         return call_with_hooks(root, None)  # on a GPU, torch 2.11 fails on a call with no argument
 
 
-def _sharing_weights(model: nn.Module) -> set[nn.Module]:
-    """The modules that have a tied weight. It can be in only one unit, so they stay in the root."""
-    owned = [(m, p) for _, m in model.named_modules(remove_duplicate=False) for p in m.parameters(recurse=False)]
-    uses = Counter(id(parameter) for _, parameter in owned)
-    return {module for module, parameter in owned if uses[id(parameter)] > 1}
-
-
-def _called_by_piece(parts: ModelParts) -> set[nn.Module]:
-    """The modules that run once for each piece of a document, of which the ranks hold different numbers."""
-    return {inner for x in (*indexers(parts), *parts.find(halo_sizes)) for inner in x.modules() if inner is not x}
-
-
 def check_units(parts: ModelParts) -> None:
-    """For a model that was sharded by other code."""
-    units = {module for module in _called_by_piece(parts) if isinstance(module, FSDPModule)}
-    if name := next((name for name, module in parts.model.named_modules() if module in units), None):
+    """Refuse a model in which other code has made units that the ranks would call unequally often."""
+    units = {module for module in _called_for_each_piece(parts) if isinstance(module, FSDPModule)}
+    names = [name for name, module in parts.model.named_modules() if module in units]
+    if names:
         raise UnsupportedError(
-            f"Other code has made `{name}` an FSDP2 unit, but the ranks call it unequally often, which would hang. "
-            "Shard only whole layers, or give the model unsharded."
+            f"Other code has made `{names[0]}` an FSDP2 unit, but the ranks call it unequally often, which would hang. "
+            "Shard only entire layers, or give the model unsharded."
         )
 
 
 def check_same_media(parts: ModelParts, media_keys: list[str]) -> None:
-    """For replicas whose batches hold different kinds of media. Refuse that if other code has sharded the model.
+    """Refuse replicas whose batches hold different kinds of media, if other code has sharded the model.
 
-    That code may have made towers into units, which every rank must call.
+    That code may have made towers into units, which every rank must call. Call this only if the kinds differ.
     """
-    modules = [] if is_sharded_by_us(parts.model) else parts.tower_modules()
-    is_trained = isinstance(parts.model, FSDPModule) and parts.model.training and any(map(trainable, modules))
-    if is_trained or any(isinstance(module, FSDPModule) for module in modules):
+    if is_sharded_by_us(parts.model):
+        return
+    modules = parts.tower_modules()
+    trains_towers = isinstance(parts.model, FSDPModule) and parts.model.training and any(map(trainable, modules))
+    if trains_towers or any(isinstance(module, FSDPModule) for module in modules):
         raise UnsupportedError(
             f"The replicas' batches hold different kinds of media (here: {media_keys or 'none'}), which hangs a model "
             "that was sharded as it loaded. Load it without `distributed_config`, or give all batches the same."
@@ -147,11 +164,12 @@ def check_same_media(parts: ModelParts, media_keys: list[str]) -> None:
 
 
 def inputs_unrounded(root: nn.Module, keys: Container[str], device: torch.device) -> AbstractContextManager:
-    """Keep FSDP2's hook from casting these keyword arguments of the root to 16 bits."""
+    """Return a context in which FSDP2's hook does not cast these keyword arguments of the root to 16 bits."""
 
-    def around(hook: Callable[..., Any], module: nn.Module, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs]:
+    def around(hook: Callable, module: nn.Module, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs]:
         exact = {key: x for key, x in kwargs.items() if key in keys}
-        args, rest = hook(module, args, {key: x for key, x in kwargs.items() if key not in exact})
-        return args, rest | tree_map_only(Tensor, lambda x: x.to(device), exact)
+        others = {key: x for key, x in kwargs.items() if key not in keys}
+        args, others = hook(module, args, others)
+        return args, others | tree_map_only(Tensor, lambda x: x.to(device), exact)
 
     return fsdp_pre_forward_wrapped(root, around)

@@ -1,8 +1,11 @@
-"""What people do with a model between steps and after training, made to work while FSDP2 holds its weights."""
+"""Keeping a model usable between steps and after training, while FSDP2 holds its weights.
+
+That covers calling it, generating, saving, loading, and adding or merging PEFT's adapters.
+"""
 
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial, wraps
@@ -14,8 +17,9 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.module import register_module_module_registration_hook
+from transformers import PreTrainedModel
 
-from hf_cp_trainer.compat.fsdp import all_units_gathered, classes_unsharded, fsdp_units, in_fsdp_forward, remove_fsdp
+from hf_cp_trainer.compat.fsdp import all_units_gathered, fsdp_units, in_fsdp_forward, original_classes, remove_fsdp
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import in_backward
 from hf_cp_trainer.distributed.agreement import together
@@ -25,41 +29,56 @@ from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.model.introspection import is_peft_tuner, named
 from hf_cp_trainer.tensors import free_bytes
 
-_CHANGES = "_cp_fsdp_changes"
-MOST_WHOLE = 0.85  # the share of free memory that a model may take once it is unsharded
+MAX_UNSHARDED_SHARE = 0.85  # of the device's free memory. A larger model is unsharded onto the host.
+_RECORD_ATTRIBUTE = "_cp_fsdp_changes"
 _KEPT_GATHERED: ContextVar[frozenset[nn.Module]] = ContextVar("kept gathered", default=frozenset())
 
 
 @dataclass
-class _Changes:
-    """What was done to a sharded model. The model holds it, since it may outlast the engine."""
+class _ShardingRecord:
+    """What was done to a sharded model. The model holds it, because the model may outlive the engine.
 
-    by_us: bool  # we chose its units
+    Args:
+        by_us: Whether we chose its units.
+        world: All ranks.
+        patches: Undoes the patches that last while the model is sharded.
+    """
+
+    by_us: bool
     world: Group
-    undo: ExitStack = field(default_factory=ExitStack)
+    patches: ExitStack = field(default_factory=ExitStack)
 
 
-def keep_until_unsharded(model: nn.Module, world: Group, by_us: bool, changes: AbstractContextManager) -> None:
-    if _CHANGES not in vars(model):
-        vars(model)[_CHANGES] = record = _Changes(by_us, world)
-        record.undo.enter_context(changes)
+def keep_until_unsharded(model: nn.Module, world: Group, by_us: bool, patches: AbstractContextManager) -> None:
+    """Record that a model is sharded, and apply `patches` until `unshard_weights`. Only the first call counts."""
+    if _RECORD_ATTRIBUTE not in vars(model):
+        record = _ShardingRecord(by_us, world)
+        vars(model)[_RECORD_ATTRIBUTE] = record
+        record.patches.enter_context(patches)
 
 
 def is_sharded_by_us(model: nn.Module) -> bool:
-    return _CHANGES in vars(model) and vars(model)[_CHANGES].by_us
+    """Whether the model is the root of FSDP2 units that we chose."""
+    return _RECORD_ATTRIBUTE in vars(model) and vars(model)[_RECORD_ATTRIBUTE].by_us
 
 
-def unshard_weights(model: nn.Module, reason: str) -> None:
-    """Make a model that we sharded an ordinary one again: whole on every rank, on its device if it fits there."""
-    world = vars(model)[_CHANGES].world
-    expect_all_for_weights(world, reason)
-    vars(model).pop(_CHANGES).undo.close()
-    size = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
-    fits = world.all_true(size <= MOST_WHOLE * free_bytes(world.device))
+def unshard_weights(model: nn.Module, caller: str) -> None:
+    """Turn a model that we sharded into an ordinary one: full on every rank, and on its device if it fits there.
+
+    Args:
+        model: The root of the units.
+        caller: Names the user's call, for the error if not every rank makes it.
+    """
+    world = vars(model)[_RECORD_ATTRIBUTE].world
+    expect_all_for_weights(world, caller)
+    vars(model).pop(_RECORD_ATTRIBUTE).patches.close()
+    num_bytes = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
+    fits = world.all_true(num_bytes <= MAX_UNSHARDED_SHARE * free_bytes(world.device))
     remove_fsdp(model, world.device, world.device if fits else torch.device("cpu"))
 
 
 def reshard(model: nn.Module) -> None:
+    """Free the gathered weights of every unit."""
     for unit in fsdp_units(model):
         unit.reshard()
 
@@ -67,109 +86,142 @@ def reshard(model: nn.Module) -> None:
 @contextmanager
 def kept_gathered(model: nn.Module) -> Iterator[None]:
     """Let FSDP2 leave the root's weights gathered between calls, until the outermost such block ends."""
-    before = _KEPT_GATHERED.get()
-    token = _KEPT_GATHERED.set(before | {model})
+    outer_models = _KEPT_GATHERED.get()
+    token = _KEPT_GATHERED.set(outer_models | {model})
     try:
         yield
     finally:
         _KEPT_GATHERED.reset(token)
-        if model not in before:
+        if model not in outer_models:
             reshard(model)
 
 
 @contextmanager
 def resharded_after_use(model: nn.Module) -> Iterator[None]:
-    """FSDP2 leaves some weights gathered until backward. With none to come, the optimizer's update would miss them."""
+    """Reshard the model after each call outside a step.
 
-    def after(*_: Any) -> None:
+    FSDP2 leaves some weights gathered until the backward pass. If none follows, they would miss the optimizer's update.
+    """
+    units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    root = units[0]
+
+    def after_forward(*_: object) -> None:
         if model not in _KEPT_GATHERED.get() and not in_backward() and not in_fsdp_forward(root):
             reshard(model)
 
-    units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    root = units[0]
     with ExitStack() as stack:
         for unit in units:
-            stack.enter_context(unit.register_forward_hook(after))
+            stack.enter_context(unit.register_forward_hook(after_forward))
         yield
 
 
 @contextmanager
-def generation_gathered(model: Any) -> Iterator[None]:
-    with patched(model, "generate", model.generate):
+def generation_gathered(model: PreTrainedModel) -> Iterator[None]:
+    """Make `generate` gather the root's weights once, for all the tokens that it generates."""
+    with patched(model, "generate", model.generate):  # which undoes both of the assignments below
         register_fsdp_forward_method(model, "generate")
-        generate = model.generate
-        model.generate = wraps(generate)(lambda *args, **kwargs: kept_gathered(model)(generate)(*args, **kwargs))
+        fsdp_generate = model.generate
+
+        @wraps(fsdp_generate)
+        def generate(*args: Any, **kwargs: Any) -> object:
+            with kept_gathered(model):
+                return fsdp_generate(*args, **kwargs)
+
+        model.generate = generate
         yield
 
 
-def saving_whole(model: Any, world: Group) -> AbstractContextManager:
-    """Make `save_pretrained` write what the unsharded model would."""
-    save = model.save_pretrained
+def saving_whole(model: PreTrainedModel, world: Group) -> AbstractContextManager:
+    """Return a context in which `save_pretrained` writes what the unsharded model would.
 
-    @wraps(save)
+    Every rank must call it, unless it is given a `state_dict`.
+    """
+    stock_save = model.save_pretrained
+
+    @wraps(stock_save)
     def save_pretrained(*args: Any, **kwargs: Any) -> None:
-        gathers = (named(save, args, kwargs) or kwargs).get("state_dict") is None
-        if gathers:
-            expect_all_for_weights(world, "`save_pretrained()`")
-            options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-            kwargs["state_dict"] = get_model_state_dict(model, options=options)
-        with together(world) if gathers else nullcontext():
-            if world.rank == 0 or not gathers:
-                with classes_unsharded(model):
-                    save(*args, **kwargs)
+        arguments = named(stock_save, args, kwargs) or kwargs
+        if arguments.get("state_dict") is not None:
+            with original_classes(model):
+                stock_save(*args, **kwargs)
+            return
+        expect_all_for_weights(world, "`save_pretrained()`")
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        kwargs["state_dict"] = get_model_state_dict(model, options=options)
+        with together(world):
+            if world.rank == 0:
+                with original_classes(model):
+                    stock_save(*args, **kwargs)
 
     return patched(model, "save_pretrained", save_pretrained)
 
 
 def loading_whole(model: nn.Module) -> AbstractContextManager:
-    """Let `load_state_dict` and `load_adapter` take whole tensors. Each rank keeps its shard."""
+    """Return a context in which `load_state_dict` and `load_adapter` take full tensors. Each rank keeps its shard."""
 
-    def place(module: nn.Module, weights: dict[str, Any], prefix: str, *_: Any) -> None:
-        for name, own in module.state_dict(prefix=prefix).items():
-            if name in weights and isinstance(own, DTensor):
-                weights[name] = sharded_like(own, weights[name])
+    def shard_state_dict(module: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
+        for name, current in module.state_dict(prefix=prefix).items():
+            if name in state_dict and isinstance(current, DTensor):
+                state_dict[name] = sharded_like(current, state_dict[name])
 
-    return model.register_load_state_dict_pre_hook(place)
+    return model.register_load_state_dict_pre_hook(shard_state_dict)
 
 
-def sharded_like(parameter: Tensor, value: Any) -> Any:
-    """Shard a whole tensor as its parameter is, without communication."""
+def sharded_like(parameter: Tensor, value: Tensor) -> Tensor:
+    """Return a copy of a full tensor, sharded as `parameter` is, without communication.
+
+    A tensor of a different shape, such as an optimizer's step count, stays full. Anything but an ordinary tensor is
+    returned as it is. The copy keeps the result from being a view of a memory-mapped file.
+    """
     if type(value) not in (Tensor, nn.Parameter):
         return value
     if not isinstance(parameter, DTensor) or value.shape != parameter.shape:
-        return value.detach().clone()  # not a view of a file
+        return value.detach().clone()
     sharded = distribute_tensor(value.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None)
     return sharded.clone()
 
 
 @contextmanager
 def unsharded_for_peft(model: nn.Module) -> Iterator[None]:
-    """Wrapping a model in PEFT, and unloading its adapters, change the modules that FSDP2's units are made of."""
-    reference = weakref.ref(model)  # the hook is the whole process's
+    """Unshard the model when PEFT wraps it or unloads its adapters. Both change the modules inside FSDP2's units."""
+    weak_model = weakref.ref(model)  # torch keeps the hook for the entire process
 
-    def before_wrapping(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-        if child is not None and child is reference() and is_peft_tuner(parent):
+    def before_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if child is not None and child is weak_model() and is_peft_tuner(parent):
             unshard_weights(child, "`get_peft_model()`")
 
     with ExitStack() as stack:
         stack.enter_context(register_module_module_registration_hook(before_wrapping))
         for tuner in filter(is_peft_tuner, model.children()):
             for name in ("merge_and_unload", "unload"):
-                stack.enter_context(patched(tuner, name, partial(_unload, model, tuner, name)))
+                stack.enter_context(patched(tuner, name, partial(_unshard_and_call, model, tuner, name)))
         yield
 
 
-def _unload(model: nn.Module, tuner: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    unshard_weights(model, f"`{name}()`")
-    return getattr(tuner, name)(*args, **kwargs)
+def _unshard_and_call(model: nn.Module, tuner: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> nn.Module:
+    """Unshard the model, which also restores the tuner's own method, and call that."""
+    unshard_weights(model, f"`{method}()`")
+    return getattr(tuner, method)(*args, **kwargs)
 
 
 @contextmanager
-def running_alone_if_it_fits(model: Any, world: Group, dtype: torch.dtype | None) -> Iterator[bool]:
-    """Gather all the weights, if they leave half of the free memory. Yield whether a rank can now generate alone."""
-    size = sum(x.numel() * (dtype or x.dtype).itemsize for x in model.parameters())
-    if not is_sharded(model) or not world.all_true(2 * size <= free_bytes(world.device)):
-        yield not is_sharded(model)
+def gathered_if_it_fits(
+    model: PreTrainedModel, world: Group, dtype: torch.dtype | None, max_share: float
+) -> Iterator[bool]:
+    """Gather all the weights if there is room, and yield whether one rank can now run the model on its own.
+
+    Args:
+        model: It need not be sharded.
+        world: All ranks, which must all enter the block.
+        dtype: That of mixed precision, in which FSDP2 gathers the weights.
+        max_share: How much of the free memory the weights may take.
+    """
+    if not is_sharded(model):
+        yield True
+        return
+    num_bytes = sum(x.numel() * (dtype or x.dtype).itemsize for x in model.parameters())
+    if not world.all_true(num_bytes <= max_share * free_bytes(world.device)):
+        yield False
         return
     with all_units_gathered(model), patched(model, "generate", partial(model.generate, synced_gpus=False)):
         yield True

@@ -4,14 +4,14 @@ import os
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 import yaml
 from accelerate import ParallelismConfig
 from accelerate.utils import FullyShardedDataParallelPlugin, TorchContextParallelConfig, parse_flag_from_env
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
+from transformers.distributed import DistributedConfig
 
 from hf_cp_trainer.compat.accelerate import set_sizes
 from hf_cp_trainer.errors import UnsupportedError
@@ -20,27 +20,28 @@ CP_OPTION = "parallelism_config_cp_size"
 
 
 def check_backend(deepspeed: bool, fsdp_version: int | str | None) -> None:
-    """The arguments are what the script asks for. The launcher may have asked too."""
+    """Refuse DeepSpeed and FSDP1, whether the script asks for them, by these arguments, or the launcher does."""
     if deepspeed or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
         raise UnsupportedError("Context parallelism does not work with DeepSpeed. Remove its config, and use FSDP2.")
-    launched = os.environ.get("FSDP_VERSION") if parse_flag_from_env("ACCELERATE_USE_FSDP") else None
-    if str(fsdp_version or launched) == "1":
+    if not fsdp_version and parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        fsdp_version = os.environ.get("FSDP_VERSION")
+    if str(fsdp_version) == "1":
         raise UnsupportedError("Context parallelism needs FSDP2, and this job uses FSDP1. Set `fsdp_version: 2`.")
 
 
 def check_precision(mixed_precision: str | None) -> None:
-    """As for `check_backend`, the launcher may have asked too."""
+    """Refuse FP8, whether the script asks for it or the launcher does."""
     if "fp8" in (str(mixed_precision).lower(), os.environ.get("ACCELERATE_MIXED_PRECISION")):
         raise UnsupportedError("Context parallelism does not support FP8 (`mixed_precision: fp8`). Use `bf16`.")
 
 
 def is_launched_on_cpu(device: torch.device, world_size: int) -> bool:
-    """Whether several CPU ranks were launched, and Accelerate took each for a job of its own for want of `use_cpu`."""
+    """Whether several CPU ranks were launched, but without `use_cpu`, so that Accelerate took each for a job."""
     return world_size == 1 and device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
-def as_parallelism_config(given: Any) -> ParallelismConfig | None:
-    """A YAML or JSON file gives a dict, whose keys may be spelled as in Accelerate's launch config."""
+def as_parallelism_config(given: ParallelismConfig | Mapping | None) -> ParallelismConfig | None:
+    """Convert the dict that a YAML or JSON file gives. Its keys may be spelled as in Accelerate's launch config."""
     if not isinstance(given, Mapping):
         return given
     sizes = {key.removeprefix("parallelism_config_"): value for key, value in given.items()}
@@ -52,22 +53,25 @@ def as_parallelism_config(given: Any) -> ParallelismConfig | None:
         raise ValueError(f"`parallelism_config` is {given}. Give integer sizes such as `cp_size`: {error}") from error
 
 
-def job_parallelism(parallelism: ParallelismConfig | None, world_size: int, loaded: Any) -> ParallelismConfig | None:
-    """Return the sizes of the job's mesh, or raise if it cannot work. `loaded` is from `sharded_at_load`."""
+def job_parallelism(
+    parallelism: ParallelismConfig | None, world_size: int, loaded: DistributedConfig | None
+) -> ParallelismConfig | None:
+    """Return the sizes of the job's mesh, or `None` if it needs none. Raise if the job cannot work.
+
+    Args:
+        parallelism: What the script asks for. Without it, the launcher's config is used.
+        world_size: The number of ranks. Those that no axis takes become replicas.
+        loaded: From `sharding_at_load`.
+    """
     if parallelism is None and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
         parallelism = ParallelismConfig()
-    cp = parallelism.cp_size if parallelism else 1
-    if cp == 1 and (asked := _cp_size_given_to_launcher()) > 1:
-        raise UnsupportedError(
-            f"The launch asks for cp_size={asked}, but it was dropped on the way, and the job has 1. Accelerate "
-            f"passes it on only with `distributed_type: FSDP`, `fsdp_version: 2`, `use_cpu: false` and `{CP_OPTION}` "
-            "under `parallelism_config` (or with `--use_parallelism_config`), and a `parallelism_config` in the "
-            "script overrides it."
-        )
+    cp_size = parallelism.cp_size if parallelism else 1
+    if cp_size == 1:
+        _check_cp_size_not_dropped()
     if parallelism and parallelism.sp_size > 1:
         raise UnsupportedError(f"`sp_size={parallelism.sp_size}` is DeepSpeed's sequence parallelism. Use `cp_size`.")
     if loaded:
-        parallelism = _within(loaded, parallelism or ParallelismConfig())
+        parallelism = _fit_into_loaded_mesh(loaded, parallelism or ParallelismConfig())
     elif parallelism is None or parallelism.total_size == 1:
         return None
     elif parallelism.tp_size > 1:
@@ -80,7 +84,7 @@ def job_parallelism(parallelism: ParallelismConfig | None, world_size: int, load
         set_sizes(parallelism, dp_shard=world_size // parallelism.total_size)
     if parallelism.total_size != world_size:
         raise UnsupportedError(
-            f"The world size is {world_size}, but cp_size={cp} with {parallelism.data_parallel_size} "
+            f"The world size is {world_size}, but cp_size={cp_size} with {parallelism.data_parallel_size} "
             f"replica(s) needs {parallelism.total_size} processes. `cp_size` must divide the number of processes: set "
             "`num_processes` for `accelerate launch`, or change the sizes."
         )
@@ -88,6 +92,7 @@ def job_parallelism(parallelism: ParallelismConfig | None, world_size: int, load
 
 
 def check_training_arguments(args: TrainingArguments, parallelism: ParallelismConfig | None) -> None:
+    """Refuse the options of `Trainer` that cannot work with the job's mesh."""
     if args.n_gpu > 1:
         raise UnsupportedError(
             f"One process sees {args.n_gpu} GPUs, and `nn.DataParallel` is not supported. Start it with "
@@ -100,12 +105,14 @@ def check_training_arguments(args: TrainingArguments, parallelism: ParallelismCo
         )
     if parallelism and parallelism.cp_size > 1 and args.train_sampling_strategy == "batch_rebalance":
         raise UnsupportedError(
-            "`train_sampling_strategy='batch_rebalance'` gives the ranks of a CP group different rows. Use "
-            "`group_by_length`, or pack the rows."
+            "`train_sampling_strategy='batch_rebalance'` gives the ranks of a CP group different examples. Use "
+            "`group_by_length`, or pack the examples."
         )
 
 
-def job_fsdp_plugin(plugin: Any, parallelism: ParallelismConfig | None) -> Any:
+def job_fsdp_plugin(
+    plugin: FullyShardedDataParallelPlugin | None, parallelism: ParallelismConfig | None
+) -> FullyShardedDataParallelPlugin | None:
     """Return the job's FSDP settings. A mesh that comes with none gets FSDP2 around each decoder layer."""
     if plugin is None and parse_flag_from_env("ACCELERATE_USE_FSDP") and "FSDP_VERSION" in os.environ:
         plugin = FullyShardedDataParallelPlugin()
@@ -119,17 +126,19 @@ def job_fsdp_plugin(plugin: Any, parallelism: ParallelismConfig | None) -> Any:
     return plugin
 
 
-def sharded_at_load(model: Any) -> Any:
+def sharding_at_load(model: PreTrainedModel) -> DistributedConfig | None:
     """Return the `DistributedConfig` by which `from_pretrained` sharded the model, if it did."""
-    return model.config.distributed_config if getattr(model, "is_distributed_loading_by_transformers", False) else None
+    if getattr(model, "is_distributed_loading_by_transformers", False):
+        return model.config.distributed_config
+    return None
 
 
-def _within(loaded: Any, parallelism: ParallelismConfig) -> ParallelismConfig:
-    """Take the CP axis out of the model's FSDP axis. Both average gradients, and their ranks lie in the same order."""
+def _fit_into_loaded_mesh(loaded: DistributedConfig, parallelism: ParallelismConfig) -> ParallelismConfig:
+    """Take the CP axis out of the model's FSDP axis. Both average gradients, and order their ranks alike."""
     if loaded.pp_size > 1:
         raise UnsupportedError("Context parallelism does not work with pipeline parallelism. Remove `pp_size`.")
     if loaded.enable_sequence_parallel and parallelism.cp_size > 1:
-        raise UnsupportedError("Context parallelism splits the rows itself. Turn `enable_sequence_parallel` off.")
+        raise UnsupportedError("Context parallelism splits the sequences itself. Turn `enable_sequence_parallel` off.")
     if loaded.fsdp_size % parallelism.cp_size or parallelism.tp_size not in (1, loaded.tp_size):
         raise UnsupportedError(
             f"The model was loaded with fsdp_size={loaded.fsdp_size} and tp_size={loaded.tp_size}, and the job has "
@@ -141,21 +150,32 @@ def _within(loaded: Any, parallelism: ParallelismConfig) -> ParallelismConfig:
     return parallelism
 
 
-def _cp_size_given_to_launcher() -> int:
-    """Look in the environment, and at the command line and config file of a parent `accelerate launch`."""
-    sizes = [os.environ.get(CP_OPTION.upper())]
+def _check_cp_size_not_dropped() -> None:
+    """Raise if the launcher was given a `cp_size`. This is for a job that has none."""
+    given = [os.environ.get(CP_OPTION.upper()), _cp_size_of_parent_launcher()]
+    cp_size = max((int(str(size)) for size in given if str(size).isdigit()), default=1)
+    if cp_size > 1:
+        raise UnsupportedError(
+            f"The launch asks for cp_size={cp_size}, but it was dropped on the way, and the job has 1. Accelerate "
+            f"passes it on only with `distributed_type: FSDP`, `fsdp_version: 2`, `use_cpu: false` and `{CP_OPTION}` "
+            "under `parallelism_config` (or with `--use_parallelism_config`), and a `parallelism_config` in the "
+            "script overrides it."
+        )
+
+
+def _cp_size_of_parent_launcher() -> int | str | None:
+    """Return the `cp_size` in the command line or config file of a parent `accelerate launch`, if there is one."""
     try:
         parent = psutil.Process(os.getppid())
         words = [part for word in parent.cmdline() for part in word.split("=", 1)]
-        if any("accelerate" in word for word in words[:3]) and any("launch" in word for word in words[:4]):
-            options = {key.lstrip("-").replace("-", "_"): value for key, value in pairwise(words)}
-            file = (
-                yaml.safe_load(Path(parent.cwd(), options["config_file"]).read_text())
-                if "config_file" in options
-                else {}
-            )
-            section = file.get("parallelism_config") or {}
-            sizes.append(options.get(CP_OPTION) or section.get(CP_OPTION) or section.get("cp_size"))
+        is_launcher = any("accelerate" in word for word in words[:3]) and any("launch" in word for word in words[:4])
+        if not is_launcher:
+            return None
+        options = {flag.lstrip("-").replace("-", "_"): value for flag, value in pairwise(words)}
+        config = {}
+        if "config_file" in options:
+            config = yaml.safe_load(Path(parent.cwd(), options["config_file"]).read_text())
     except (psutil.Error, OSError, yaml.YAMLError):
-        pass
-    return max((int(size) for size in sizes if str(size).isdigit()), default=1)  # type: ignore[arg-type]
+        return None
+    section = config.get("parallelism_config") or {}
+    return options.get(CP_OPTION) or section.get(CP_OPTION) or section.get("cp_size")

@@ -3,33 +3,39 @@
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Sampler
 from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers.trainer_utils import TrainOutput
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import loaders_batched_by
 from hf_cp_trainer.data.sampler import PackingSampler
-from hf_cp_trainer.integrations.accelerate.loaders import Dispatcher, dealing_whole_batches, dispatching_by_replica
+from hf_cp_trainer.integrations.accelerate.loaders import (
+    Dispatcher,
+    Loader,
+    deal_batches_unchanged,
+    dispatch_by_replica,
+)
 from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator
 
 
 class ReplicaLoaders(Trainer):
-    """`Trainer`'s loaders, by replica. Together the replicas get one process's batches, unchanged and each once."""
+    """Builds loaders from which the replicas together get one process's batches, unchanged and each once."""
 
+    # What `ContextParallelTrainer` gives this class.
     accelerator: ReplicaAccelerator
-    _cp_needs_even_batches = False  # every replica's batches must have the same size
-    _cp_pack_group: int | None = None  # the packs that are dealt together, if not those of an optimizer step
+    _cp_packs: PackingSampler | None
 
-    def __init__(self, *args: Any, packs: PackingSampler | None = None, **kwargs: Any) -> None:
-        self._cp_packs = packs
-        super().__init__(*args, **kwargs)
+    _cp_needs_even_batches = False  # whether every replica's batches must have the same size
+    _cp_pack_group: int | None = None  # how many packs are dealt together, if not those of an optimizer step
 
     def _cp_batches_per_step(self) -> int:
-        """The micro-batches of an optimizer step, over all replicas."""
+        """Return the number of micro-batches in an optimizer step, over all replicas."""
         return self.accelerator.mesh.replicas.size * self.args.gradient_accumulation_steps
 
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> Loader:
+        """Return this replica's training loader. If the trainer was given `packs`, each batch is one of them."""
         if self._cp_packs is None:
             return super().get_train_dataloader()
         if len(self._cp_packs.lengths) != len(self.train_dataset):
@@ -39,35 +45,48 @@ class ReplicaLoaders(Trainer):
         with loaders_batched_by(packs), patched(self.accelerator.dataloader_config, "even_batches", False):
             return super().get_train_dataloader()
 
-    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+    def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
+        """Return a loader that starts later in the epoch.
+
+        Args:
+            dataloader: The training loader.
+            num_batches: How many of each replica's batches to leave out.
+        """
+        if isinstance(dataloader, Dispatcher):
+            return dataloader.skip_first_batches(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Wrap `get_train_dataloader` from outside, since a subclass may have replaced it."""
+        stock_get_train_dataloader = self.get_train_dataloader
+
+        def get_train_dataloader() -> Loader:
+            return self._cp_deal_to_replicas(stock_get_train_dataloader(), repeats=False)
+
+        with patched(self, "get_train_dataloader", get_train_dataloader):
+            return super().train(*args, **kwargs)
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Sampler | None:
+        """Group by length over all replicas, so that the order depends only on an optimizer step's size."""
         sampler = super()._get_train_sampler(*args, **kwargs)
-        if isinstance(sampler, LengthGroupedSampler):  # as for packs, the order then follows from a step's size
+        if isinstance(sampler, LengthGroupedSampler):
             sampler.batch_size *= self.accelerator.mesh.replicas.size
         return sampler
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        get_loader = self.get_train_dataloader  # a subclass may have replaced the method
-        with patched(self, "get_train_dataloader", lambda: self._cp_dealing(get_loader(), repeats=False)):
-            return super().train(*args, **kwargs)
-
-    def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
+    def _get_dataloader(self, dataset: Dataset, *args: Any, is_training: bool = False, **kwargs: Any) -> Loader:
         settings = self.accelerator.dataloader_config
-        dispatch = settings.dispatch_batches
+        dispatches = settings.dispatch_batches
         if self.accelerator.mesh.replicas.size > 1:
             if settings.split_batches:
-                dispatch = False
+                dispatches = False
             elif isinstance(dataset, IterableDataset) and not (is_training or self._cp_needs_even_batches):
-                dispatch = True  # only a dispatcher knows where a stream's last rows are
-        with patched(settings, "dispatch_batches", dispatch):
+                dispatches = True  # only a dispatcher knows which of a stream's examples are the last
+        with patched(settings, "dispatch_batches", dispatches):
             loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
-        return self._cp_dealing(loader, repeats=not is_training)
+        return self._cp_deal_to_replicas(loader, repeats=not is_training)
 
-    def _cp_dealing(self, loader: Any, repeats: bool) -> Any:
+    def _cp_deal_to_replicas(self, loader: Loader, repeats: bool) -> Loader:
+        """Change how a prepared loader ends its epoch. With `repeats`, a replica without a batch gets another's."""
         if self._cp_needs_even_batches:
-            return dispatching_by_replica(loader, self.accelerator.mesh)
-        return dealing_whole_batches(loader, self.accelerator.mesh, repeats)
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, Dispatcher):
-            return dataloader.skipping(num_batches)
-        return super().get_resumed_dataloader(dataloader, num_batches)
+            return dispatch_by_replica(loader, self.accelerator.mesh)
+        return deal_batches_unchanged(loader, self.accelerator.mesh, repeats)

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from hf_cp_trainer.compat.fsdp import fsdp_units
 from hf_cp_trainer.compat.torch import calls_replaced
@@ -18,8 +18,10 @@ from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.batches import broadcast_keeping_devices
 from hf_cp_trainer.distributed.randomness import share_random_state
 from hf_cp_trainer.errors import UnsupportedError, warn_once
+from hf_cp_trainer.integrations.accelerate.loaders import Loader
 from hf_cp_trainer.integrations.trl.base import TrlSupport
-from hf_cp_trainer.weights.usable import reshard, running_alone_if_it_fits
+from hf_cp_trainer.plan.batch import Inputs
+from hf_cp_trainer.weights.usable import gathered_if_it_fits, reshard
 
 T = TypeVar("T")
 
@@ -29,10 +31,12 @@ class RolloutSupport(TrlSupport):
 
     _cp_vllm_modes = ("server",)
     _cp_needs_even_batches = True  # TRL slices gathered rewards by the process's index
+    _last_loaded_step: int  # TRL's: the step whose weights the vLLM server has
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        args, mesh = self.args, self.accelerator.mesh
+        args = self.args
+        mesh = self.accelerator.mesh
         if mesh.cp.size > 1 and mesh.tp_size > 1:
             raise UnsupportedError("A trainer that generates cannot have both `cp_size` and `tp_size`. Remove one.")
         if mesh.cp.size > 1 and getattr(args, "use_transformers_continuous_batching", False):
@@ -41,98 +45,122 @@ class RolloutSupport(TrlSupport):
                 "in place. Turn it off, or use a vLLM server."
             )
 
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> Loader:
+        """Return the loader of prompts, for which TRL must count a CP group as one process."""
         with self.accelerator.counting_replicas():
             return super().get_train_dataloader()
 
-    def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> Any:
-        batch, cp = super()._generate_and_score_completions(*args, **kwargs), self.accelerator.mesh.cp
+    def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> Inputs:
+        """Make a batch of completions, and share the metrics that only the group's first rank has recorded."""
+        batch = super()._generate_and_score_completions(*args, **kwargs)
+        cp = self.accelerator.mesh.cp
         if cp.size > 1:
-            metrics = {mode: dict(values) for mode, values in self._metrics.items()}
-            metrics, self.state.num_input_tokens_seen = cp.broadcast_object((metrics, self.state.num_input_tokens_seen))
+            own_metrics = {mode: dict(values) for mode, values in self._metrics.items()}
+            metrics, tokens_seen = cp.broadcast_object((own_metrics, self.state.num_input_tokens_seen))
+            self.state.num_input_tokens_seen = tokens_seen
             for mode, values in metrics.items():
                 self._metrics[mode].update(values)
         return batch
 
-    def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        generate, mesh = partial(super()._generate, *args, **kwargs), self.accelerator.mesh
+    def _generate(self, *args: Any, **kwargs: Any) -> tuple:
+        """Generate on the group's first rank, with the sequences not split."""
+        generate = partial(super()._generate, *args, **kwargs)
+        mesh = self.accelerator.mesh
         if mesh.cp.size == 1:
             return generate()
         with self.accelerator.engine.paused():
-            if self.use_vllm:
-                self._cp_send_weights()
-                with completions_sent_by(mesh.replicas.broadcast_object):
-                    return self._cp_alone(generate)
-            return self._cp_alone(generate, needs_policy=True)
+            if not self.use_vllm:
+                return self._cp_run_with_gathered_models(generate, needs_policy=True)
+            self._cp_send_weights()
+            with completions_sent_by(mesh.replicas.broadcast_object):
+                return self._cp_run_with_gathered_models(generate)
 
     def _cp_send_weights(self) -> None:
-        """Every rank takes part in this, so it cannot be left to the first rank's generation."""
-        if self.state.global_step != self._last_loaded_step:  # type: ignore[has-type]
+        """Update the vLLM server's weights. Every rank must take part, so the first rank's generation cannot do it."""
+        if self.state.global_step != self._last_loaded_step:
             reshard(self.model)
             self.vllm_generation.sync_weights()
             self._last_loaded_step = self.state.global_step
 
-    def _cp_alone(self, run: Callable[[], T], needs_policy: bool = False) -> T:
-        """Run it on the first rank, with the models gathered if they fit: the user's functions may call them."""
-        world, dtype = self.accelerator.mesh.world, self.accelerator.engine.job.dtype
+    def _cp_run_with_gathered_models(self, function: Callable[[], T], needs_policy: bool = False) -> T:
+        """Run a function on the group's first rank, and return its result on all.
+
+        The user's code in it may call the policy or the reference model, so those are gathered if they fit in memory.
+        A call of one that does not fit is refused.
+
+        Args:
+            function: What to run.
+            needs_policy: The function certainly calls the policy. If that does not fit, every rank runs the function.
+        """
+        job = self.accelerator.engine.job
+        max_share = job.config.thresholds.gathered_policy_share
+        models = [model for model in (self.model, getattr(self, "ref_model", None)) if model is not None]
         with ExitStack() as stack:
-            for model in filter(None, (self.model, getattr(self, "ref_model", None))):
-                if stack.enter_context(running_alone_if_it_fits(model, world, dtype)):
+            for model in models:
+                is_gathered = stack.enter_context(gathered_if_it_fits(model, job.mesh.world, job.dtype, max_share))
+                if is_gathered:
                     continue
                 if needs_policy and model is self.model:
-                    return self._cp_from_first_rank(run, all_run=True)
+                    return self._cp_first_ranks_result(function, all_ranks_run=True)
                 for unit in fsdp_units(model):
                     stack.enter_context(calls_replaced(unit, _refuse_call))
-            return self._cp_from_first_rank(run)
+            return self._cp_first_ranks_result(function)
 
-    def _cp_from_first_rank(self, run: Callable[[], T], all_run: bool = False) -> T:
+    def _cp_first_ranks_result(self, function: Callable[[], T], all_ranks_run: bool = False) -> T:
+        """Return what a function gives on the group's first rank, and take over that rank's random state."""
         cp = self.accelerator.mesh.cp
         with together(cp):
-            result = run() if all_run or cp.rank == 0 else None
+            result = function() if all_ranks_run or cp.rank == 0 else None
         share_random_state(cp)
         return broadcast_keeping_devices(cp, result)
 
 
 class PolicyGradientSupport(RolloutSupport):
-    """Also counts the generations by replica, and computes each reward once."""
+    """For GRPO and RLOO: counts the generations by replica, and computes each reward once."""
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        args, mesh = self.args, self.accelerator.mesh
+        args = self.args
+        mesh = self.accelerator.mesh
         if mesh.cp.size == 1:
             return
-        rows = args.per_device_train_batch_size * mesh.replicas.size * args.steps_per_generation
-        if rows != args.generation_batch_size and args.steps_per_generation != args.gradient_accumulation_steps:
+        batch_size = args.per_device_train_batch_size * mesh.replicas.size * args.steps_per_generation
+        is_default = args.steps_per_generation == args.gradient_accumulation_steps
+        if batch_size != args.generation_batch_size and not is_default:
             warn_once(
-                f"A CP group is one replica, so `steps_per_generation={args.steps_per_generation}` makes {rows} "
+                f"A CP group is one replica, so `steps_per_generation={args.steps_per_generation}` makes {batch_size} "
                 f"completions at a time, not {args.generation_batch_size}. To change that, set `steps_per_generation`."
             )
-        args.generation_batch_size = rows  # TRL's config has counted every rank
-        _check_whole_groups("generation", rows, args.num_generations, "per_device_train_batch_size")
+        args.generation_batch_size = batch_size  # TRL's config has counted every rank
+        _check_divisible("generation", batch_size, args.num_generations, "per_device_train_batch_size")
         if args.eval_strategy != "no":
-            rows, each = args.per_device_eval_batch_size * mesh.replicas.size, args.num_generations_eval
-            _check_whole_groups("evaluation", rows, each or args.num_generations, "per_device_eval_batch_size")
+            eval_batch_size = args.per_device_eval_batch_size * mesh.replicas.size
+            eval_generations = args.num_generations_eval or args.num_generations
+            _check_divisible("evaluation", eval_batch_size, eval_generations, "per_device_eval_batch_size")
 
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Return the rewards that the group's first rank computes."""
         calculate = partial(super()._calculate_rewards, *args, **kwargs)
         if self.accelerator.mesh.cp.size == 1:
             return calculate()
-        if any(isinstance(function, nn.Module) for function in self.reward_funcs):  # whose rows all ranks split
-            return self._cp_from_first_rank(calculate, all_run=True)
+        has_reward_model = any(isinstance(function, nn.Module) for function in self.reward_funcs)
+        if has_reward_model:  # its sequences are split, so every rank must call it
+            return self._cp_first_ranks_result(calculate, all_ranks_run=True)
         with self.accelerator.engine.paused():
-            return self._cp_alone(calculate)
+            return self._cp_run_with_gathered_models(calculate)
 
 
-def _refuse_call(*_: Any, **__: Any) -> None:
+def _refuse_call(*args: object, **kwargs: object) -> None:
     raise UnsupportedError(
         "A reward function or `rollout_func` called a model that is too large to gather, and only the first rank of a "
         "CP group runs those. Give the model as one of `reward_funcs`, which every rank runs."
     )
 
 
-def _check_whole_groups(kind: str, rows: int, generations: int, option: str) -> None:
-    if rows % generations:
+def _check_divisible(kind: str, batch_size: int, num_generations: int, option: str) -> None:
+    """Raise unless a batch holds all the completions of each of its prompts."""
+    if batch_size % num_generations:
         raise ValueError(
-            f"A CP group is one replica, so the {kind} batch has {rows} rows, which `num_generations={generations}` "
-            f"does not divide. Change `{option}`, or `num_generations`."
+            f"A CP group is one replica, so the {kind} batch has {batch_size} completions, which "
+            f"`num_generations={num_generations}` does not divide. Change `{option}`, or `num_generations`."
         )

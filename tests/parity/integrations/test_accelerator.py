@@ -43,12 +43,13 @@ def make_accelerator(job, accumulate=1, **arguments):
     )
 
 
-def split(accelerator):
+def context_parallel(accelerator):
     return getattr(accelerator, "context_parallel", nullcontext)()
 
 
-def prepared(job, name, lora=False, batches=8, media=lambda seed: seed != 1, **arguments):
-    accelerator, family = make_accelerator(job, accumulate=4, **arguments), FAMILIES[name]
+def prepare_loop(job, name, lora=False, batches=8, media=lambda seed: seed != 1, **arguments):
+    accelerator = make_accelerator(job, accumulate=4, **arguments)
+    family = FAMILIES[name]
     model = with_lora(family.build()) if lora else family.build()
     model.activation_checkpointing_enable()
     data = [family.batch(seed, 61 + 3 * seed, media=media(seed)) for seed in range(batches)]
@@ -57,18 +58,18 @@ def prepared(job, name, lora=False, batches=8, media=lambda seed: seed != 1, **a
     schedule = transformers.get_linear_schedule_with_warmup(
         optimizer, 0, 2 * batches // accelerator.gradient_accumulation_steps
     )
-    return accelerator, *accelerator.prepare(model, optimizer, DataLoader(data, collate_fn=first), schedule)
+    return accelerator, *accelerator.prepare(model, optimizer, DataLoader(data, collate_fn=only_item), schedule)
 
 
-def first(items):
+def only_item(items):
     return items[0]
 
 
-def epoch(accelerator, model, optimizer, loader, schedule, backward_inside=True):
+def run_epoch(accelerator, model, optimizer, loader, schedule, backward_inside=True):
     history = []
     for batch in loader:
         with accelerator.accumulate(model):
-            with split(accelerator):
+            with context_parallel(accelerator):
                 loss = model(**batch).loss
                 if backward_inside:
                     accelerator.backward(loss)
@@ -83,7 +84,7 @@ def epoch(accelerator, model, optimizer, loader, schedule, backward_inside=True)
 
 
 def train(job, name, lora=False, backward_inside=True):
-    return epoch(*prepared(job, name, lora), backward_inside)
+    return run_epoch(*prepare_loop(job, name, lora), backward_inside)
 
 
 @pytest.mark.parametrize(
@@ -104,12 +105,13 @@ def save_and_resume(job, folder, state_dict):
     plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type=state_dict
     )
-    loop = prepared(job, "llava", batches=4, media=lambda _: False, fsdp_plugin=plugin)
-    epoch(*loop)
-    loop[0].save_state(folder / str(job.ours))
-    straight = epoch(*loop)
-    loop[0].load_state(folder / str(job.ours))
-    torch.testing.assert_close(epoch(*loop), straight, rtol=0, atol=0)
+    loop = prepare_loop(job, "llava", batches=4, media=lambda _: False, fsdp_plugin=plugin)
+    accelerator = loop[0]
+    run_epoch(*loop)
+    accelerator.save_state(folder / str(job.ours))
+    straight = run_epoch(*loop)
+    accelerator.load_state(folder / str(job.ours))
+    torch.testing.assert_close(run_epoch(*loop), straight, rtol=0, atol=0)
     return straight
 
 
@@ -124,18 +126,19 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 def evaluate(job, stream):
-    accelerator, found = make_accelerator(job, accumulate=job.dp), []
+    accelerator = make_accelerator(job, accumulate=job.dp)
+    found = []
     loader = DataLoader(Stream() if stream else list(Stream()), batch_size=2, collate_fn=pad_rows)
     model, loader = accelerator.prepare(FAMILIES["llama"].build().eval(), loader)
     for batch in loader:
-        with torch.no_grad(), split(accelerator):
+        with torch.no_grad(), context_parallel(accelerator):
             logits = model(**batch).logits
         found.append(accelerator.gather_for_metrics((logits.argmax(-1), logits[:, -1])))
     return [torch.cat(parts) for parts in zip(*found, strict=True)]
 
 
 @pytest.mark.parametrize(("cp", "dp", "stream"), [(3, 1, False), repeat(2, 2, False), (2, 2, True)])
-def test_evaluation_returns_each_row_once(cp, dp, stream):
+def test_evaluation_returns_each_example_once(cp, dp, stream):
     assert len(both_ways(evaluate, cp, dp, stream=stream)[0]) == 7
 
 
@@ -153,18 +156,21 @@ def test_ranks_that_shuffle_and_augment_differently_get_one_batch():
 
 @on_ranks(2)
 def test_a_forward_outside_the_block_is_right_and_warns_once():
-    accelerator, messages = make_accelerator(Job(ours=True)), []
+    accelerator = make_accelerator(Job(ours=True))
+    messages = []
     handler = logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
     transformers.logging.set_verbosity_warning()
     transformers.logging.add_handler(handler)
-    model, batch = accelerator.prepare(FAMILIES["llava"].build()), FAMILIES["llava"].batch(0, 61)
+    model = accelerator.prepare(FAMILIES["llava"].build())
+    batch = FAMILIES["llava"].batch(0, 61)
     with torch.no_grad():
         model(**batch)
     assert not any("not split" in message for message in messages)
     for _ in range(2):
         model.zero_grad()
-        accelerator.backward(loss := model(**batch).loss)
+        loss = model(**batch).loss
+        accelerator.backward(loss)
     assert_same_step((loss.item(), gradients(model)), plain_step(FAMILIES["llava"].build(), [batch]))
     assert sum("not split" in message for message in messages) == 1
 
@@ -181,20 +187,21 @@ def test_mistakes_are_named():
 
 
 @on_ranks(2)
-def test_zero_grad_clears_an_accumulation_that_was_given_up():
-    accelerator, model, optimizer, *_ = prepared(Job(ours=True), "llama")
+def test_zero_grad_clears_an_accumulation_that_was_abandoned():
+    accelerator, model, optimizer, *_ = prepare_loop(Job(ours=True), "llama")
     with accelerator.no_sync(model), accelerator.context_parallel():
         model(**text(20, seed=1)).loss.backward()
     optimizer.zero_grad()
     with accelerator.context_parallel():
-        (loss := model(**text(30)).loss).backward()
+        loss = model(**text(30)).loss
+        loss.backward()
     assert_same_step((loss.item(), gradients(model)), plain_step(FAMILIES["llama"].build(), [text(30)]))
 
 
 @pytest.mark.parametrize("reduced", [True, False])
 @on_ranks(2)
 def test_a_forward_that_fails_leaves_the_earlier_gradients(reduced):
-    accelerator, model, *_ = prepared(Job(ours=True), "llama")
+    accelerator, model, *_ = prepare_loop(Job(ours=True), "llama")
     with nullcontext() if reduced else accelerator.no_sync(model), accelerator.context_parallel():
         (model(**text(30)).loss / 2).backward()
     failing = model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
@@ -202,17 +209,20 @@ def test_a_forward_that_fails_leaves_the_earlier_gradients(reduced):
         model(**text(20, seed=1))
     failing.remove()
     with accelerator.context_parallel():
-        ((loss := model(**text(30)).loss) / 2).backward()
+        loss = model(**text(30)).loss
+        (loss / 2).backward()
     assert_same_step((loss.item(), gradients(model)), plain_step(FAMILIES["llama"].build(), [text(30)]))
 
 
 def with_a_value_head_and_a_teacher(job):
-    accelerator, model = make_accelerator(job), FAMILIES["llama"].build()
-    head, teacher = torch.nn.Linear(model.config.hidden_size, 1), FAMILIES["qwen3"].build().requires_grad_(False)
+    accelerator = make_accelerator(job)
+    model = FAMILIES["llama"].build()
+    head = torch.nn.Linear(model.config.hidden_size, 1)
+    teacher = FAMILIES["qwen3"].build().requires_grad_(False)
     optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], 0.01)
     model, head, optimizer = accelerator.prepare(model, head, optimizer)
     teacher = accelerator.prepare(teacher)
-    with split(accelerator):
+    with context_parallel(accelerator):
         values = head(model(**text(30), output_hidden_states=True).hidden_states[-1])[..., 0]
         accelerator.backward((values - teacher(**text(30)).logits.amax(-1)).square().mean())
     optimizer.step()

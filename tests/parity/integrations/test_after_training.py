@@ -5,13 +5,14 @@ import os
 import pytest
 import torch
 import transformers
-from harness import Job, both_ways, fit, on_ranks, outcome, rank, repeat, weights, with_lora
+from harness import Job, both_ways, fit, on_ranks, outcome, rank, repeat, with_lora
 from safetensors.torch import load_file
 from zoo import FAMILIES
 
 from hf_cp_trainer.distributed import attendance
 
-LLAMA, PROMPT = FAMILIES["llama"], torch.arange(3, 14)[None]
+LLAMA = FAMILIES["llama"]
+PROMPT = torch.arange(3, 14)[None]
 WRAPPERS = {"fsdp": True, "fsdp_config": {"version": 2, "activation_checkpointing": True}}
 
 
@@ -25,7 +26,8 @@ def logits(model):
 
 
 def saving(job, folder, name, lora):
-    model, folder = FAMILIES[name].build(), folder / str(job.ours)
+    model = FAMILIES[name].build()
+    folder = folder / str(job.ours)
     trainer = trained(job, with_lora(model) if lora else model)
     trainer.model.save_pretrained(folder / "direct")
     trainer.save_model(folder / "by_trainer")
@@ -77,7 +79,7 @@ def with_a_second_trainer(job):
 
 
 @pytest.mark.parametrize("script", [adding_lora, with_a_second_trainer])
-def test_training_goes_on(script):
+def test_training_continues(script):
     both_ways(script)
 
 
@@ -92,27 +94,3 @@ def test_saving_on_the_first_rank_alone_is_named_and_loses_nothing():
     trainer.accelerator.wait_for_everyone()
     trainer.save_model("saved")
     assert rank() or os.path.exists("saved/model.safetensors")
-
-
-def edited(job):
-    trainer = fit(job, FAMILIES["llama"].build(), max_steps=1)
-    table, head = trainer.model.get_input_embeddings().weight, trainer.model.lm_head.weight
-    table.data[5].copy_(table.data[200])
-    table.data[6] = table.data[201]
-    table.data[7] += 1
-    table.data[[8, 202]] = torch.ones(table.shape[1])
-    table.data[-3:][1:, :4].zero_()
-    table.data[[9]].zero_()  # a copy, also of a whole tensor
-    table.data[:, 3].mul_(2)
-    table.data.narrow(0, 120, 20).mul_(3)
-    with torch.no_grad():
-        table[10] = table[:100].mean(0)
-        torch.nn.init.constant_(table[11], 0.5)
-        head.chunk(4)[2].neg_()
-    head.data = 2 * head.data
-    trainer.save_model("saved")
-    return weights(trainer.model)
-
-
-def test_edits_of_a_weights_rows_reach_the_shards():
-    both_ways(edited)

@@ -5,8 +5,10 @@ import torch
 from harness import both_ways, logs, make_trainer, on_ranks, pad_rows, repeat, rows_of, text, weights
 from zoo import FAMILIES
 
+from hf_cp_trainer import PackingCollator
 
-def untimed(metrics):
+
+def without_timings(metrics):
     return {key: value for key, value in metrics.items() if not key.endswith(("runtime", "per_second", "_time"))}
 
 
@@ -14,19 +16,22 @@ def predict_seven_rows(job, trained):
     def metrics(output):
         return {"rows": len(output.label_ids), "sum": int(output.predictions[output.label_ids != -100].sum())}
 
-    rows, args = rows_of(7), job.arguments(max_steps=2, per_device_eval_batch_size=2)
+    rows = rows_of(7)
+    args = job.arguments(max_steps=2, per_device_eval_batch_size=2)
     trainer = job.kind()(FAMILIES["llama"].build(), args, pad_rows, rows_of(4))
     if trained:
         trainer.train()
-    labelled, plain = trainer.predict(rows), trainer.predict([{"input_ids": row["input_ids"]} for row in rows])
+    labelled = trainer.predict(rows)
+    plain = trainer.predict([{"input_ids": row["input_ids"]} for row in rows])
     assert len(plain.predictions) == 7 and plain.label_ids is None
-    trainer.compute_metrics, trainer.preprocess_logits_for_metrics = metrics, lambda logits, _: logits.argmax(-1)
+    trainer.compute_metrics = metrics
+    trainer.preprocess_logits_for_metrics = lambda logits, _: logits.argmax(-1)
     return (
         labelled.predictions,
         labelled.label_ids,
-        untimed(labelled.metrics),
+        without_timings(labelled.metrics),
         plain.predictions,
-        untimed(trainer.evaluate(rows)),
+        without_timings(trainer.evaluate(rows)),
     )
 
 
@@ -43,7 +48,9 @@ def batch_metrics(job):
         return {f"length_{row}": length for row, length in enumerate(seen)} if compute_result else {}
 
     args = job.arguments(batch_eval_metrics=True, per_device_eval_batch_size=2)
-    return untimed(job.kind()(FAMILIES["llama"].build(), args, pad_rows, compute_metrics=metrics).evaluate(rows_of(7)))
+    return without_timings(
+        job.kind()(FAMILIES["llama"].build(), args, pad_rows, compute_metrics=metrics).evaluate(rows_of(7))
+    )
 
 
 def test_batch_eval_metrics():
@@ -61,8 +68,8 @@ def one_epoch(job, name="llama", **args):
 
 @pytest.mark.parametrize(("cp", "dp"), [(2, 2), repeat(3, 1)])
 def test_steps_tokens_loss_norm_and_clipping(cp, dp):
-    steps, rows_a_step, history, _ = both_ways(one_epoch, cp, dp)
-    assert (steps, rows_a_step) == (4, 4) and history[0]["grad_norm"] > 0.5
+    steps, examples_per_step, history, _ = both_ways(one_epoch, cp, dp)
+    assert (steps, examples_per_step) == (4, 4) and history[0]["grad_norm"] > 0.5
 
 
 @on_ranks(2)
@@ -77,15 +84,14 @@ def test_two_steps_of_31_tokens_are_62():
 @pytest.mark.parametrize("name", [repeat("llama"), "qwen3_vl", "qwen2_audio"])
 @on_ranks(2)
 def test_a_step_without_labelled_tokens_leaves_the_weights_finite(name):
-    model, batch = FAMILIES[name].build(), FAMILIES[name].batch(0, 61)
+    model = FAMILIES[name].build()
+    batch = FAMILIES[name].batch(0, 61)
     batch["labels"][:] = -100
     make_trainer(model, [batch], args={"optim": "adamw_torch"}).train()
     assert all(torch.isfinite(x).all() for x in weights(model).values())
 
 
 def predict_in_batches(job, packed):
-    from hf_cp_trainer import PackingCollator
-
     args = job.arguments(per_device_eval_batch_size=2, accelerator_config={"even_batches": packed})
     trainer = job.kind()(FAMILIES["llama"].build(), args, PackingCollator() if packed else pad_rows)
     return trainer.predict(rows_of(5)).label_ids[:, 1:20]

@@ -43,6 +43,7 @@ def finish(process, succeeds=True, timeout=400):
 
 
 def losses(output):
+    """Return the evaluation losses that an example prints: before training, and after it."""
     before, after = output.split("Evaluation loss: ")[1].split(" after")[0].split(" before, ")
     return float(before), float(after)
 
@@ -143,7 +144,7 @@ if "late" in sys.argv:  # keep that lock while a gloo thread is left to free a t
 """
 
 
-def script(folder):
+def write_script(folder):
     (folder / "job.py").write_text(SCRIPT.format(tests=str(ROOT / "tests/support"), folder=str(folder)))
     return folder / "job.py"
 
@@ -154,7 +155,8 @@ def assert_trained(output):
     assert history[0] == pytest.approx(plain_step(FAMILIES["llama"].build(), [pad_rows(rows_of(2))])[0], rel=1e-5)
 
 
-def changed(folder, name, **changes):
+def changed_config(folder, name, **changes):
+    """Write a copy of a launch config, for two ranks."""
     config = yaml.safe_load((CONFIGS / name).read_text()) | changes
     config["parallelism_config"]["parallelism_config_cp_size"] = 2
     (folder / name).write_text(yaml.safe_dump(config))
@@ -163,15 +165,16 @@ def changed(folder, name, **changes):
 
 @pytest.mark.full
 def test_a_killed_rank_ends_the_job_and_the_resumed_one_exits_cleanly_after_a_last_collective(tmp_path):
-    finish(start(script(tmp_path), "die"), succeeds=False, timeout=150)
+    finish(start(write_script(tmp_path), "die"), succeeds=False, timeout=150)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
-    assert_trained(finish(start(script(tmp_path), "resume", "late")))
+    assert_trained(finish(start(write_script(tmp_path), "resume", "late")))
 
 
 @pytest.mark.full
 def test_two_nodes_over_loopback(tmp_path):
-    config, port = changed(tmp_path, "two_nodes.yaml", num_processes=2, mixed_precision="no"), free_port()
-    nodes = [start("--machine_rank", rank, script(tmp_path), config=config, port=port) for rank in range(2)]
+    config = changed_config(tmp_path, "two_nodes.yaml", num_processes=2, mixed_precision="no")
+    port = free_port()
+    nodes = [start("--machine_rank", rank, write_script(tmp_path), config=config, port=port) for rank in range(2)]
     try:
         first, _ = map(finish, nodes)
     finally:
@@ -181,5 +184,5 @@ def test_two_nodes_over_loopback(tmp_path):
 
 
 def test_a_cp_size_that_the_launcher_drops_is_named(tmp_path):
-    config = changed(tmp_path, "cpu_2.yaml", distributed_type="MULTI_CPU", use_cpu=True, fsdp_config={})
-    assert "dropped on the way" in finish(start(script(tmp_path), config=config), succeeds=False)
+    config = changed_config(tmp_path, "cpu_2.yaml", distributed_type="MULTI_CPU", use_cpu=True, fsdp_config={})
+    assert "dropped on the way" in finish(start(write_script(tmp_path), config=config), succeeds=False)

@@ -14,7 +14,7 @@ from zoo import FAMILIES
 LLAMA = FAMILIES["llama"]
 
 
-def loaded(job, folder, way):
+def load_and_train(job, folder, way):
     fsdp = {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": way == "flag"}} if job.ours else {}
     os.environ["ACCELERATE_USE_FSDP"] = str(job.ours)
     job.arguments(**fsdp)  # it sets the variable that `from_pretrained` reads
@@ -28,27 +28,29 @@ def loaded(job, folder, way):
 @pytest.mark.parametrize("way", ["flag", "meta"])
 def test_resized_tied_embeddings_that_only_the_first_rank_loaded(tmp_path, way):
     LLAMA.build(tie_word_embeddings=True).save_pretrained(tmp_path)
-    both_ways(loaded, folder=tmp_path, way=way)
+    both_ways(load_and_train, folder=tmp_path, way=way)
 
 
 def private_bytes_while_sharding(folder):
-    def private():
+    def private_bytes():
         return psutil.Process().memory_info().rss - psutil.Process().memory_info().shared
 
-    def measured(*args, fully_shard=torch.distributed.fsdp.fully_shard, **kwargs):
-        sizes.append(private() - start)
+    def measured_fully_shard(*args, fully_shard=torch.distributed.fsdp.fully_shard, **kwargs):
+        sizes.append(private_bytes() - start)
         return fully_shard(*args, **kwargs)
 
     ctypes.CDLL(None).mallopt(-3, 2**16)  # so that glibc gives freed tensors back
     make_trainer(LLAMA.build(), [text(9)], args={"bf16": True}).train()  # so that the imports are done
-    torch.distributed.fsdp.fully_shard, start, sizes = measured, private(), []
+    torch.distributed.fsdp.fully_shard = measured_fully_shard
+    start = private_bytes()
+    sizes = []
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     make_trainer(model, [text(9)], args={"bf16": True}).accelerator.prepare(model)
     assert all(parameter.dtype == torch.float32 for parameter in model.parameters())
     return max(sizes) / (4 * model.num_parameters())
 
 
-def test_no_rank_holds_the_whole_model_in_fp32(tmp_path):
+def test_no_rank_holds_the_full_model_in_fp32(tmp_path):
     LLAMA.build(hidden_size=512, intermediate_size=2048, num_hidden_layers=16).bfloat16().save_pretrained(tmp_path)
     assert max(run(4, private_bytes_while_sharding, tmp_path)) < 0.6  # a quarter is its shard
 

@@ -1,4 +1,4 @@
-"""Optimizers that do not treat each element alone."""
+"""Optimizers that do not update each element on its own."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from zoo import FAMILIES
 LLAMA = FAMILIES["llama"]
 
 
-def factored(job, folder, kind):
+def train_and_resume_adafactor(job, folder, kind):
     def train(steps, resume):
         model = LLAMA.build()
         optimizers = (torch.optim.Adafactor(model.parameters(), 1e-3) if kind == "torch" else None, None)
@@ -29,7 +29,7 @@ def factored(job, folder, kind):
 
 @pytest.mark.parametrize("kind", ["transformers", "torch"])
 def test_adafactor_gives_one_processs_update_and_resumes(tmp_path, kind):
-    both_ways(factored, cp=3, folder=tmp_path, kind=kind)
+    both_ways(train_and_resume_adafactor, cp=3, folder=tmp_path, kind=kind)
 
 
 @on_ranks(2)

@@ -1,4 +1,4 @@
-"""Adapters."""
+"""PEFT's adapters give one process's gradients, or are refused."""
 
 import peft
 import pytest
@@ -80,7 +80,7 @@ def test_trainable_tokens(tied):
 
 @pytest.mark.parametrize("bf16", [False, True])
 @on_ranks(2)
-def test_adapters_that_are_disabled_for_the_very_first_call_go_on_learning(bf16):
+def test_adapters_that_are_disabled_for_the_very_first_call_stay_trainable(bf16):
     class Own(Job(ours=True).kind()):
         def compute_loss(self, model, inputs, **_):
             if self.state.global_step == 0:

@@ -1,5 +1,6 @@
 """Set-ups and models that cannot be exact are named before the first update. Other code in the process is untouched."""
 
+import inspect
 import os
 
 import pytest
@@ -26,12 +27,30 @@ MISTAKES = {
 @on_ranks(2)
 def test_launch_mistakes(message):
     changes, environment = MISTAKES[message]
-    args = arguments(
-        **{key: ParallelismConfig(**x) if key == "parallelism_config" and x else x for key, x in changes.items()}
-    )
+    if sizes := changes.get("parallelism_config"):
+        changes = changes | {"parallelism_config": ParallelismConfig(**sizes)}
+    args = arguments(**changes)
     os.environ.update(environment)
     with pytest.raises(ValueError, match=message):
         ContextParallelTrainer(LLAMA.build(), args)
+
+
+def test_the_trainers_signature_shows_its_own_options():
+    assert {"cp_config", "packs"} <= inspect.signature(ContextParallelTrainer).parameters.keys()
+
+
+@on_ranks(2)
+def test_only_the_trainers_own_arguments_count_a_cp_group_as_one_process():
+    class Recording(ContextParallelTrainer):
+        def compute_loss(self, *args, **kwargs):
+            sizes.append((self.args.world_size, other_arguments.world_size))
+            return super().compute_loss(*args, **kwargs)
+
+    sizes = []
+    other_arguments = arguments()
+    trainer = make_trainer(LLAMA.build(), [text(9)], kind=Recording)
+    trainer.train()
+    assert sizes == [(1, 2)] and trainer.args.world_size == 2
 
 
 class Shifted(torch.nn.Module):
@@ -39,13 +58,16 @@ class Shifted(torch.nn.Module):
 
     def __init__(self, inner):
         super().__init__()
-        self.inner, self.gate = inner, torch.nn.Parameter(torch.zeros(1))
+        self.inner = inner
+        self.gate = torch.nn.Parameter(torch.zeros(1))
 
     def forward(self, x):
         return self.inner(x + self.gate * x.roll(1, 1))
 
 
 class Counting(Shifted):
+    """Scales each token by its index, and not by its `position_ids`."""
+
     def forward(self, x):
         return self.inner(x * (1 + torch.arange(x.shape[1]))[:, None])
 
@@ -87,8 +109,11 @@ def test_a_model_that_asks_for_flash_attention():
 
 @on_ranks(2)
 def test_generation_in_a_callback_and_an_unrelated_model_are_untouched():
-    family, prompt, seen = FAMILIES["qwen3_next"], text(7)["input_ids"], []
-    model, other = family.build(), family.build()
+    family = FAMILIES["qwen3_next"]
+    prompt = text(7)["input_ids"]
+    seen = []
+    model = family.build()
+    other = family.build()
     want = other(prompt).logits.detach(), other.generate(prompt, max_new_tokens=3, do_sample=False)
 
     class Generate(transformers.TrainerCallback):
@@ -110,7 +135,8 @@ def test_layerdrop_and_unsharded_trainable_weights_are_refused():
     config = transformers.OPTConfig(vocab_size=256, hidden_size=24, ffn_dim=8, num_hidden_layers=2, layerdrop=0.1)
     with pytest.raises(ValueError, match="layerdrop"):
         train_step(transformers.OPTForCausalLM(config), [text(20)])
-    trainer = make_trainer(model := LLAMA.build(), [text(20)])
+    model = LLAMA.build()
+    trainer = make_trainer(model, [text(20)])
     trainer.accelerator.state.fsdp_plugin.ignored_modules = [model.model.norm]
     with pytest.raises(ValueError, match="ignored_modules"):
         trainer.train()

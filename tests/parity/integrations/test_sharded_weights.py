@@ -1,4 +1,4 @@
-"""Scripts that treat the weights as whole tensors: hooks on their gradients, edits in callbacks, and checkpoints."""
+"""Scripts that treat the weights as full tensors: hooks on their gradients, edits in callbacks, and checkpoints."""
 
 import peft
 import torch
@@ -15,7 +15,7 @@ def with_hooks(job):
     return outcome(fit(job, model, late, gradient_accumulation_steps=2))
 
 
-def test_hooks_on_weights_get_each_micro_batchs_whole_gradient():
+def test_hooks_on_weights_get_each_micro_batchs_full_gradient():
     both_ways(with_hooks, dp=2)
 
 
@@ -27,8 +27,10 @@ def editing(job):
 
     @torch.no_grad()
     def after(state, control, model):
-        head, norm = model.lm_head.weight, model.model.norm.weight
-        first, second = head[3], head[200]
+        head = model.lm_head.weight
+        norm = model.model.norm.weight
+        first = head[3]
+        second = head[200]
         first.mul_(0.5)
         second.mul_(2)
         head.data[5] = head.data[170]
@@ -38,7 +40,7 @@ def editing(job):
     return outcome(fit(job, LLAMA.build(), on(pre_optimizer_step=before, step_end=after))), norms
 
 
-def test_a_callback_that_edits_rows_assigns_data_and_reads_norms():
+def test_a_callback_that_edits_slices_assigns_data_and_reads_norms():
     both_ways(editing, cp=3)
 
 

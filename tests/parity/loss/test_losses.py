@@ -5,7 +5,6 @@ import torch
 import transformers
 from harness import (
     HeadWork,
-    Job,
     assert_same_step,
     both_ways,
     check,
@@ -40,7 +39,10 @@ def token_losses(logits, labels):
 
 
 def train(job, way):
-    kind, args, kwargs, model = job.kind(), {}, {}, FAMILIES["llama"].build()
+    kind = job.kind()
+    args = {}
+    kwargs = {}
+    model = FAMILIES["llama"].build()
     if way == "compute_loss_func":
         kwargs["compute_loss_func"] = lambda out, labels, num_items_in_batch: (
             token_losses(out.logits, labels).square().sum() / num_items_in_batch
@@ -114,8 +116,8 @@ def test_the_ranks_share_the_heads_work_on_an_answer_that_one_of_them_holds(cp, 
 
 @on_ranks(2)
 def test_labels_that_a_loss_masks_differently_on_each_rank_are_the_first_ones():
-    def masked(batch, place):
-        return batch | {"labels": batch["labels"].index_fill(1, torch.tensor(place), -100)}
+    def masked(batch, position):
+        return batch | {"labels": batch["labels"].index_fill(1, torch.tensor(position), -100)}
 
     class Masking(ContextParallelTrainer):
         def compute_loss(self, model, inputs, **_):
@@ -147,52 +149,8 @@ def test_label_smoothing_teaches_the_next_token(name):
     assert_same_step(got, plain_step(with_lora(FAMILIES[name].build("eager")), batches))
 
 
-def written_for_ddp(job, way):
-    stored = {}
-
-    class Own(job.kind()):
-        def __init__(self, *args, **kwargs):
-            super().__init__(*args, **kwargs)
-            stored.update(num_processes=self.accelerator.num_processes, world_size=self.args.world_size)
-
-        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            losses = token_losses(model(inputs["input_ids"], inputs["attention_mask"]).logits, inputs["labels"])
-            processes = {
-                "world_size": self.args.world_size,
-                "stored": stored["num_processes"],
-                "stored world_size": stored["world_size"],
-                "stored, own count": stored["num_processes"],
-                "get_world_size": torch.distributed.is_initialized() and torch.distributed.get_world_size(),
-            }.get(way, self.accelerator.num_processes)
-            if way.endswith("own count"):
-                num_items_in_batch = self.accelerator.gather((inputs["labels"][:, 1:] != -100).sum()).sum()
-            elif way == "guarded" and not self.args.average_tokens_across_devices:
-                processes = 1
-            return losses.sum() / num_items_in_batch * processes
-
-    return outcome(fit(job, FAMILIES["llama"].build(), kind=Own))
-
-
-@pytest.mark.parametrize(("way", "dp"), [("num_processes", 1), ("world_size", 1), ("own count", 2), ("guarded", 2)])
-def test_a_loss_that_multiplies_by_the_number_of_processes(way, dp):
-    both_ways(written_for_ddp, dp=dp, way=way)
-
-
-@on_ranks(4)
-def test_with_replicas_and_the_trainers_count_it_is_refused():
-    with pytest.raises(ValueError, match="num_processes"):
-        written_for_ddp(Job(2, ours=True), "num_processes")
-
-
-@on_ranks(2)
-def test_a_loss_that_multiplies_by_the_number_of_ranks_is_refused():
-    for way in ("stored", "stored world_size", "stored, own count", "get_world_size"):
-        with pytest.raises(ValueError, match="scaled by the number of ranks, 2"):
-            written_for_ddp(Job(ours=True), way)
-
-
 def collected_by_a_hook(path):
-    """A trainer whose loss has a term from what a passing hook on that module saw."""
+    """Return a trainer class whose loss has a term from a temporary hook on that module, and that loss."""
 
     def loss_of(model, inputs):
         seen = []
@@ -224,8 +182,11 @@ def test_a_loss_from_what_a_hook_collects_is_refused():
 def test_on_one_rank_that_loss_is_right_although_chunks_are_asked_for():
     options = thresholds(tower_chunk_values=1) | {"mlp_chunk_tokens": 8}
     for path in HOOKED:
-        (kind, loss_of), batch = collected_by_a_hook(path), FAMILIES["llava"].batch(0, 61)
-        (loss := loss_of(plain := FAMILIES["llava"].build("eager"), batch)).backward()
+        kind, loss_of = collected_by_a_hook(path)
+        batch = FAMILIES["llava"].batch(0, 61)
+        plain = FAMILIES["llava"].build("eager")
+        loss = loss_of(plain, batch)
+        loss.backward()
         got = train_step(FAMILIES["llava"].build(), [batch], kind=kind, options=options)
         assert_same_step(got, (loss.item(), gradients(plain)))
 
@@ -267,11 +228,12 @@ def with_second_models(job, kind):
             with torch.no_grad():
                 cache = teacher(inputs["input_ids"], use_cache=True).past_key_values if kind == "continues" else None
                 options = {"past_key_values": cache} if cache else {"output_attentions": kind == "asks for attention"}
-                taught = self.helpers["teacher"](inputs["input_ids"], **options)
-            loss = F.mse_loss(model(**inputs).logits, taught.logits)
-            return loss + sum(x.mean() for x in taught.attentions or ())
+                teacher_output = self.helpers["teacher"](inputs["input_ids"], **options)
+            loss = F.mse_loss(model(**inputs).logits, teacher_output.logits)
+            return loss + sum(x.mean() for x in teacher_output.attentions or ())
 
-    teacher, seen = FAMILIES["qwen3_next" if kind == "hybrid" else "llama"].build("eager"), []
+    teacher = FAMILIES["qwen3_next" if kind == "hybrid" else "llama"].build("eager")
+    seen = []
     if kind == "mixes tokens":
         teacher.model.layers[0].mlp.register_forward_hook(lambda _, __, x: x + x.roll(1, 1))
     teacher.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
@@ -281,15 +243,15 @@ def with_second_models(job, kind):
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "asks for attention", "mixes tokens", "continues"])
-def test_a_second_model_is_split_if_it_can_be_and_else_runs_whole(kind):
+def test_a_second_model_is_split_if_it_can_be_and_else_runs_unsplit(kind):
     both_ways(with_second_models, kind=kind)
 
 
 def predictions(job):
-    """The replicas' batches differ in length, so `Trainer` pads the logits. The last ones differ in rows too."""
+    """The replicas' batches differ in length, so `Trainer` pads the logits. The last ones differ in size too."""
 
     def best_tokens(logits, labels):
-        return torch.stack([row.argmax(-1) for row in logits]).where(labels != -100, -100)
+        return torch.stack([sequence.argmax(-1) for sequence in logits]).where(labels != -100, -100)
 
     trainer = job.kind()(FAMILIES["gemma2"].build(), job.arguments(per_device_eval_batch_size=2), pad_rows)
     trainer.preprocess_logits_for_metrics = best_tokens

@@ -1,13 +1,15 @@
+"""A batch passes through a file in memory unchanged, and that memory is freed."""
+
 import time
 from pathlib import Path
 
 import torch
 
-from hf_cp_trainer.integrations.accelerate.batch_files import BatchFile, mapped_batch
+from hf_cp_trainer.integrations.accelerate.batch_files import BatchFile, map_batch
 
 
 def collate(rows):
-    return BatchFile.of({"pixel_values": torch.full((1000,), rows[0]), "name": "a"})
+    return BatchFile.write({"pixel_values": torch.full((1000,), rows[0]), "name": "a"})
 
 
 def is_mapped():
@@ -16,13 +18,13 @@ def is_mapped():
 
 def test_any_batch_comes_back_as_it_was():
     tensors = [torch.tensor(True), torch.ones(0, 3), torch.arange(6).view(2, 3).T, torch.ones(3).bfloat16()]
-    file = BatchFile.of({"tensors": tensors, "nested": {"sizes": [(1, 2)]}})
-    torch.testing.assert_close(mapped_batch(file.path), {"tensors": tensors, "nested": {"sizes": [(1, 2)]}})
+    file = BatchFile.write({"tensors": tensors, "nested": {"sizes": [(1, 2)]}})
+    torch.testing.assert_close(map_batch(file.path), {"tensors": tensors, "nested": {"sizes": [(1, 2)]}})
 
 
 def test_a_workers_batch_outlives_its_file_and_is_freed_after_its_last_view():
     files = torch.utils.data.DataLoader([3, 5], num_workers=1, collate_fn=collate)
-    views = [mapped_batch(file.path)["pixel_values"][:2] for file in files]
+    views = [map_batch(file.path)["pixel_values"][:2] for file in files]
     time.sleep(1)
     assert torch.cat(views).tolist() == [3, 3, 5, 5] and is_mapped()
     views.clear()

@@ -14,25 +14,30 @@ from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
-from hf_cp_trainer.loss.logits import evaluate as gathers
+from hf_cp_trainer.loss.logits import evaluate as logits_evaluation
 
 
 def sft(job, way, evaluate):
     rows = [{"messages": turn("user", i, 5 + i) + turn("assistant", -i, 9)} for i in range(8)]
-    name, processor, args = "llama", tiny.tokenizer(), {}
+    name = "llama"
+    processor = tiny.tokenizer()
+    args = {}
     if way == "images":
-        name, processor = "llava", tiny.llava_processor()
+        name = "llava"
+        processor = tiny.llava_processor()
         rows = [row | {"images": [PIL.Image.new("RGB", (12, 12), (30 * i, 0, 99))]} for i, row in enumerate(rows)]
     elif way == "packing":
         args = {"packing": True, "max_length": 48}
-    args = job.arguments(kind=trl.SFTConfig, max_steps=2, gradient_accumulation_steps=1 + (way != "packing"), **args)
+    accumulation = 1 if way == "packing" else 2
+    args = job.arguments(kind=trl.SFTConfig, max_steps=2, gradient_accumulation_steps=accumulation, **args)
     data = datasets.Dataset.from_list(rows)
     trainer = job.kind(trl.SFTTrainer)(FAMILIES[name].build(), args, train_dataset=data, processing_class=processor)
     assert trainer.args.packing == (way == "packing")
     trainer.train()
     if evaluate:
         trainer.evaluate(trainer.train_dataset)
-    return metrics(trainer, *["num_tokens"] * (way == "packing" and not evaluate)), weights(trainer.model)
+    ignored = ["num_tokens"] if way == "packing" and not evaluate else []
+    return metrics(trainer, *ignored), weights(trainer.model)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +53,8 @@ def pairs():
 
 
 def dpo(job, way):
-    model, kwargs = FAMILIES["llama"].build(), {}
+    model = FAMILIES["llama"].build()
+    kwargs = {}
     if "lora" in way:
         torch.manual_seed(0)
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
@@ -82,11 +88,16 @@ def test_dpo(way, cp, dp):
     assert "rewards/margins" in both_ways(dpo, cp, dp, way=way)[0][0]
 
 
-def other(job, name):
-    model, data, kwargs = FAMILIES["llama"].build(), pairs(), {"processing_class": tiny.tokenizer()}
-    kind, config = (
-        (ORPOTrainer, ORPOConfig) if name == "ORPO" else (getattr(trl, name + x) for x in ("Trainer", "Config"))
-    )
+def train_and_count_head_work(job, name):
+    model = FAMILIES["llama"].build()
+    data = pairs()
+    kwargs = {"processing_class": tiny.tokenizer()}
+    if name == "ORPO":
+        kind = ORPOTrainer
+        config = ORPOConfig
+    else:
+        kind = getattr(trl, f"{name}Trainer")
+        config = getattr(trl, f"{name}Config")
     if name in ("KTO", "DPO"):
         kwargs["ref_model"] = FAMILIES["llama"].build(rms_norm_eps=0.01)
     elif name == "Reward":
@@ -99,17 +110,18 @@ def other(job, name):
     with HeadWork() as work:
         trainer.train()
     trainer.evaluate()
-    assert not gathers._ANNOUNCED
+    assert not logits_evaluation._ANNOUNCED
     return (metrics(trainer), weights(trainer.model)), work.tokens
 
 
 @pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "ORPO", "Reward"])
 def test_each_trainer_equals_one_process_and_shares_the_heads_work(name):
-    ((want, alone),), ranks = run(1, other, Job(), name), run(2, other, Job(ours=True), name)
+    ((want, one_process_tokens),) = run(1, train_and_count_head_work, Job(), name)
+    ranks = run(2, train_and_count_head_work, Job(ours=True), name)
     for got, _ in ranks:
         torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-5, check_dtype=False)
     if name not in ("Reward", "ORPO"):  # TRL's own head also runs each token once more in backward
-        assert 0 < sum(tokens for _, tokens in ranks) <= alone
+        assert 0 < sum(tokens for _, tokens in ranks) <= one_process_tokens
 
 
 @on_ranks(2)
@@ -127,7 +139,8 @@ def test_a_reference_that_trl_loads_gets_no_device_map():
         seen.append(kwargs["device_map"])
         return FAMILIES["llama"].build()
 
-    seen, trl.trainer.dpo_trainer.create_model_from_path = [], create
+    seen = []
+    trl.trainer.dpo_trainer.create_model_from_path = create
     Job(ours=True).kind(trl.DPOTrainer)(
         FAMILIES["llama"].build(),
         args=arguments(kind=trl.DPOConfig),

@@ -1,0 +1,90 @@
+"""Giving `Trainer` an accelerator that owns the engine, and handing the model to it."""
+
+from datetime import timedelta
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+
+from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.trainer import accelerator_built_by, use_cpu_ranks
+from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.engine.sharded_model import ShardedModel
+from hf_cp_trainer.integrations.accelerate.launch import (
+    as_parallelism_config,
+    check_backend,
+    check_training_arguments,
+    is_launched_on_cpu,
+    job_parallelism,
+    sharding_at_load,
+)
+from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator, without_compilation
+from hf_cp_trainer.media.merge_hook import MERGE_HOOK
+from hf_cp_trainer.model.introspection import parameters
+from hf_cp_trainer.plan.batch import OWN_KEYS
+
+
+class EngineSetup(Trainer):
+    """Checks the job, builds a `ReplicaAccelerator`, and keeps the columns that the engine reads."""
+
+    # What `ContextParallelTrainer` gives this class.
+    accelerator: ReplicaAccelerator
+    cp_config: ContextParallelConfig
+
+    @property
+    def sharded_model(self) -> ShardedModel:
+        """The model with its parts and the patches that it gets. `print()` shows them."""
+        return self.accelerator.sharded(self.model)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Build the accelerator and the mesh of ranks, or raise if the job cannot be exact."""
+        args = self.args
+        check_backend(bool(args.deepspeed), (args.fsdp_plugin_args or {}).get("fsdp_version"))
+        if is_launched_on_cpu(args.device, args.world_size):
+            use_cpu_ranks(args)
+        loaded_sharding = sharding_at_load(self.model)
+        args.parallelism_config = as_parallelism_config(args.parallelism_config)
+        parallelism = job_parallelism(args.parallelism_config, int(args.world_size), loaded_sharding)
+        check_training_arguments(args, parallelism)
+
+        def build(parallelism_config: None = None, **arguments: Any) -> ReplicaAccelerator:
+            return ReplicaAccelerator(
+                parallelism,
+                self.cp_config,
+                weights_are_sharded=bool(loaded_sharding),
+                head_is_called=self._cp_head_is_called,
+                timeout=timedelta(seconds=args.ddp_timeout),
+                **arguments,
+            )
+
+        # `Trainer` would overwrite the sizes of any `parallelism_config` that it sees.
+        with accelerator_built_by(build), patched(args, "parallelism_config", None):
+            super().create_accelerator_and_postprocess()
+
+    def _cp_head_is_called(self) -> bool:
+        """Whether nothing but the model's own loss reads the logits, so that the head can be an FSDP2 unit."""
+        return False
+
+    def call_model_init(self, trial: object = None) -> nn.Module:
+        """Build a new model with `model_init`. It replaces the earlier one in the engine.
+
+        Args:
+            trial: The trial of a hyperparameter search, if there is one.
+        """
+        model = without_compilation(super().call_model_init(trial))
+        if hasattr(self, "accelerator"):
+            self.accelerator.engine.forget()
+            self.accelerator.sharded(model)
+        return model
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> tuple:
+        self.accelerator.compile_layers(self.model)
+        return super()._prepare_for_training(*args, **kwargs)
+
+    def _set_signature_columns_if_needed(self) -> None:
+        """Keep `remove_unused_columns` from dropping the keys that the engine and the model's merge hook read."""
+        super()._set_signature_columns_if_needed()
+        columns = [*(self._signature_columns or ()), "shift_labels", *OWN_KEYS]
+        if merge_hook := getattr(self.model, MERGE_HOOK, None):
+            columns += parameters(merge_hook)
+        self._signature_columns: list[str] = list(dict.fromkeys(columns))
