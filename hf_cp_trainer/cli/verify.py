@@ -1,63 +1,81 @@
 """Compare the loss and every gradient on several ranks with those of one process."""
 
 import argparse
-import dataclasses
 import json
 import os
-from typing import Any
+from dataclasses import asdict
 
-from hf_cp_trainer.cli.flags import silence_libraries
+from transformers import PreTrainedConfig
+
+from hf_cp_trainer.cli.flags import positive_int, silence_libraries
+from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.verification.from_config import verify_config
 from hf_cp_trainer.verification.on_gpus import check_node
 
+FLAG_GROUPS: list[type] = []
 EXIT_STATUS = {"exact": 0, "wrong": 1, "refused": 3, "not checkable": 4}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--lora", action="store_true", help="train LoRA adapters instead of all the weights")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--gpu", action="store_true", help="check this node's GPUs and kernels in bf16, and time them")
-    parser.add_argument("--cp", type="positive", help="ranks that split each row (default: 2, or all the GPUs)")
-    parser.add_argument("--dp", type="positive", default=1, help="data-parallel replicas (default: 1)")
-    parser.add_argument("--packed", action="store_true", help="pack the rows into one")
-    parser.add_argument("--weights", action="store_true", help="use the real checkpoint, not a small random model")
-
-
-def run(args: argparse.Namespace) -> int:
-    silence_libraries()
-    config = args.model.config()
-    if args.gpu:
-        return _run_on_gpus(config, args)
-    args.cp = args.cp or 2
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    checkpoint = args.model if args.weights else None
-    (report,), media = verify_config(
-        config, checkpoint=checkpoint, lora=args.lora, packed=(args.packed,), cp=args.cp, dp=args.dp
+    add = parser.add_argument
+    add("--cp", type=positive_int, help="Ranks that split each sequence. Default: 2, or with --gpu all the GPUs.")
+    add("--dp", type=positive_int, default=1, help="Data-parallel replicas. Default: 1.")
+    add("--lora", action="store_true", help="Train LoRA adapters instead of all the weights.")
+    add("--packed", action="store_true", help="Pack the batch into one sequence.")
+    add("--weights", action="store_true", help="Use the real checkpoint instead of a small random model.")
+    add(
+        "--no_fused_kernels",
+        "--no-fused-kernels",
+        dest="fused_kernels",
+        action="store_false",
+        help="Run the layers' own code instead of their fused forms, to find the cause of a wrong result.",
     )
-    if args.json:
-        facts = {
-            "model": args.model.name,
-            "model_type": config.model_type,
-            "cp": args.cp,
-            "dp": args.dp,
-            "media": media,
-        }
-        print(json.dumps(facts | dataclasses.asdict(report)))
-    else:
-        size = "the real weights" if args.weights else "a small random model"
-        inputs = ", ".join(["text", *media])
-        print(f"{args.model.name} ({config.model_type}): {size}, cp={args.cp}, dp={args.dp}, {inputs}")
-        if not media and {"vision_config", "audio_config"} & config.sub_configs.keys():
-            print("The layout of its media is not known. To check those too, give `verify` a batch in Python.")
-        print(report)
-    return EXIT_STATUS[report.verdict]
+    add("--gpu", action="store_true", help="Check this node's GPUs and kernels in bf16, and time them.")
+    add("--json", action="store_true", help="Print one JSON object.")
 
 
-def _run_on_gpus(config: Any, args: argparse.Namespace) -> int:
-    if args.weights or args.packed or args.dp > 1:
+def run(flags: argparse.Namespace) -> int:
+    """Print the report, and return its verdict's exit status."""
+    silence_libraries()
+    config = flags.model.config()
+    verdict = _verify_on_gpus(config, flags) if flags.gpu else _verify_on_cpu(config, flags)
+    return EXIT_STATUS[verdict]
+
+
+def _verify_on_cpu(config: PreTrainedConfig, flags: argparse.Namespace) -> str:
+    """Compare one step in fp32, print the report, and return its verdict."""
+    cp = flags.cp or 2
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    (report,), media = verify_config(
+        config,
+        checkpoint=flags.model if flags.weights else None,
+        lora=flags.lora,
+        packed=(flags.packed,),
+        cp=cp,
+        dp=flags.dp,
+        cp_config=ContextParallelConfig(fused_kernels=flags.fused_kernels),
+    )
+    if flags.json:
+        job = {"model": flags.model.name, "model_type": config.model_type, "cp": cp, "dp": flags.dp, "media": media}
+        print(json.dumps(job | asdict(report)))
+        return report.verdict
+    weights = "the real weights" if flags.weights else "a small random model"
+    inputs = ", ".join(["text", *media])
+    print(f"{flags.model.name} ({config.model_type}): {weights}, cp={cp}, dp={flags.dp}, {inputs}")
+    has_towers = "vision_config" in config.sub_configs or "audio_config" in config.sub_configs
+    if has_towers and not media:
+        print("The layout of its media is not known. To check those too, give `verify` a batch in Python.")
+    print(report)
+    return report.verdict
+
+
+def _verify_on_gpus(config: PreTrainedConfig, flags: argparse.Namespace) -> str:
+    """Check and time each attention strategy in bf16, print the report, and return its verdict."""
+    if flags.weights or flags.packed or flags.dp > 1 or not flags.fused_kernels:
         raise ValueError(
-            "`--gpu` checks one CP group on a small random model. Leave `--weights`, `--packed` and `--dp` out."
+            "`--gpu` checks one CP group on a small random model. Leave `--weights`, `--packed`, `--dp` and "
+            "`--no_fused_kernels` out."
         )
-    report = check_node(config, args.cp, args.lora)
-    print(json.dumps(dataclasses.asdict(report)) if args.json else report)
-    return EXIT_STATUS[report.verdict]
+    report = check_node(config, flags.cp, flags.lora)
+    print(json.dumps(asdict(report)) if flags.json else report)
+    return report.verdict

@@ -1,8 +1,8 @@
 """transformers' `Trainer` and its arguments."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import transformers.trainer
@@ -47,18 +47,21 @@ def intervals_not_compared() -> AbstractContextManager:
     return patched(transformers.trainer, "compare_trainer_and_checkpoint_args", lambda *_: None)
 
 
-@contextmanager
-def rotation_put_off() -> Iterator[Callable[[], None]]:
-    """A context in which a save deletes no older checkpoints. It yields a function that deletes them afterwards."""
-    rotate = transformers.trainer.rotate_checkpoints
-    calls: list[dict[str, Any]] = []
+def last_checkpoint_kept() -> AbstractContextManager:
+    """A context in which the end of training deletes no checkpoint.
 
-    def rotate_now() -> None:
-        for arguments in calls:
-            rotate(**arguments)
+    With `save_total_limit=1`, `Trainer` would keep only the best one. The run could then not be resumed from its last
+    step, even if that was saved on SIGTERM.
+    """
+    return patched(transformers.trainer, "sort_checkpoints", lambda **_: [])
 
-    with patched(transformers.trainer, "rotate_checkpoints", lambda **arguments: calls.append(arguments)):
-        yield rotate_now
+
+def ignored_flags_allowed(config: transformers.GenerationConfig) -> AbstractContextManager:
+    """A context in which a generation config is saved even with flags that have no effect, such as a greedy `top_p`.
+
+    transformers allows that only for a config that is unchanged since it was loaded, and training changes its tokens.
+    """
+    return patched(config, "_original_object_hash", hash(config))
 
 
 def accelerator_built_by(build: Callable[..., Accelerator]) -> AbstractContextManager:

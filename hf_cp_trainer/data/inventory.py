@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from hf_cp_trainer.data.conversation import Conversation, PlainText, Row
 from hf_cp_trainer.data.decoding import media_files
 from hf_cp_trainer.data.files import Rows
 from hf_cp_trainer.data.json_text import dumps
+from hf_cp_trainer.data.layouts import read_row
+from hf_cp_trainer.data.media import MediaRules
 from hf_cp_trainer.data.workers import in_spans, map_in_processes
 
 ROWS_AT_ONCE = 2048  # for a worker process. The digest of the rows depends on it, so it must not change.
@@ -79,6 +82,13 @@ class Inventory:
         return fingerprint
 
 
+def fingerprint_rows(rows: Rows) -> str:
+    """Return a hash of the rows' content and of their media files' sizes. It is the same in any folder."""
+    read = partial(read_row, media_rules=MediaRules({"image", "video", "audio"}, media_first=True))
+    inventory = Inventory.take(rows, read, cache.digest(rows.entries, rows.columns))
+    return cache.digest(inventory.rows_digest, list(_map_on_threads(os.path.getsize, inventory.files)))
+
+
 class _Listing(NamedTuple):
     digest: str
     files: list[str]  # once for each use
@@ -108,8 +118,10 @@ def _list(rows: Rows, read: Reader, indices: range) -> _Listing:
 
 
 def _stand_in(value: object) -> str:
-    """For what Arrow holds and JSON does not: the bytes of media, dates and the like."""
-    return _sampled_digest(BytesIO(value)) if isinstance(value, bytes) else str(value)
+    """Return text for what a row holds and JSON does not: the bytes of media, dates, images and the like."""
+    if isinstance(value, bytes):
+        return _sampled_digest(BytesIO(value))
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))  # an object's address differs in each process
 
 
 def _file_digest(path: str) -> str:

@@ -1,4 +1,4 @@
-"""Packing rows to a budget of tokens, and dealing the packs so that the replicas of a step finish together."""
+"""Packing examples to a budget of tokens, and ordering the packs so that the replicas of a step finish together."""
 
 import heapq
 import random
@@ -11,21 +11,23 @@ from functools import cached_property
 
 import numpy as np
 
-ATTENTION_EQUALS_THE_REST = 53_000  # the length of a document at which it does, in an 8B model
+ATTENTION_BREAK_EVEN = 53_000  # the document length at which attention costs as much as the rest of an 8B model
+
+Pack = list[int]  # the indices of its examples
 
 
 @dataclass
 class PackingSampler:
-    """A batch sampler that uses each row once in an epoch. Each batch is a pack, for a collator that flattens it.
+    """A batch sampler that uses each example once in an epoch. Each batch is a pack, for a collator that flattens it.
 
-    The packs are the same in every epoch, and their order follows from the seed and the epoch. Each run of `replicas`
-    packs has about equal costs. A pack is empty only if the rows are too few to give every replica one.
+    The packs are the same in every epoch, and their order follows from the seed and the epoch. Each group of `replicas`
+    consecutive packs has about equal costs. A pack is empty only if there are fewer examples than packs.
 
     Args:
-        lengths: Each row's count of tokens, its media's included.
+        lengths: Each example's number of tokens, including those of its media.
         budget: The most tokens in a pack.
         replicas: How many packs are trained together. `ContextParallelTrainer` sets it to those of an optimizer step.
-        seed: For the order.
+        seed: The seed of the order.
     """
 
     lengths: Sequence[int]
@@ -34,13 +36,15 @@ class PackingSampler:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        self.epoch, self._lengths = 0, np.asarray(self.lengths, dtype=np.int64)
-        if (longest := self._lengths.max(initial=0)) > self.budget or not longest:
+        self.epoch = 0
+        self._lengths = np.asarray(self.lengths, dtype=np.int64)
+        longest = self._lengths.max(initial=0)
+        if not 0 < longest <= self.budget:
             raise ValueError(f"The longest row has {longest:,} tokens. Give rows, and a budget that holds each.")
 
     @property
     def sampler(self) -> "PackingSampler":
-        """Where Accelerate looks for `set_epoch`."""
+        """This object, under the name at which Accelerate looks for `set_epoch`."""
         return self
 
     def set_epoch(self, epoch: int) -> None:
@@ -52,49 +56,58 @@ class PackingSampler:
         return f"budget {self.budget}, seed {self.seed}, lengths {checksum:08x}"
 
     def cost(self, pack: Sequence[int]) -> float:
+        """Estimate a pack's compute, in tokens: a linear part, and attention's quadratic part for each document."""
         lengths = self._lengths[list(pack)]
-        return float(lengths.sum() + lengths @ lengths / ATTENTION_EQUALS_THE_REST)
+        return float(lengths.sum() + lengths @ lengths / ATTENTION_BREAK_EVEN)
 
     def __len__(self) -> int:
         return len(self._packs)
 
-    def __iter__(self) -> Iterator[list[int]]:
-        firsts = list(range(0, len(self), self.replicas))
-        random.Random(f"{self.seed} {self.epoch}").shuffle(firsts)
-        return (list(pack) for first in firsts for pack in self._packs[first : first + self.replicas])
+    def __iter__(self) -> Iterator[Pack]:
+        group_starts = list(range(0, len(self), self.replicas))
+        random.Random(f"{self.seed} {self.epoch}").shuffle(group_starts)
+        return (list(pack) for start in group_starts for pack in self._packs[start : start + self.replicas])
 
     @cached_property
-    def _packs(self) -> list[list[int]]:
-        """From the costliest to the cheapest, and as many as the replicas share out."""
-        packs = self._best_fit()
-        by_rows = [(-len(pack), number) for number, pack in enumerate(packs)]
-        heapq.heapify(by_rows)
-        while len(packs) % self.replicas:
-            number = heapq.heappop(by_rows)[1]
-            packs.append(packs[number][1::2])
-            del packs[number][1::2]
-            for half in (number, len(packs) - 1):
-                heapq.heappush(by_rows, (-len(packs[half]), half))
+    def _packs(self) -> list[Pack]:
+        """The packs, from the costliest to the cheapest. Their number is a multiple of `replicas`."""
+        packs = self._pack_best_fit()
+        self._split_to_fill_last_group(packs)
         return sorted(packs, key=self.cost, reverse=True)
 
-    def _best_fit(self) -> list[list[int]]:
-        """From the longest row down, each goes into the fullest pack that has room."""
-        rows = np.random.RandomState(self.seed % 2**32).permutation(len(self.lengths))  # for rows of equal length
-        rows = rows[np.argsort(-self._lengths[rows], kind="stable")]
-        packs: list[list[int]] = []
-        rooms: list[int] = []  # each amount of room that some pack has, in order
-        with_room: defaultdict[int, list[list[int]]] = defaultdict(list)
-        for row, length in zip(rows.tolist(), self._lengths[rows].tolist(), strict=True):
-            if (place := bisect_left(rooms, length)) == len(rooms):
+    def _pack_best_fit(self) -> list[Pack]:
+        """Pack by best-fit decreasing: from the longest example down, each goes into the fullest pack that has room."""
+        shuffled = np.random.RandomState(self.seed % 2**32).permutation(len(self.lengths))  # orders equal lengths
+        longest_first = shuffled[np.argsort(-self._lengths[shuffled], kind="stable")]
+        packs: list[Pack] = []
+        packs_by_room: defaultdict[int, list[Pack]] = defaultdict(list)  # the room is the number of free tokens
+        rooms: list[int] = []  # the keys of `packs_by_room`, sorted
+        for example, length in zip(longest_first.tolist(), self._lengths[longest_first].tolist(), strict=True):
+            position = bisect_left(rooms, length)
+            if position == len(rooms):
                 room = self.budget
-                packs.append(pack := [])
+                pack: Pack = []
+                packs.append(pack)
             else:
-                room = rooms[place]
-                pack = with_room[room].pop()
-                if not with_room[room]:
-                    del rooms[place], with_room[room]
-            pack.append(row)
-            if not with_room[room - length]:
-                insort(rooms, room - length)
-            with_room[room - length].append(pack)
+                room = rooms[position]
+                pack = packs_by_room[room].pop()
+                if not packs_by_room[room]:
+                    del rooms[position]
+                    del packs_by_room[room]
+            pack.append(example)
+            room -= length
+            if not packs_by_room[room]:
+                insort(rooms, room)
+            packs_by_room[room].append(pack)
         return packs
+
+    def _split_to_fill_last_group(self, packs: list[Pack]) -> None:
+        """Halve the packs that have the most examples, until the number of packs is a multiple of `replicas`."""
+        most_examples_first = [(-len(pack), index) for index, pack in enumerate(packs)]
+        heapq.heapify(most_examples_first)
+        while len(packs) % self.replicas:
+            _, index = heapq.heappop(most_examples_first)
+            packs.append(packs[index][1::2])
+            del packs[index][1::2]
+            for half in (index, len(packs) - 1):
+                heapq.heappush(most_examples_first, (-len(packs[half]), half))

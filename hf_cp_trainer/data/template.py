@@ -137,6 +137,13 @@ class ChatTemplate:
         return Openings(after_text, after_calls or after_text)
 
     @cached_property
+    def answer_stop_token(self) -> str:
+        """The one of `stop_tokens` that ends an answer without tool calls, or nothing."""
+        if self.openings:
+            return self.openings.after_text.strip()
+        return self._closing_token(_PROBES["assistant"])
+
+    @cached_property
     def stop_tokens(self) -> set[str]:
         """The added tokens with which the model learns to end its turn, and at which generation must stop."""
         if self.openings:

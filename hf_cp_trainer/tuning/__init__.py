@@ -1,1 +1,1 @@
-"""What `hf-cp-trainer train` does: an ordinary use of the reader, the collator, the sampler and the trainer."""
+"""The work of `hf-cp-trainer train`: an ordinary use of the reader, the collator, the sampler and the trainer."""

@@ -18,9 +18,91 @@ from typing import IO, Any, NoReturn
 
 from torch.distributed import TCPStore
 
-STOPPED = 128 + signal.SIGTERM  # the status of a run that SIGTERM has ended
-_ERRORS = "HF_CP_TRAINER_ERRORS"  # the descriptor of the file in which the ranks report errors
-_END = "\0"  # of a report
+STOPPED = 128 + signal.SIGTERM  # the exit status of a run that SIGTERM has ended
+_ERROR_FILE = "HF_CP_TRAINER_ERRORS"  # the variable with the descriptor of the file in which ranks report errors
+_END_OF_REPORT = "\0"
+
+
+# In the launcher
+
+
+def launch(arguments: Sequence[str], num_ranks: int, environment: Mapping[str, str], payload: object) -> int:
+    """Run `python ARGUMENTS` on each rank, and return the exit status of the first that fails.
+
+    Args:
+        arguments: What follows the interpreter on each rank's command line.
+        num_ranks: The number of ranks.
+        environment: More variables for the ranks.
+        payload: A JSON value, which each rank gets from `join_launcher`.
+    """
+    store = TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+    with ExitStack() as stack:
+        error_file = stack.enter_context(tempfile.TemporaryFile("a+"))
+        threads = stack.enter_context(ThreadPoolExecutor(num_ranks))
+        job_environment = {
+            "OMP_NUM_THREADS": "1",
+            **os.environ,
+            **environment,
+            _ERROR_FILE: str(error_file.fileno()),
+            "MASTER_ADDR": "localhost",
+            "MASTER_PORT": str(store.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",  # the ranks join our store, and start none
+            "WORLD_SIZE": str(num_ranks),
+            "LOCAL_WORLD_SIZE": str(num_ranks),
+        }
+        processes: list[subprocess.Popen] = []
+        for rank in range(num_ranks):
+            process = subprocess.Popen(
+                [sys.executable, *arguments],
+                env=job_environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdin=subprocess.PIPE,
+                pass_fds=[error_file.fileno()],
+                bufsize=0,
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+
+        def forward_sigterm(*_: object) -> None:
+            for process in processes:
+                process.terminate()
+
+        previous_handler = signal.signal(signal.SIGTERM, forward_sigterm)
+        stack.callback(signal.signal, signal.SIGTERM, previous_handler)
+
+        line = json.dumps(payload).encode() + b"\n"
+        for ended in as_completed([threads.submit(_send_and_wait, process, line) for process in processes]):
+            if ended.result() not in (0, STOPPED):
+                return _report_failure(ended.result(), processes, error_file)
+        return max(process.returncode for process in processes)
+
+
+def _send_and_wait(process: subprocess.Popen, line: bytes) -> int:
+    """Send a rank a line, and return its exit status. Its input stays open for as long as the launcher lives."""
+    assert process.stdin is not None
+    with suppress(BrokenPipeError), open(process.stdin.fileno(), "wb", closefd=False) as pipe:
+        pipe.write(line)
+    return process.wait()
+
+
+def _report_failure(status: int, processes: list[subprocess.Popen], error_file: IO[str]) -> int:
+    """Print why the job has failed, and return its exit status. The other ranks' errors only follow from the first."""
+    for rank, process in enumerate(processes):
+        if process.returncode is None or process.returncode >= 0:
+            continue
+        killer = signal.Signals(-process.returncode)
+        if killer not in (signal.SIGTERM, signal.SIGINT):
+            hint = " Is the host out of memory?" if killer == signal.SIGKILL else ""
+            message = f"Rank {rank} was ended by {killer.name}.{hint} Continue with `--resume`."
+            print(f"hf-cp-trainer: {message}", file=sys.stderr)
+        return 128 + killer
+    error_file.seek(0)
+    first_report = error_file.read().partition(_END_OF_REPORT)[0]
+    if first_report:
+        print(first_report, file=sys.stderr)
+    return status
+
+
+# In a rank
 
 
 def is_launched() -> bool:
@@ -28,89 +110,30 @@ def is_launched() -> bool:
     return "WORLD_SIZE" in os.environ
 
 
-def launch(words: Sequence[str], size: int, environment: Mapping[str, str], handover: Any) -> int:
-    """Run `python WORDS` on `size` ranks, and return the status of the first that fails.
-
-    Args:
-        words: What follows the interpreter on each rank's command line.
-        size: The number of ranks.
-        environment: More variables for the ranks.
-        handover: JSON values, which each rank gets from `join_launcher`.
-    """
-    store = TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
-    with ExitStack() as stack:
-        errors = stack.enter_context(tempfile.TemporaryFile("a+"))
-        waiting = stack.enter_context(ThreadPoolExecutor(size))
-        shared = {"OMP_NUM_THREADS": "1", **os.environ, **environment, _ERRORS: str(errors.fileno())}
-        shared |= {"MASTER_ADDR": "localhost", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-        shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
-        ranks: list[subprocess.Popen] = []
-        for rank in map(str, range(size)):
-            own = shared | {"RANK": rank, "LOCAL_RANK": rank}
-            process = subprocess.Popen(
-                [sys.executable, *words], env=own, stdin=subprocess.PIPE, pass_fds=[errors.fileno()], bufsize=0
-            )
-            ranks.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: _terminate(ranks)))
-        line = json.dumps(handover).encode() + b"\n"
-        for ended in as_completed([waiting.submit(_serve, process, line) for process in ranks]):
-            if ended.result() not in (0, STOPPED):
-                return _explain(ended.result(), ranks, errors)
-        return max(process.returncode for process in ranks)
-
-
-def _terminate(ranks: list[subprocess.Popen]) -> None:
-    for process in ranks:
-        process.terminate()
-
-
-def _serve(process: subprocess.Popen, handover: bytes) -> int:
-    """Send a rank its handover, and return its status. Its input stays open for as long as the launcher lives."""
-    assert process.stdin is not None
-    with suppress(BrokenPipeError), open(process.stdin.fileno(), "wb", closefd=False) as pipe:
-        pipe.write(handover)
-    return process.wait()
-
-
-def _explain(status: int, ranks: list[subprocess.Popen], errors: IO[str]) -> int:
-    """Print why the job has failed, and return its status. The other ranks' errors only follow from the first."""
-    for rank, process in enumerate(ranks):
-        if (code := process.poll() or 0) >= 0:
-            continue
-        if -code not in (signal.SIGTERM, signal.SIGINT):
-            hint = " Is the host out of memory?" if -code == signal.SIGKILL else ""
-            name = signal.Signals(-code).name
-            print(f"hf-cp-trainer: Rank {rank} was ended by {name}.{hint} `--resume` goes on.", file=sys.stderr)
-        return 128 - code
-    errors.seek(0)
-    if report := errors.read().partition(_END)[0]:
-        print(report, file=sys.stderr)
-    return status
-
-
 def is_our_rank() -> bool:
     """Whether `launch` started this process."""
-    return _ERRORS in os.environ
+    return _ERROR_FILE in os.environ
 
 
 def join_launcher() -> Any:
-    """Return the launcher's handover. From now on this rank ends when the launcher does, even if that is killed."""
-    handover = json.loads(sys.stdin.readline() or sys.exit(1))
+    """Return the launcher's payload. From now on this rank exits when the launcher does, even if that is killed."""
+    line = sys.stdin.readline()
+    if not line:  # the launcher has ended already
+        sys.exit(1)
 
-    def end_with_launcher() -> None:
+    def exit_with_launcher() -> None:
         os.read(sys.stdin.fileno(), 1)
         os._exit(1)
 
-    threading.Thread(target=end_with_launcher, daemon=True).start()
-    return handover
+    threading.Thread(target=exit_with_launcher, daemon=True).start()
+    return json.loads(line)
 
 
 def fail_rank(report: str, status: int) -> NoReturn:
-    """Hand an error to the launcher, and exit at once: a clean exit could wait for the other ranks."""
+    """Hand an error to the launcher, and exit at once. A clean exit could wait for the other ranks."""
     sys.stdout.flush()
     try:
-        os.write(int(os.environ[_ERRORS]), (report + _END).encode(errors="replace"))
+        os.write(int(os.environ[_ERROR_FILE]), (report + _END_OF_REPORT).encode(errors="replace"))
     except OSError:  # its disk may be the full one
         print(report, file=sys.stderr, flush=True)
     os._exit(status)

@@ -1,100 +1,94 @@
-"""The command's output folder: one run at a time, and never the files of two runs together."""
+"""The command's output folder: where to resume, which files a run must not replace, and failures to write."""
 
-import fcntl
+import errno
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from hf_cp_trainer.errors import summarize
-from hf_cp_trainer.integrations.trainer.checkpoints import STATE, is_whole, last_whole_checkpoint, step_of
-from hf_cp_trainer.integrations.trainer.output_folder import adapter_in, checkpoints_in, full_model_in
+from hf_cp_trainer.integrations.trainer.checkpoint_folder import (
+    checkpoints_in,
+    is_complete,
+    last_complete_checkpoint,
+    step_of,
+)
+from hf_cp_trainer.integrations.trainer.output_folder import (
+    CONFIG,
+    MERGED,
+    MODEL_CARD,
+    PROCESSOR_FILES,
+    existing_files,
+    has_users_readme,
+    saved_model_files,
+)
 
-MERGED = "merged"
-LOCK = ".hf-cp-trainer.lock"
-_BESIDE_THE_WEIGHTS = (
-    "added_tokens.json",
-    "additional_chat_templates",
-    "chat_template.jinja",
-    "chat_template.json",
-    "config.json",
-    "generation_config.json",
-    "merges.txt",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "training_args.bin",
-    "video_preprocessor_config.json",
-    "vocab.json",
-    STATE,
+_WRITE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
+# safetensors and tokenizers put the errno into their messages. `torch.save` names only its stream.
+_WRITE_FAILURE = re.compile(
+    rf"os error ({'|'.join(map(str, _WRITE_ERRNOS))})\)|PytorchStreamWriter failed|unexpected pos \d+|iostream error"
 )
 
 
-def result_in(folder: Path) -> list[Path]:
-    """Return the files of the final model in `folder`, and any others that saving one would write over."""
-    adapter = adapter_in(folder)
-    named = [folder / name for name in _BESIDE_THE_WEIGHTS]
-    named += [folder / "README.md"] if adapter else []  # PEFT's model card
-    named += [folder / MERGED] if (folder / MERGED / "config.json").exists() else []
-    return [*full_model_in(folder), *adapter, *filter(Path.exists, named)]
+def find_resume_point(folder: Path) -> Path | None:
+    """Return the last complete checkpoint, or the folder itself if its final model is of a later step."""
+    checkpoint = last_complete_checkpoint(folder)
+    if is_complete(folder) and (checkpoint is None or step_of(folder) > step_of(checkpoint)):
+        return folder
+    return checkpoint
 
 
-def not_leading_to(folder: Path, checkpoint: Path | None) -> list[Path]:
-    """Return what in `folder` is no part of a run that starts from `checkpoint`, or from the beginning."""
-    if checkpoint is None or folder.resolve() not in (checkpoint.resolve(), checkpoint.resolve().parent):
-        return result_in(folder) + checkpoints_in(folder)
-    return [x for x in checkpoints_in(folder) if is_whole(x) and step_of(x) > step_of(checkpoint)]
+def check_inputs_stay(folder: Path, inputs: Mapping[str, str | Path | None], keeps_checkpoints: bool) -> None:
+    """Refuse an output folder in which the run would move or write over one of its own inputs.
 
-
-def resume_point(folder: Path) -> Path | None:
-    """Return the last whole checkpoint, or the folder itself if its final model is of a later step."""
-    found = [last_whole_checkpoint(folder), folder if is_whole(folder) else None]
-    return max(filter(None, found), key=step_of, default=None)
-
-
-def check_apart(folder: Path, inputs: dict[str, str | None], resumes: bool) -> None:
-    """Refuse an output folder whose files, which a run moves or writes over, are among the run's inputs."""
-    displaced = result_in(folder) + ([] if resumes else checkpoints_in(folder))
+    Args:
+        folder: The output folder.
+        inputs: Paths or hub names, by what the user calls them.
+        keeps_checkpoints: The run is resumed from a checkpoint, so the folder's checkpoints may be its own.
+    """
+    displaced = [path.resolve() for path in saved_model_files(folder)]
+    if not keeps_checkpoints:
+        displaced += [path.resolve() for path in checkpoints_in(folder)]
     for name, given in inputs.items():
         if not given or not Path(given).exists():
             continue
         path = Path(given).resolve()
-        is_model_folder = name == "MODEL" and path == folder.resolve()
-        if is_model_folder or any(path.is_relative_to(x.resolve()) for x in displaced):
+        holds_weights = name in ("MODEL", "adapter")
+        if (holds_weights and path == folder.resolve()) or any(map(path.is_relative_to, displaced)):
             raise ValueError(f"The run would replace its {name}, {given}. Give another `--output_dir` than {folder}.")
 
 
-@contextmanager
-def held(folder: Path) -> Iterator[None]:
-    """Keep other runs out of the folder until the block ends, or this process does."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LOCK).open("a") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise ValueError(f"Another run is writing to {folder}. Give another `--output_dir`.") from None
-        except OSError:  # the file system has no locks
-            pass
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                (folder / LOCK).unlink()
+def check_users_files_stay(folder: Path, merges: bool, pushes: bool) -> None:
+    """Refuse a folder with a file of the user's own that the save would write over, or that would load as the model's.
+
+    Args:
+        folder: The output folder.
+        merges: The run writes `merged/`.
+        pushes: The run writes a model card for the hub.
+    """
+    names = [CONFIG, *PROCESSOR_FILES]
+    if merges and any((folder / MERGED).glob("*")):
+        names.append(MERGED)
+    if pushes and has_users_readme(folder):
+        names.append(MODEL_CARD)
+    earlier_run = saved_model_files(folder)
+    for path in existing_files(folder, names):
+        if path not in earlier_run:
+            raise ValueError(f"The run would replace your own {path}. Move it, or give another `--output_dir`.")
 
 
 @contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    """Make a failure to write an `OSError` of one line. Each format's library has its own error for a full disk."""
+def explaining_write_errors(folder: Path) -> Iterator[None]:
+    """Turn a failure to write into an `OSError` of one line. Each library has its own error for a full disk."""
     try:
         yield
-    except ValueError:
-        raise
     except Exception as error:
-        free = shutil.disk_usage(folder).free / 2**30
+        has_write_errno = isinstance(error, OSError) and error.errno in _WRITE_ERRNOS
+        if not has_write_errno and not _WRITE_FAILURE.search(str(error)):
+            raise
+        free_gib = shutil.disk_usage(folder).free / 2**30
         raise OSError(
-            f"Cannot write to {folder}, whose disk has {free:.1f} GiB of free space. {summarize(error)} Make room "
-            "there, and go on with `--resume`."
+            f"Cannot write to {folder}, whose disk has {free_gib:.1f} GiB of free space. {summarize(error)} Make room "
+            "there, and continue with `--resume`."
         ) from error

@@ -1,54 +1,101 @@
-"""What a run prints: one summary, then a line for each log."""
+"""What a run prints: a summary, and then a line for each log."""
 
 import time
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_cp_trainer.integrations.trainer.core import ContextParallelTrainer
-from hf_cp_trainer.tuning.ranks import Expected
+from hf_cp_trainer.tuning.ranks import MemoryEstimate
 
 
-def fact(name: str, text: str) -> None:
+def print_field(name: str, text: str) -> None:
+    """Print one line of a summary, with the text in a column."""
     print(f"{name + ':':11}{text}", flush=True)
 
 
-class Progress(TrainerCallback):
-    """For the first rank. The summary ends after the first forward, which finds the kernels and the towers."""
+class _Counters(NamedTuple):
+    """How far a run had come at one moment."""
 
-    def __init__(self, trainer: ContextParallelTrainer, expected: Expected | None) -> None:
-        self.model, self.has_summary = trainer.sharded_model, False
-        mesh, weights = self.model.job.mesh, list(trainer.model.parameters())
-        trained, total = sum(x.numel() for x in weights if x.requires_grad), sum(x.numel() for x in weights)
-        precision = "bf16" if trainer.args.bf16 else "fp16" if trainer.args.fp16 else "fp32"
-        fact("Model", f"{type(self.model.parts.outer).__name__} in {precision}; {trained:,} of {total:,} weights learn")
-        fact("Ranks", f"{mesh.world.size} on {mesh.cp.device.type}: cp={mesh.cp.size}, {mesh.replicas.size} replica(s)")
-        fact("Strategy", self.model.job.strategy(self.model.parts) if mesh.cp.size > 1 else "whole rows")
-        needs = (
-            expected and f"about {expected.least} GiB on each rank, and up to {expected.default} where that is faster"
-        )
-        fact("Memory", needs or "estimated only for GPUs")
+    seconds: float
+    tokens: int
+    steps: int
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.last = time.monotonic(), state.num_input_tokens_seen, state.global_step
+    @classmethod
+    def now(cls, state: TrainerState) -> "_Counters":
+        return cls(time.monotonic(), state.num_input_tokens_seen, state.global_step)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        self._end_summary()
+
+class ProgressPrinter(TrainerCallback):
+    """Prints the summary and the logs. It is for the first rank only.
+
+    The summary's last lines wait for the first log, since the first forward pass finds the kernels and the towers.
+    """
+
+    def __init__(
+        self, trainer: ContextParallelTrainer, memory: MemoryEstimate | None, resumed_from: str | None
+    ) -> None:
+        self.model = trainer.sharded_model
+        self.resumed_from = resumed_from
+        self._has_printed_findings = False
+        mesh = self.model.job.mesh
+        num_weights = sum(weight.numel() for weight in trainer.model.parameters())
+        num_trainable = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
+        name = f"{type(self.model.parts.outer).__name__} in {_precision(trainer.args)}"
+        print_field("Model", f"{name}; {num_trainable:,} of {num_weights:,} weights are trainable")
+        sizes = f"cp={mesh.cp.size}, {mesh.replicas.size} replica(s)"
+        print_field("Ranks", f"{mesh.world.size} on {mesh.cp.device.type}: {sizes}")
+        print_field("Strategy", self.model.job.strategy(self.model.parts) if mesh.cp.size > 1 else "unsplit sequences")
+        print_field("Memory", memory.describe() if memory else "estimated only for GPUs")
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self.resumed_from:
+            print_field("Resumed", f"{self.resumed_from}, at step {state.global_step} of {state.max_steps}")
+        self._at_last_log = _Counters.now(state)
+
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **kwargs: Any,
+    ) -> None:
         if "eval_loss" in logs:
+            self._print_findings_once()
             print(f"Evaluation loss {logs['eval_loss']:.4f}", flush=True)
         elif "loss" in logs:
-            now = time.monotonic(), state.num_input_tokens_seen, state.global_step
-            seconds, tokens, steps = (new - old for new, old in zip(now, self.last, strict=True))
-            left, self.last = timedelta(seconds=round(seconds / steps * (state.max_steps - state.global_step))), now
-            step = f"Step {state.global_step}/{state.max_steps}"
-            print(f"{step}: loss {logs['loss']:.4f}, {tokens / seconds:,.0f} tokens/s, {left} left", flush=True)
+            self._print_findings_once()
+            self._print_step(state, logs["loss"])
 
-    def _end_summary(self) -> None:
-        if not self.has_summary:
-            self.has_summary, found, towers = True, self.model.findings, self.model.parts.towers()
-            shared = f"; the ranks share the work on {', '.join(sorted(found.towers.shared))}" * bool(
-                found.towers.shared
-            )
-            fact("Kernels", found.kernels)
-            fact("Towers", (", ".join(type(tower).__name__ for tower in towers.values()) or "none") + shared)
+    def _print_step(self, state: TrainerState, loss: float) -> None:
+        """Print the loss, with the speed since the last log and the time that is left at that speed."""
+        before = self._at_last_log
+        now = self._at_last_log = _Counters.now(state)
+        seconds = now.seconds - before.seconds
+        tokens_per_second = (now.tokens - before.tokens) / seconds
+        seconds_per_step = seconds / (now.steps - before.steps)
+        time_left = timedelta(seconds=round(seconds_per_step * (state.max_steps - state.global_step)))
+        step = f"Step {state.global_step}/{state.max_steps}"
+        print(f"{step}: loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, {time_left} left", flush=True)
+
+    def _print_findings_once(self) -> None:
+        """Print the kernels and the towers that the first forward pass has found."""
+        if self._has_printed_findings:
+            return
+        self._has_printed_findings = True
+        findings = self.model.findings
+        towers = ", ".join(type(tower).__name__ for tower in self.model.parts.towers().values()) or "none"
+        if findings.towers.shared:
+            towers += f"; the ranks share the work on {', '.join(sorted(findings.towers.shared))}"
+        print_field("Kernels", findings.kernels)
+        print_field("Towers", towers)
+
+
+def _precision(args: TrainingArguments) -> str:
+    if args.bf16:
+        return "bf16"
+    return "fp16" if args.fp16 else "fp32"

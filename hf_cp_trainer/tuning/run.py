@@ -1,32 +1,32 @@
-"""One rank's part in a run."""
+"""One rank's part in a run of `hf-cp-trainer train`."""
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import transformers
+from transformers import PreTrainedModel, PrinterCallback, TrainingArguments
 
+from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.data.files import ExampleId
 from hf_cp_trainer.data.sampler import PackingSampler
 from hf_cp_trainer.data.survey import Survey
-from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.errors import CHOICES
 from hf_cp_trainer.integrations.accelerate.finite import NotFiniteError
-from hf_cp_trainer.integrations.trainer.checkpoints import is_whole, on_each_disk, step_of
-from hf_cp_trainer.integrations.trainer.output_folder import set_aside
+from hf_cp_trainer.integrations.trainer.output_folder import MERGED
+from hf_cp_trainer.integrations.trainer.run_record import Settings
 from hf_cp_trainer.model.loading import Pretrained
 from hf_cp_trainer.model.parts import ModelParts
-from hf_cp_trainer.tuning import output
+from hf_cp_trainer.tuning.checks import check_batches, check_optimization
 from hf_cp_trainer.tuning.dataset import Data, held_out
 from hf_cp_trainer.tuning.launcher import STOPPED
-from hf_cp_trainer.tuning.model import load_model, model_settings, save_merged, with_lora
+from hf_cp_trainer.tuning.lora import add_lora, lora_settings, save_merged
+from hf_cp_trainer.tuning.model import load_model, model_settings
 from hf_cp_trainer.tuning.options import RunOptions
-from hf_cp_trainer.tuning.progress import Progress, fact
-from hf_cp_trainer.tuning.ranks import split_ranks
+from hf_cp_trainer.tuning.output import explaining_write_errors, find_resume_point
+from hf_cp_trainer.tuning.progress import ProgressPrinter
+from hf_cp_trainer.tuning.ranks import LongestBatch, configure_mesh, count_replicas
 from hf_cp_trainer.tuning.trainer import TuningTrainer
-from hf_cp_trainer.tuning.workers import default_workers, prefetch_one_step
+from hf_cp_trainer.tuning.workers import default_num_workers, set_worker_defaults
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Run:
 
     Args:
         source: The model.
-        parts: Of that model, built without weights.
+        parts: The parts of that model, built without weights.
         data: The rows and their collator.
         survey: What the data check found.
-        options: The command's own.
-        args: `Trainer`'s.
+        options: The command's own options.
+        args: `Trainer`'s arguments.
         chooses_workers: The user gave no `--dataloader_num_workers`.
     """
 
@@ -48,7 +48,7 @@ class Run:
     data: Data
     survey: Survey
     options: RunOptions
-    args: transformers.TrainingArguments
+    args: TrainingArguments
     chooses_workers: bool
 
     @property
@@ -56,105 +56,110 @@ class Run:
         return Path(self.args.output_dir)
 
     def train(self) -> int:
-        """Train and save, and return the command's status."""
-        trainer = self._trainer()
+        """Train and save, and return the command's exit status."""
+        train_examples, eval_examples = held_out(self.survey, self.options.eval_rows)
+        memory = configure_mesh(self.args, self.options, self.parts, self._longest_batch())
+        is_packed = bool(self.data.options.pack_length)
+        check_batches(self.args, len(train_examples), len(eval_examples), count_replicas(self.args), is_packed)
+        check_optimization(self.args, self.parts.model)
+        trainer = self._build_trainer(train_examples, eval_examples)
         world = trainer.accelerator.mesh.world
-        with ExitStack() as stack:
-            with together(world):
-                if world.rank == 0:
-                    stack.enter_context(output.held(self.folder))
-            checkpoint = world.broadcast_object(self._checkpoint())
-            trainer.add_callback(_AtTrainBegin(lambda: self._clear_the_way(trainer, checkpoint)))
-            if trainer.eval_dataset and not checkpoint and not self.args.eval_on_start:
+        with trainer._cp_output_dir_locked():
+            checkpoint = world.broadcast_object(self._find_checkpoint())
+            if world.rank == 0:
+                trainer.add_callback(ProgressPrinter(trainer, memory, checkpoint))
+            if eval_examples and not checkpoint and not self.args.eval_on_start:
                 trainer.evaluate()
-            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-            if trainer.state.global_step < trainer.state.max_steps:
-                self._say(f"Stopped by SIGTERM, and saved step {trainer.state.global_step}. `--resume` goes on.")
+            trainer.train(resume_from_checkpoint=checkpoint)
+            if trainer._cp_was_stopped_by_sigterm():
+                self._print(
+                    f"Stopped by SIGTERM, and saved step {trainer.state.global_step}. Continue with `--resume`."
+                )
                 return STOPPED
             self._finish(trainer)
         return 0
 
-    def _trainer(self) -> TuningTrainer:
-        args, data, budget = self.args, self.data, self.data.options.pack_length
-        train, evaluation = held_out(self.survey, self.options.eval_rows)
-        longest = data.collator.max_length if None in self.survey.lengths.values() else None
-        longest = longest or max(self.survey.known_lengths, default=1)
-        length = budget or longest * args.per_device_train_batch_size
-        expected = split_ranks(args, self.options, self.parts, length, self.survey.share("media"))
-        lengths = [self.survey.lengths[row] or 0 for row in train]
-        seed = args.seed if args.data_seed is None else args.data_seed
-        CHOICES.disabled = True
-        model = load_model(self.source, data.collator.processor, self.options, args)
-        is_its_checkpoint = Path(self.source.name).resolve() == Path(args.resume_from_checkpoint or "/").resolve()
+    def _longest_batch(self) -> LongestBatch:
+        """Return the size of the largest batch. If media were not measured, examples may be as long as the limit."""
+        longest_example = max(self.survey.known_lengths, default=1)
+        if self._has_unmeasured_media():
+            longest_example = self.data.collator.max_length or longest_example
+        tokens = self.data.options.pack_length or longest_example * self.args.per_device_train_batch_size
+        return LongestBatch(tokens, self.survey.share("media"))
+
+    def _has_unmeasured_media(self) -> bool:
+        return None in self.survey.lengths.values()
+
+    def _build_trainer(self, train_examples: list[ExampleId], eval_examples: list[ExampleId]) -> TuningTrainer:
+        """Load the model, and return its trainer."""
+        CHOICES.disabled = True  # the summary says what was chosen
+        collator = self.data.collator
+        model = load_model(self.source, collator.processor, self.args, is_frozen=bool(self.options.lora))
         trainer = TuningTrainer(
-            data_settings={**data.settings, "eval_rows": len({example.row for example in evaluation})},
-            model_settings=model_settings(None if is_its_checkpoint else model, self.options),
-            model=with_lora(model, self.options) if self.options.lora else model,
-            args=args,
-            data_collator=data.collator,
-            train_dataset=data.rows.select(train),
-            eval_dataset=data.rows.select(evaluation) or None,
-            processing_class=data.collator.processor,
-            packs=PackingSampler(lengths, budget, seed=seed) if budget else None,
+            data_settings={**self.data.settings, "eval_rows": len({example.row for example in eval_examples})},
+            model_settings=self._model_settings(model),
+            model=add_lora(model, self.options) if self.options.lora else model,
+            args=self.args,
+            data_collator=collator,
+            train_dataset=self.data.rows.select(train_examples),
+            eval_dataset=self.data.rows.select(eval_examples) or None,
+            processing_class=collator.processor,
+            packs=self._packing_sampler(train_examples),
+            cp_config=ContextParallelConfig(fused_kernels=self.options.fused_kernels),
         )
+        trainer.remove_callback(PrinterCallback)
         if self.chooses_workers:
-            media_share = 1 if None in self.survey.lengths.values() else self.survey.share("media")
-            args.dataloader_num_workers = default_workers(media_share * length, trainer.accelerator.mesh.peers.size)
-        prefetch_one_step(args)
-        trainer.remove_callback(transformers.PrinterCallback)
-        if trainer.is_world_process_zero():
-            trainer.add_callback(Progress(trainer, expected))
+            batch = self._longest_batch()
+            media_share = 1 if self._has_unmeasured_media() else batch.media_share
+            ranks_per_batch = trainer.accelerator.mesh.peers.size
+            self.args.dataloader_num_workers = default_num_workers(media_share * batch.tokens, ranks_per_batch)
+        set_worker_defaults(self.args)
         return trainer
 
-    def _checkpoint(self) -> Path | None:
-        """Return the checkpoint to go on from. Unlike `--resume`, `--resume_from_checkpoint true` insists on one."""
+    def _model_settings(self, model: PreTrainedModel) -> Settings:
+        """Return what a resumed run must share of its model. A checkpoint may stand in for its own base model."""
+        resumed = self.args.resume_from_checkpoint
+        if resumed and Path(str(resumed)).resolve() == Path(self.source.name).resolve():
+            return lora_settings(self.options)
+        return {**lora_settings(self.options), **model_settings(model, self.source.config())}
+
+    def _packing_sampler(self, examples: list[ExampleId]) -> PackingSampler | None:
+        if not self.data.options.pack_length:
+            return None
+        lengths = [self.survey.lengths[example] or 0 for example in examples]
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return PackingSampler(lengths, self.data.options.pack_length, seed=seed)
+
+    def _find_checkpoint(self) -> str | None:
+        """Return the checkpoint to resume. Unlike `--resume`, `--resume_from_checkpoint true` requires one."""
         given = str(self.args.resume_from_checkpoint or "false")
         if given.lower() not in ("true", "false"):
-            return Path(given)
-        insists = given.lower() == "true"
-        found = output.resume_point(self.folder) if insists or self.options.resume else None
-        if insists and found is None:
+            return given
+        is_required = given.lower() == "true"
+        if not is_required and not self.options.resume:
+            return None
+        found = find_resume_point(self.folder)
+        if found is None and is_required:
             raise ValueError(f"No valid checkpoint found in {self.folder}. Leave `--resume_from_checkpoint` out.")
-        return found
-
-    def _clear_the_way(self, trainer: TuningTrainer, checkpoint: Path | None) -> None:
-        """Once nothing is left to refuse, move an earlier run's files aside."""
-        self._set_aside(trainer, lambda: output.not_leading_to(self.folder, checkpoint))
-        if checkpoint and trainer.is_world_process_zero():
-            fact("Resumed", f"{checkpoint}, at step {trainer.state.global_step} of {trainer.state.max_steps}")
-
-    def _set_aside(self, trainer: TuningTrainer, find: Callable[[], list[Path]]) -> None:
-        def move() -> None:
-            if home := set_aside(self.folder, find()):
-                fact("Earlier", f"the files of an earlier run in {self.folder} are now in {home}")
-
-        on_each_disk(trainer.accelerator.mesh.world, self.args.should_save, move)
+        return None if found is None else str(found)
 
     def _finish(self, trainer: TuningTrainer) -> None:
-        """Save the final model, unless a finished run was resumed and it is there. Then evaluate and merge it."""
-        world, step = trainer.accelerator.mesh.world, trainer.state.global_step
-        if not world.broadcast_object(is_whole(self.folder) and step_of(self.folder) == step):
-            self._set_aside(trainer, lambda: output.result_in(self.folder))
-            with output.writing_to(self.folder):
-                trainer.save_result()
-        loss = trainer.evaluate()["eval_loss"] if trainer.eval_dataset else 0.0
+        """Save the final model, evaluate it, and merge its adapter."""
+        trainer.save_final_model()
+        eval_loss = trainer.evaluate()["eval_loss"] if trainer.eval_dataset else 0.0
         trainer.accelerator.end_training()
-        if not math.isfinite(loss):
-            raise NotFiniteError(f"The model in {self.folder} has an evaluation loss of {loss}. Lower `learning_rate`.")
-        if self.options.merge and self.args.should_save:
-            with output.writing_to(self.folder):
+        if not math.isfinite(eval_loss):
+            raise NotFiniteError(
+                f"The model in {self.folder} has an evaluation loss of {eval_loss}. Lower `learning_rate`."
+            )
+        if not self.options.merge:
+            self._print(f"Saved to {self.folder}.")
+            return
+        if self.args.should_save:
+            with explaining_write_errors(self.folder):
                 save_merged(self.source, self.data.collator.processor, self.args)
-        merged = f", and merged to {self.folder / output.MERGED}" if self.options.merge else ""
-        self._say(f"Saved to {self.folder}{merged}.")
+        self._print(f"Saved to {self.folder}, and merged to {self.folder / MERGED}.")
 
-    def _say(self, line: str) -> None:
+    def _print(self, line: str) -> None:
         if self.args.should_save:
             print(line, flush=True)
-
-
-class _AtTrainBegin(transformers.TrainerCallback):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self.action = action
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.action()

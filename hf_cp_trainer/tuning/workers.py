@@ -1,21 +1,22 @@
-"""How many worker processes prepare a run's batches while the ranks train."""
+"""The worker processes that prepare a run's batches while the ranks train."""
 
 import os
 import sys
 
 import psutil
-import transformers
+from transformers import TrainingArguments
 
 from hf_cp_trainer.data.workers import cores_of_rank
+from hf_cp_trainer.tensors import ceil_div
 
-MOST_WORKERS = 4
+MAX_WORKERS = 4
 MEDIA_BYTES_PER_TOKEN = 25_000  # four patches of two frames in fp32, as in Qwen-VL
-COPIES = 4  # of a batch that a worker holds at its peak: frames, pixels, the finished batch and the one before it
-HOST_SHARE = 0.25  # of the node's memory, for all workers
+BATCH_COPIES = 4  # that a worker holds at its peak: frames, pixels, the finished batch and the one before it
+HOST_MEMORY_SHARE = 0.25  # of the node's memory, for all workers
 
 
-def default_workers(media_tokens: float, ranks_per_batch: int) -> int:
-    """Return the workers for each rank's loader.
+def default_num_workers(media_tokens: float, ranks_per_batch: int) -> int:
+    """Return the number of workers for each rank's loader, as the node's cores and memory allow.
 
     Args:
         media_tokens: The most tokens of a batch that come from images, video or sound.
@@ -23,16 +24,19 @@ def default_workers(media_tokens: float, ranks_per_batch: int) -> int:
     """
     if not media_tokens:
         return 1
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    loaders = max(1, ranks // ranks_per_batch)
-    by_cores = cores_of_rank() * ranks // (2 * loaders)
-    by_memory = HOST_SHARE * psutil.virtual_memory().total / (loaders * COPIES * MEDIA_BYTES_PER_TOKEN * media_tokens)
-    return max(1, min(MOST_WORKERS, by_cores, int(by_memory)))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    decoding_loaders = max(1, local_ranks // ranks_per_batch)
+    limit_by_cores = cores_of_rank() * local_ranks // (2 * decoding_loaders)
+    bytes_per_worker = BATCH_COPIES * MEDIA_BYTES_PER_TOKEN * media_tokens
+    limit_by_memory = int(HOST_MEMORY_SHARE * psutil.virtual_memory().total / (decoding_loaders * bytes_per_worker))
+    return max(1, min(MAX_WORKERS, limit_by_cores, limit_by_memory))
 
 
-def prefetch_one_step(args: transformers.TrainingArguments) -> None:
-    """Unless the user has chosen, the workers together prepare the batches of one optimizer step."""
-    if args.dataloader_num_workers and args.dataloader_multiprocessing_context is None and sys.platform == "linux":
+def set_worker_defaults(args: TrainingArguments) -> None:
+    """Unless the user has chosen otherwise, fork the workers, and let them prefetch one optimizer step together."""
+    if not args.dataloader_num_workers:
+        return
+    if args.dataloader_multiprocessing_context is None and sys.platform == "linux":
         args.dataloader_multiprocessing_context = "fork"  # any other way imports torch again, in each epoch
-    if args.dataloader_num_workers and args.dataloader_prefetch_factor is None:
-        args.dataloader_prefetch_factor = -(-args.gradient_accumulation_steps // args.dataloader_num_workers)
+    if args.dataloader_prefetch_factor is None:
+        args.dataloader_prefetch_factor = ceil_div(args.gradient_accumulation_steps, args.dataloader_num_workers)

@@ -2,9 +2,10 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from hf_cp_trainer.compat.fsdp import class_unsharded
@@ -20,124 +22,208 @@ from hf_cp_trainer.compat.transformers import never_saved
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.weights.usable import sharded_like
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+# Each is a list of glob patterns. A name without a suffix is the folder of a sharded state dict.
 FSDP_WEIGHTS = ("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0")
 MODEL_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
 ADAPTER_WEIGHTS = ("adapter_model.*", "*/adapter_model.*")
 OPTIMIZER_STATE = ("optimizer.pt", "optimizer.bin", "optimizer_0")
 
 
-def newest(folder: Path, patterns: Iterable[str]) -> Path | None:
-    """Other code may have written a checkpoint over one in another format. Of files of one age, the first counts."""
+def newest_file(folder: Path, patterns: Iterable[str]) -> Path | None:
+    """Return the match of the patterns that was written last, or the first of those that were written together.
 
-    def age(path: Path) -> float:
-        return max(x.stat().st_mtime for x in (path, *path.glob("*")))
+    Other code may have written a checkpoint over one in another format.
+    """
 
-    return max((path for pattern in patterns for path in sorted(folder.glob(pattern))), key=age, default=None)
+    def modification_time(path: Path) -> float:
+        return max(file.stat().st_mtime for file in (path, *path.glob("*")))
+
+    matches = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+    return max(matches, key=modification_time, default=None)
 
 
-def load_weights(folder: Path, model: Any) -> None:
-    source = newest(folder, (*FSDP_WEIGHTS, *MODEL_WEIGHTS, *ADAPTER_WEIGHTS))
+# Weights
+
+
+def load_weights(folder: Path, model: nn.Module) -> None:
+    """Load the weights of a checkpoint or a saved model. Raise if they are another model's."""
+    source = newest_file(folder, (*FSDP_WEIGHTS, *MODEL_WEIGHTS, *ADAPTER_WEIGHTS))
     if source is None:
         raise ValueError(f"{folder} holds no weights. Give a checkpoint's folder, such as `output_dir/checkpoint-500`.")
-    own = model.state_dict(keep_vars=True)
-    if source.stem == "adapter_model":
-        _load_adapters(folder, model)
-    elif source.name not in FSDP_WEIGHTS:
-        _load_by_name(folder, model, _read_pretrained(source, model, own))
-    elif (weights := _read(source, "model", own, -1)).keys() <= own.keys() or not hasattr(model, "peft_config"):
-        _load_by_name(folder, model, weights)
-    else:  # a sharded checkpoint has PEFT's names for the active adapter, and the model's for `other_trained_weights`
-        others = {name: weights.pop(name) for name in weights.keys() & own.keys() if own[name].requires_grad}
-        _load_adapter(folder, model, weights, model.active_adapter)
-        model.load_state_dict(others, strict=False)
+    with _refusing_other_shapes(folder):
+        if source.stem == "adapter_model":
+            _load_adapters(folder, model)
+        elif source.name in FSDP_WEIGHTS:
+            _load_fsdp_weights(source, model)
+        else:
+            _load_by_name(folder, model, _read_pretrained(source, model))
 
 
-def other_trained_weights(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Those that are not among the `saved` shards under any name, such as a second adapter's or an unfrozen norm's."""
-    known = {StorageWeakRef(x.to_local().untyped_storage()) for x in saved.values() if isinstance(x, DTensor)}
-    learning = {name: x.detach() for name, x in model.named_parameters() if x.requires_grad}
+def unsaved_trainable_weights(model: nn.Module, saved: Mapping[str, object]) -> dict[str, Tensor]:
+    """Return the sharded trainable weights that are not in `saved` under any name.
+
+    PEFT's state dict leaves out a second adapter's weights, for example, and a norm that a script has unfrozen.
+    """
+
+    def storage_of(weight: DTensor) -> StorageWeakRef:
+        return StorageWeakRef(weight.to_local().untyped_storage())
+
+    saved_storages = {storage_of(weight) for weight in saved.values() if isinstance(weight, DTensor)}
+    weights = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
     return {
-        name: x
-        for name, x in learning.items()
-        if isinstance(x, DTensor) and StorageWeakRef(x.to_local().untyped_storage()) not in known
+        name: weight
+        for name, weight in weights.items()
+        if isinstance(weight, DTensor) and storage_of(weight) not in saved_storages
     }
 
 
-def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, index: int = 0) -> None:
-    """Load the state of a folder's `index`th optimizer."""
-    optimizer = getattr(optimizer, "optimizer", optimizer)
-    source = newest(folder, (f"optimizer_{index}.bin", f"optimizer_{index}") if index else OPTIMIZER_STATE)
-    if source is None:
-        raise ValueError(f"{folder} holds no optimizer state. Give a folder that `save_state` wrote.")
-    by_name = {plain_name(name): parameter for name, parameter in model.named_parameters()}
-    saved = _read(source, "optimizer", by_name, -2)
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if len(keys) != len(parameters) or any(by_name.get(k, p) is not p for k, p in zip(keys, parameters, strict=True)):
-        raise ValueError(f"The optimizer in {folder} trained other parameters. Freeze and adapt the same ones.")
-    owners = dict(zip(keys, parameters, strict=True))
-    saved["state"] = {
-        key: {name: sharded_like(owners[key], value) for name, value in state.items()}
-        for key, state in saved.get("state", {}).items()
-    }
-    optimizer.load_state_dict(saved)
+@contextmanager
+def _refusing_other_shapes(folder: Path) -> Iterator[None]:
+    """Turn torch's long list of mismatched shapes into a `ValueError` that names the first."""
+    try:
+        yield
+    except RuntimeError as error:
+        mismatch = re.search(r"size mismatch for .*", str(error))
+        if mismatch is None:
+            raise
+        raise ValueError(f"{folder} is not this model's: there is a {mismatch[0]}") from None
+
+
+def _load_fsdp_weights(source: Path, model: "nn.Module | PeftModel") -> None:
+    """Load a full or a sharded state dict that Accelerate has saved for FSDP."""
+    folder = source.parent
+    current = model.state_dict(keep_vars=True)
+    weights = _read_state_dict(source, "model", current)
+    if weights.keys() <= current.keys() or not hasattr(model, "peft_config"):
+        _load_by_name(folder, model, weights)
+        return
+    # A sharded checkpoint has PEFT's names for the active adapter, and the model's for `unsaved_trainable_weights`.
+    other_names = [name for name in weights.keys() & current.keys() if current[name].requires_grad]
+    other_weights = {name: weights.pop(name) for name in other_names}
+    _load_adapter(folder, model, weights, str(model.active_adapter))
+    model.load_state_dict(other_weights, strict=False)
 
 
 def _load_by_name(folder: Path, model: nn.Module, weights: dict[str, Tensor]) -> None:
-    own = model.state_dict(keep_vars=True)
-    if unknown := weights.keys() - own.keys():
+    """Load weights that have the model's own names. They must cover every trainable parameter."""
+    current = model.state_dict(keep_vars=True)
+    if unknown := weights.keys() - current.keys():
         raise ValueError(f"{folder} is not this model's: it has `{min(unknown)}`.")
-    covered = {id(own[name]) for name in own.keys() & {*weights, *never_saved(model)}}
-    for name, x in own.items():
-        if isinstance(x, nn.Parameter) and x.requires_grad and id(x) not in covered:  # a tied weight has one name
+    # A tied weight is saved under one of its names, so tensors are compared and not names.
+    covered = {id(current[name]) for name in current.keys() & {*weights, *never_saved(model)}}
+    for name, tensor in current.items():
+        if isinstance(tensor, nn.Parameter) and tensor.requires_grad and id(tensor) not in covered:
             raise ValueError(f"{folder} is not this model's: it lacks `{name}`.")
     model.load_state_dict(weights, strict=False)
 
 
-def _load_adapters(folder: Path, model: Any) -> None:
+def _load_adapters(folder: Path, model: "PeftModel") -> None:
+    """Load each of the model's adapters that PEFT has saved: in a subfolder of its name, or in the folder itself."""
     if not hasattr(model, "peft_config"):
         raise ValueError(f"{folder} is not this model's: it holds an adapter. Add the same one before resuming.")
     from peft import load_peft_weights
 
     for name in model.peft_config:
-        home = folder / name if (folder / name).is_dir() else folder
-        if any(home.glob("adapter_model.*")) and (home != folder or name == "default" or len(model.peft_config) == 1):
-            _load_adapter(folder, model, load_peft_weights(str(home), device="cpu"), name)
+        if (folder / name).is_dir():
+            adapter_folder = folder / name
+        elif name == "default" or len(model.peft_config) == 1:
+            adapter_folder = folder
+        else:
+            continue
+        if any(adapter_folder.glob("adapter_model.*")):
+            _load_adapter(folder, model, load_peft_weights(str(adapter_folder), device="cpu"), name)
 
 
-def _load_adapter(folder: Path, model: Any, weights: dict[str, Tensor], name: str) -> None:
+def _load_adapter(folder: Path, model: "PeftModel", weights: dict[str, Tensor], name: str) -> None:
+    """Load weights that have PEFT's names into the adapter called `name`."""
     from peft import set_peft_model_state_dict
 
     if unknown := set_peft_model_state_dict(model, weights, name).unexpected_keys:
         raise ValueError(f"{folder} is not this model's: it has `{unknown[0]}`.")
 
 
-def _read_pretrained(source: Path, model: nn.Module, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _read_pretrained(source: Path, model: nn.Module) -> dict[str, Tensor]:
     """Read what `save_pretrained` wrote. It may have renamed or split the weights, which `from_pretrained` undoes."""
+    current = model.state_dict(keep_vars=True)
     weights: dict[str, Tensor] = {}
     for file in source.parent.glob(re.sub(r"-\d+-of-", "-*-of-", source.name)):
-        weights |= load_file(file) if file.suffix == ".safetensors" else _read(file, "model", own, -1)
-    if weights.keys() <= own.keys() or not isinstance(model, PreTrainedModel):
+        if file.suffix == ".safetensors":
+            weights |= load_file(file)
+        else:
+            weights |= _read_state_dict(file, "model", current)
+    if weights.keys() <= current.keys() or not isinstance(model, PreTrainedModel):
         return weights
-    kind: Any = class_unsharded(model)
-    config, dtype = copy.deepcopy(model.config), next(x.dtype for x in trainable(model))
-    loaded, report = kind.from_pretrained(source.parent, config=config, dtype=dtype, output_loading_info=True)
-    return {name: x for name, x in loaded.state_dict().items() if name not in report["missing_keys"]}
+    model_class: type[PreTrainedModel] = class_unsharded(model)
+    loaded, report = model_class.from_pretrained(
+        source.parent, config=copy.deepcopy(model.config), dtype=trainable(model)[0].dtype, output_loading_info=True
+    )
+    return {name: weight for name, weight in loaded.state_dict().items() if name not in report["missing_keys"]}
 
 
-def _read(source: Path, root: str, owners: Mapping[str, Tensor], name_at: int) -> dict[str, Any]:
-    """Read a whole or a sharded state dict. Of a sharded one, a rank reads only its part of what `owners` shard.
+# Optimizer state
 
-    `name_at` is the place of an owner's name in the path to a tensor.
+
+def load_optimizer(folder: Path, model: nn.Module, optimizer: Optimizer, index: int = 0) -> None:
+    """Load an optimizer's state, and shard each tensor of it like its parameter.
+
+    Args:
+        folder: A checkpoint, or what `Accelerator.save_state` wrote.
+        model: The model whose parameters the optimizer trains.
+        optimizer: A plain one, or Accelerate's wrapper.
+        index: Which of the folder's optimizers it is.
+    """
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    patterns = (f"optimizer_{index}.bin", f"optimizer_{index}") if index else OPTIMIZER_STATE
+    source = newest_file(folder, patterns)
+    if source is None:
+        raise ValueError(f"{folder} holds no optimizer state. Give a folder that `save_state` wrote.")
+    by_name = {plain_name(name): parameter for name, parameter in model.named_parameters()}
+    saved = _read_state_dict(source, "optimizer", by_name)
+
+    # The saved keys are the parameters' names under FSDP, and otherwise their indices.
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    by_key = dict(zip(keys, parameters, strict=False))
+    names_match = all(by_name.get(key, parameter) is parameter for key, parameter in by_key.items())
+    if len(keys) != len(parameters) or not names_match:
+        raise ValueError(f"The optimizer in {folder} trained other parameters. Freeze and adapt the same ones.")
+    saved["state"] = {
+        key: {name: sharded_like(by_key[key], value) for name, value in state.items()}
+        for key, state in saved.get("state", {}).items()
+    }
+    optimizer.load_state_dict(saved)
+
+
+# Files
+
+
+def _read_state_dict(
+    source: Path, kind: Literal["model", "optimizer"], parameters: Mapping[str, Tensor]
+) -> dict[str, Any]:
+    """Read a full or a sharded state dict. Of a sharded one, a rank reads only its own shards.
+
+    Args:
+        source: A file, or the folder of a sharded state dict.
+        kind: Whose state it is.
+        parameters: The model's, by name. A stored tensor of a parameter's shape is sharded like that parameter.
     """
     if source.is_file():
         return torch.load(source, map_location="cpu", weights_only=True, mmap=True)
+    # The path to a tensor is ("model", NAME) or, for example, ("optimizer", "state", NAME, "exp_avg").
+    name_index = -1 if kind == "model" else -2
     reader = dcp.FileSystemReader(source)
-    metadata, flat = reader.read_metadata(), dict[str, Any]()
+    metadata = reader.read_metadata()
+    flat: dict[str, Tensor | None] = {}
     for key, stored in metadata.state_dict_metadata.items():
-        owner, flat[key] = owners.get(metadata.planner_data[key][name_at]), None
-        if isinstance(stored, dcp.TensorStorageMetadata):
-            like = owner if isinstance(owner, DTensor) and owner.shape == stored.size else torch.empty(stored.size)
-            flat[key] = torch.empty_like(like, dtype=stored.properties.dtype)
+        parameter = parameters.get(metadata.planner_data[key][name_index])
+        if not isinstance(stored, dcp.TensorStorageMetadata):
+            flat[key] = None
+        elif isinstance(parameter, DTensor) and parameter.shape == stored.size:
+            flat[key] = torch.empty_like(parameter, dtype=stored.properties.dtype)
+        else:
+            flat[key] = torch.empty(stored.size, dtype=stored.properties.dtype)
     dcp.load(flat, storage_reader=reader)
-    return unflatten_state_dict(flat, metadata.planner_data)[root]
+    return unflatten_state_dict(flat, metadata.planner_data)[kind]

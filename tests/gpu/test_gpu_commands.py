@@ -30,7 +30,7 @@ def test_verify_checks_and_times_each_strategy(tmp_path):
         assert trial["verdict"] == "exact" and trial["wire_ms"] > 0, trial
 
 
-def test_train_expects_its_memory_and_runs_in_bf16(tmp_path):
+def test_train_estimates_its_memory_and_runs_in_bf16(tmp_path):
     FAMILIES["llava"].build().save_pretrained(tmp_path / "model")
     tiny.llava_processor().save_pretrained(tmp_path / "model")
     PIL.Image.new("RGB", (64, 64), "red").save(tmp_path / "a.png")

@@ -1,12 +1,25 @@
 """Writing a config for Accelerate's launcher."""
 
-from typing import Any
+from hf_cp_trainer.tensors import ceil_div
 
 
-def accelerate_config(ranks: int, ranks_per_node: int, cp: int, mixed_precision: str) -> dict[str, Any]:
-    config: dict[str, Any] = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "FSDP" if ranks > 1 else "NO"}
-    config |= {"mixed_precision": mixed_precision, "dynamo_backend": "no"}
-    config |= {"num_machines": -(-ranks // ranks_per_node), "num_processes": ranks}
+def accelerate_config(ranks: int, ranks_per_node: int, cp: int, mixed_precision: str) -> dict[str, object]:
+    """Return the content of a config file for `accelerate launch`. Several ranks shard the weights with FSDP2.
+
+    Args:
+        ranks: The number of GPUs, over all nodes.
+        ranks_per_node: The number of GPUs on each node.
+        cp: The size of a CP group. It divides `ranks`.
+        mixed_precision: Accelerate's name for it, such as `"bf16"`.
+    """
+    config: dict[str, object] = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "FSDP" if ranks > 1 else "NO",
+        "mixed_precision": mixed_precision,
+        "dynamo_backend": "no",
+        "num_machines": ceil_div(ranks, ranks_per_node),
+        "num_processes": ranks,
+    }
     if ranks > 1:
         config["fsdp_config"] = {
             "fsdp_version": 2,
@@ -15,6 +28,9 @@ def accelerate_config(ranks: int, ranks_per_node: int, cp: int, mixed_precision:
             "fsdp_cpu_ram_efficient_loading": False,
             "fsdp_state_dict_type": "FULL_STATE_DICT",
         }
-        axes = {"cp_size": cp, "dp_shard_size": ranks // cp, "cp_comm_strategy": "alltoall"}
-        config["parallelism_config"] = {f"parallelism_config_{name}": value for name, value in axes.items()}
+        config["parallelism_config"] = {
+            "parallelism_config_cp_size": cp,
+            "parallelism_config_dp_shard_size": ranks // cp,
+            "parallelism_config_cp_comm_strategy": "alltoall",
+        }
     return config

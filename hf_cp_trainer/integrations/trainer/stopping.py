@@ -1,30 +1,80 @@
-"""A model that is trained on chats is saved to stop where it has learnt to end its turn."""
+"""Saving a model so that generation stops where the model has learnt to end its turn."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from transformers import Trainer
+from torch.utils.data import IterableDataset
+from transformers import GenerationConfig, PreTrainedTokenizerBase, Trainer
 
+from hf_cp_trainer.compat.trainer import ignored_flags_allowed
 from hf_cp_trainer.data.collator import ChatCollator
+from hf_cp_trainer.data.conversation import PlainText
 
 
 class StopTokens(Trainer):
-    """With a `ChatCollator`, adds the template's stop tokens to the generation config. An adapter gets that too."""
+    """With a `ChatCollator`, saves the chat template's stop tokens in the generation config, also for an adapter."""
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        if (config := self._cp_generation_config()) is not None:
-            template = self.data_collator.template
-            learnt = template.tokenizer.convert_tokens_to_ids(sorted(template.stop_tokens))
-            stops = [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
-            if new := [token for token in learnt if token not in stops]:
-                config.eos_token_id = stops + new
-                config._from_model_config = False  # or it would be made anew from the model's config
+        config = self._cp_generation_config()
+        if config is not None:
+            config.validate()  # so that a config that cannot be saved raises before the first step
+            if isinstance(self.data_collator, ChatCollator):
+                template = self.data_collator.template
+                _add_stop_tokens(config, template.tokenizer.convert_tokens_to_ids(sorted(template.stop_tokens)))
         return super()._prepare_for_training(*args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        super()._save(output_dir, state_dict)
         config = self._cp_generation_config()
-        if config is not None and hasattr(self.model, "peft_config") and self.args.should_save:
-            config.to_json_file(f"{output_dir or self.args.output_dir}/generation_config.json")
+        is_chat_adapter = isinstance(self.data_collator, ChatCollator) and hasattr(self.model, "peft_config")
+        with ExitStack() as stack:
+            if config is not None:
+                stack.enter_context(ignored_flags_allowed(config))
+                if is_chat_adapter and self.args.should_save:
+                    config.save_pretrained(output_dir or self.args.output_dir)  # PEFT does not
+                    stack.enter_context(self._cp_closing_token_as_eos())
+            super()._save(output_dir, state_dict)
 
-    def _cp_generation_config(self) -> Any:
-        return getattr(self.model, "generation_config", None) if isinstance(self.data_collator, ChatCollator) else None
+    def _cp_generation_config(self) -> GenerationConfig | None:
+        return getattr(self.model, "generation_config", None)
+
+    @contextmanager
+    def _cp_closing_token_as_eos(self) -> Iterator[None]:
+        """Make the token that closes an answer the EOS of the tokenizer that is saved in the block.
+
+        An adapter is loaded with its base model's generation config, but with its own tokenizer.
+        """
+        template = self.data_collator.template
+        processor = self.data_collator.tokenizer if self.processing_class is None else self.processing_class
+        tokenizer: PreTrainedTokenizerBase = getattr(processor, "tokenizer", processor)
+        eos_token = tokenizer.eos_token
+        template_uses_eos = "eos_token" in str(self.data_collator.processor.chat_template)
+        stops_at_eos = eos_token in template.stop_tokens
+        if not template.answer_stop_token or stops_at_eos or template_uses_eos or self._cp_trains_on_plain_text():
+            yield
+            return
+        tokenizer.eos_token = template.answer_stop_token
+        try:
+            yield
+        finally:
+            tokenizer.eos_token = eos_token
+
+    def _cp_trains_on_plain_text(self) -> bool:
+        """Whether the first row is plain text, which ends with the tokenizer's own EOS."""
+        if self.train_dataset is None or isinstance(self.train_dataset, IterableDataset):
+            return False
+        try:
+            return isinstance(self.data_collator.read(self.train_dataset[0]), PlainText)
+        except ValueError:  # a subclass of the collator reads rows of its own form
+            return False
+
+
+def _add_stop_tokens(config: GenerationConfig, token_ids: list[int]) -> None:
+    """Append the tokens that are missing from a generation config's `eos_token_id`."""
+    if isinstance(config.eos_token_id, int):
+        present = [config.eos_token_id]
+    else:
+        present = list(config.eos_token_id or ())
+    if missing := [token_id for token_id in token_ids if token_id not in present]:
+        config.eos_token_id = present + missing
+        config._from_model_config = False  # or it would be built again from the model's config

@@ -20,10 +20,13 @@ from hf_cp_trainer.verification.shrink import small_model
 
 
 def command(config, line):
+    """Run a command on a model of this config. Return its exit status, and its text or JSON."""
     config.save_pretrained("model")
     with contextlib.redirect_stdout(io.StringIO()) as out:
         status = cli.main(line.split())
-    return status, json.loads(out.getvalue()) if "--json" in line else out.getvalue()
+    if "--json" in line:
+        return status, json.loads(out.getvalue())
+    return status, out.getvalue()
 
 
 @on_ranks(1)
@@ -44,7 +47,7 @@ def test_packed_mrope_whatever_the_medias_keys_are_called():
 
 @pytest.mark.full
 @on_ranks(1)
-def test_an_audio_models_own_padding_mask_reaches_it():
+def test_an_audio_models_own_padding_mask_is_passed_to_it():
     status, report = command(transformers.OmniASRConfig(), "verify model --json")
     assert (status, report["media"]) == (0, ["audio"]), report
 
@@ -58,7 +61,7 @@ def test_verify_shows_media_to_a_config_that_is_small_already(name, media):
 @on_ranks(1)
 def test_verify_with_weights_and_replicas():
     FAMILIES["mistral"].build().save_pretrained("model")
-    status, text = command(FAMILIES["mistral"].build().config, "verify model --weights --dp 2")
+    status, text = command(FAMILIES["mistral"].build().config, "verify model --weights --dp 2 --no_fused_kernels")
     assert status == 0 and text.endswith("EXACT\n"), text
 
 
@@ -67,7 +70,7 @@ def test_verify_with_weights_and_replicas():
 def test_verify_fails_when_an_exchange_is_broken(fault):
     if fault == "forward":
         Route.start = lambda self, x, start=Route.start: start(self, x.roll(1, 0))
-    else:  # the convolution's borrowed tokens get no gradient
+    else:  # the convolution's halo gets no gradient
         Route.__call__ = lambda self, x: self.start(x.detach())()
     status, report = command(transformers.Lfm2Config(full_attn_idxs=[1]), "verify model --json")
     assert (status, report["verdict"]) == (1, "wrong"), report
@@ -121,7 +124,8 @@ def test_plan_is_near_the_measured_peak(name, layers, flags, mode, measured):
     """The peaks were measured on a GPU, and most are in docs/performance.md."""
     from workloads import MODELS, make_config, model_config
 
-    config = (model_config if name in MODELS else make_config)(name, layers)
+    build_config = model_config if name in MODELS else make_config
+    config = build_config(name, layers)
     status, plan = command(config, f"plan model {flags} --gpus 8 --json")
     assert status == 0 and plan["splits"][-1]["gib"][mode] == pytest.approx(measured, rel=0.1), plan
     written = yaml.safe_load(pathlib.Path(plan["best"]["config"]).read_text())

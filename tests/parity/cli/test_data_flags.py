@@ -1,4 +1,4 @@
-"""The flags and the summary for data, as a user meets them in `inspect` and `train`."""
+"""The flags and the summary for data, as a user sees them in `inspect` and `train`."""
 
 import json
 from pathlib import Path
@@ -73,7 +73,12 @@ def test_train_packs_the_examples_of_split_conversations_one_by_one():
     write(Path(), *[{"messages": exchange * 2}] * 3)
     trained = []
     collate = ChatCollator.__call__
-    ChatCollator.__call__ = lambda *args: trained.append(collate(*args)) or trained[-1]
+
+    def collate_and_record(*args):
+        trained.append(collate(*args))
+        return trained[-1]
+
+    ChatCollator.__call__ = collate_and_record
     flags = "--pack_length 14 --eval_rows 0 --dataloader_num_workers 0 --output_dir out"
     assert cli.main(f"train text rows.jsonl {flags}".split()) == 0
     assert max(batch["input_ids"].numel() for batch in trained) <= 14

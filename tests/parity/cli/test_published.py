@@ -21,11 +21,18 @@ IDS = torch.arange(10, 40)[None]
 
 
 def train(folder, line):
-    """Run as under `torchrun`. Return the devices to which this rank loaded the weights."""
+    """Run as under `torchrun`. Return the device to which this rank loaded the weights."""
     os.chdir(folder)
     os.environ["HF_MODULES_CACHE"] = transformers.dynamic_module_utils.HF_MODULES_CACHE = str(folder / "modules")
-    devices, load = [], Pretrained.model
-    Pretrained.model = lambda *args, **kwargs: devices.append((model := load(*args, **kwargs)).device.type) or model
+    devices = []
+    load = Pretrained.model
+
+    def load_and_record(*args, **kwargs):
+        model = load(*args, **kwargs)
+        devices.append(model.device.type)
+        return model
+
+    Pretrained.model = load_and_record
     with mock.patch.object(Accelerator, "end_training"):  # which would end the process group
         assert cli.main(f"train {line}".split()) == 0
     return devices[0]
@@ -54,7 +61,8 @@ def test_it_trains_on_two_ranks_as_its_plain_twin_does_on_one(tmp_path, kind, fl
     run(1, train, tmp_path, f"plain {TRAIN} {flags} --output_dir want")
     assert run(2, train, tmp_path, f"published {TRAIN} {flags} --output_dir got --cp 2") == ["cpu", "meta"]
     saved = "merged" if flags else "."
-    got, want = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / x / saved) for x in ("got", "want"))
+    got = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "got" / saved)
+    want = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "want" / saved)
     torch.testing.assert_close(logits(got), logits(want), rtol=1e-4, atol=1e-4)
     assert not torch.allclose(logits(got), logits(model), atol=1e-3)
 

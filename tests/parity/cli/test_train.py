@@ -22,13 +22,16 @@ from zoo import FAMILIES
 
 from hf_cp_trainer import cli
 
-PACKED = "--lora --pack_length 48 --num_train_epochs 3 --save_steps 1 --learning_rate 0.01 --eval_rows 2"
+PACKED_LORA = "--lora --pack_length 48 --num_train_epochs 3 --save_steps 1 --learning_rate 0.01 --eval_rows 2"
 
 
 def prepare(folder):
     FAMILIES["llava"].build().save_pretrained(folder / "model")
     tiny.llava_processor().save_pretrained(folder / "model")
-    write_rows(folder, *[x for i in range(6) for x in (write_media(folder)["image"], tiny.sentence(i, 3 + 4 * i))])
+    questions = []
+    for i in range(6):
+        questions += [write_media(folder)["image"], tiny.sentence(i, 3 + 4 * i)]
+    write_rows(folder, *questions)
     return folder
 
 
@@ -36,6 +39,10 @@ def prepare(folder):
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return prepare(tmp_path)
+
+
+def adapter_in(folder):
+    return load_file(f"{folder}/adapter_model.safetensors")
 
 
 def start(options, *launcher, path=ROOT):
@@ -56,8 +63,8 @@ def interrupt(process, line, number):
     ranks = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
     output = process.communicate(timeout=60)[0]  # the ranks hold the pipe open
-    left = [x for x in psutil.wait_procs(ranks, timeout=5)[1] if x.status() != psutil.STATUS_ZOMBIE]
-    assert len(ranks) >= 2 and not left
+    survivors = [x for x in psutil.wait_procs(ranks, timeout=5)[1] if x.status() != psutil.STATUS_ZOMBIE]
+    assert len(ranks) >= 2 and not survivors
     return output
 
 
@@ -71,18 +78,16 @@ def test_replicas_resume_inside_a_later_epoch(folder, batches):
         torch.distributed.barrier()
         assert cli.main(f"{line} --output_dir out --resume_from_checkpoint straight/checkpoint-7".split()) == 0
     torch.distributed.barrier()
-    got, want = (load_file(f"{name}/adapter_model.safetensors") for name in ("out", "straight"))
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    torch.testing.assert_close(adapter_in("out"), adapter_in("straight"), rtol=0, atol=0)
 
 
 @pytest.mark.full
 def test_a_killed_run_resumes_to_the_weights_of_one_plain_process(folder):
-    finish(start(f"{PACKED} --output_dir straight"))
-    interrupt(start(f"{PACKED} --cp 2 --output_dir out"), "Step 7/", signal.SIGKILL)
-    output = finish(start(f"{PACKED} --cp 2 --output_dir out --resume --merge"))
+    finish(start(f"{PACKED_LORA} --output_dir straight"))
+    interrupt(start(f"{PACKED_LORA} --cp 2 --output_dir out"), "Step 7/", signal.SIGKILL)
+    output = finish(start(f"{PACKED_LORA} --cp 2 --output_dir out --resume --merge"))
     assert "Step 1/" not in output and "tokens/s" in output and "Warning" not in output
-    got, want = (load_file(f"{name}/adapter_model.safetensors") for name in ("out", "straight"))
-    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(adapter_in("out"), adapter_in("straight"), rtol=1e-3, atol=1e-4)
     ids = torch.arange(10, 30)[None]
     adapted = peft.PeftModel.from_pretrained(FAMILIES["llava"].build(), "out")
     merged = transformers.AutoModelForImageTextToText.from_pretrained("out/merged")
@@ -91,13 +96,12 @@ def test_a_killed_run_resumes_to_the_weights_of_one_plain_process(folder):
 
 @pytest.mark.full
 def test_replicas_resume_exactly_and_ctrl_c_leaves_no_rank(folder):
-    options = f"{PACKED} --num_processes 2 --lora_dropout 0.1 --num_train_epochs 6"
+    options = f"{PACKED_LORA} --num_processes 2 --lora_dropout 0.1 --num_train_epochs 6"
     finish(start(f"{options} --output_dir straight"))
     process = start(f"{options} --output_dir out")
     assert "Traceback" not in interrupt(process, "Step 5/", signal.SIGINT) and process.returncode == 130
     finish(start(f"{options} --output_dir out --resume"))
-    got, want = (load_file(f"{name}/adapter_model.safetensors") for name in ("out", "straight"))
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    torch.testing.assert_close(adapter_in("out"), adapter_in("straight"), rtol=0, atol=0)
 
 
 @pytest.mark.full
@@ -111,7 +115,7 @@ def test_under_accelerate_launch(folder):
 @pytest.mark.full
 def test_bad_input_that_only_the_ranks_find(folder):
     output = finish(start("--cp 2 --resume_from_checkpoint nowhere"), status=2)
-    assert output.count("nowhere is not a whole checkpoint") == 1 and "Traceback" not in output
+    assert output.count("nowhere is not a complete checkpoint") == 1 and "Traceback" not in output
 
 
 @pytest.mark.full
@@ -124,7 +128,7 @@ def test_a_killed_rank_gets_one_line(folder):
 
 
 @pytest.mark.full
-def test_a_second_run_cannot_use_the_folder_of_one_that_goes_on(folder):
+def test_a_second_run_cannot_use_the_folder_of_a_running_one(folder):
     process = start("--max_steps 100000")
     assert any("Step 2/" in printed for printed in process.stdout)
     assert "Another run is writing to outputs" in finish(start(""), status=2)
@@ -165,6 +169,24 @@ def test_flags_override_a_yaml_file():
     args = torch.load("out/training_args.bin", weights_only=False)
     assert (args.learning_rate, args.save_strategy, args.max_steps) == (1e-3, "no", 1)
     assert Path("out/adapter_config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("lora_rank: 4", "no option"), ("max_steps: many", "invalid int"), ("long_rows: cut", "invalid choice")],
+)
+def test_a_bad_yaml_file_gets_one_line(tmp_path, capsys, text, cause):
+    (tmp_path / "run.yaml").write_text(text)
+    assert cli.main(["train", "model", "rows.jsonl", "--config", str(tmp_path / "run.yaml")]) == 2
+    (printed,) = capsys.readouterr().err.splitlines()
+    assert cause in printed
+
+
+@pytest.mark.full
+def test_ranks_start_from_an_adapter(folder):
+    finish(start("--lora --max_steps 2 --learning_rate 0.01"))
+    finish(start("--lora --lora_from outputs --cp 2 --max_steps 1 --learning_rate 0 --output_dir next"))
+    torch.testing.assert_close(adapter_in("next"), adapter_in("outputs"), rtol=0, atol=0)
 
 
 def test_inspect(folder, capsys):

@@ -29,7 +29,8 @@ from safetensors.torch import load_file
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from zoo import FAMILIES
 
-LLAMA, PROMPT = FAMILIES["llama"], torch.arange(3, 14)[None]
+LLAMA = FAMILIES["llama"]
+PROMPT = torch.arange(3, 14)[None]
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4}
 USES = {
     "generate": lambda model: model.generate(PROMPT, max_new_tokens=2, do_sample=False),
@@ -76,7 +77,7 @@ def averaging(job, folder):
     return outcome(trainer), load_file(folder / "bema/model.safetensors")
 
 
-def test_moving_averages_in_a_whole_copy(tmp_path):
+def test_moving_averages_in_an_unsharded_copy(tmp_path):
     both_ways(averaging, folder=tmp_path)
 
 
@@ -108,7 +109,9 @@ def test_unfreezing_a_layer():
 
 @on_ranks(2)
 def test_a_hybrid_on_another_thread_is_untouched():
-    model, other, seen = FAMILIES["bamba"].build(), FAMILIES["bamba"].build(), []
+    model = FAMILIES["bamba"].build()
+    other = FAMILIES["bamba"].build()
+    seen = []
     other.activation_checkpointing_enable()
 
     def work():
@@ -132,10 +135,8 @@ def asking_on_one_rank(job, event, flag, folder):
         if state.global_step == 1 and rank() == world_size() - 1:
             setattr(control, flag, True)
 
-    folder, evaluation = (
-        folder / str(job.ours),
-        {"eval_strategy": "steps", "eval_steps": 1} if event == "evaluate" else {},
-    )
+    folder = folder / str(job.ours)
+    evaluation = {"eval_strategy": "steps", "eval_steps": 1} if event == "evaluate" else {}
     trainer = fit(
         job, LLAMA.build(), on(**{event: ask}), output_dir=folder, gradient_accumulation_steps=2, **evaluation
     )
@@ -163,14 +164,12 @@ def terminated(job, folder):
     def terminate(state, control, model):
         if state.global_step == 2 and rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(3.5)  # `Trainer` heeds it after 3 s
+            time.sleep(3.5)  # `Trainer` acts on it after 3 s
 
     settings = ADAM | {"max_steps": 4, "output_dir": folder}
     if job.ours:
-        assert (
-            fit(job, LLAMA.build(), on(step_end=terminate), enable_jit_checkpoint=True, **settings).state.global_step
-            == 2
-        )
+        stopped = fit(job, LLAMA.build(), on(step_end=terminate), enable_jit_checkpoint=True, **settings)
+        assert stopped.state.global_step == 2
     return outcome(fit(job, LLAMA.build(), resume=job.ours, **settings))
 
 

@@ -30,7 +30,7 @@ from hf_cp_trainer.verification.ranks import RankError
 
 
 def train(folder, steps, lora=False, state_dict="FULL", resume=False, name="llava", dp=1, evaluate=False, **args):
-    """Three steps are an epoch. The rows have no images, so the tower never gets optimizer state."""
+    """Three steps are an epoch. The examples have no images, so the tower never gets optimizer state."""
     model = with_lora(FAMILIES[name].build()) if lora else FAMILIES[name].build()
     if world_size() > 1:
         args |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": f"{state_dict}_STATE_DICT"}}
@@ -53,11 +53,12 @@ def train(folder, steps, lora=False, state_dict="FULL", resume=False, name="llav
     return weights(model)
 
 
-def assert_resumes(folder, first, second, steps=(2, 4), **kwargs):
+def assert_resumes(folder, ranks_before, ranks_after, steps=(2, 4), **kwargs):
+    """Train to the first of `steps`, resume to the second, and compare with one uninterrupted process."""
     (want,) = run(1, train, folder / "straight", steps[1], **kwargs)
-    run(first, train, folder, steps[0], **kwargs)
+    run(ranks_before, train, folder, steps[0], **kwargs)
     torch.testing.assert_close(
-        run(second, train, folder, steps[1], resume=True, **kwargs)[0], want, rtol=1e-4, atol=1e-5
+        run(ranks_after, train, folder, steps[1], resume=True, **kwargs)[0], want, rtol=1e-4, atol=1e-5
     )
     return want
 
@@ -76,7 +77,7 @@ def test_resume_in_a_second_epoch_and_load_in_one_process(tmp_path, lora, state_
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "lora", "state_dict"),
+    ("ranks_before", "ranks_after", "lora", "state_dict"),
     [
         repeat(2, 3, False, "FULL"),
         (2, 3, True, "SHARDED"),
@@ -87,8 +88,8 @@ def test_resume_in_a_second_epoch_and_load_in_one_process(tmp_path, lora, state_
         repeat(1, 2, True, "FULL"),
     ],
 )
-def test_resume_at_another_cp_size(tmp_path, first, second, lora, state_dict):
-    assert_resumes(tmp_path, first, second, lora=lora, state_dict=state_dict, name="llama")
+def test_resume_at_another_cp_size(tmp_path, ranks_before, ranks_after, lora, state_dict):
+    assert_resumes(tmp_path, ranks_before, ranks_after, lora=lora, state_dict=state_dict, name="llama")
 
 
 def test_resume_with_dropout_draws_the_same_masks(tmp_path):
@@ -135,9 +136,9 @@ def test_either_kind_of_state_dict_resumes_from_the_other(tmp_path):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("second", "name"), [(1, "qwen2_5_vl"), (2, "qwen3_moe")])
-def test_resume_from_weights_that_were_renamed_on_disk(tmp_path, second, name):
-    assert_resumes(tmp_path, 1, second, name=name)
+@pytest.mark.parametrize(("ranks_after", "name"), [(1, "qwen2_5_vl"), (2, "qwen3_moe")])
+def test_resume_from_weights_that_were_renamed_on_disk(tmp_path, ranks_after, name):
+    assert_resumes(tmp_path, 1, ranks_after, name=name)
 
 
 @pytest.mark.parametrize(("ranks", "state_dict"), [(1, "FULL"), (2, "SHARDED")])
@@ -145,73 +146,52 @@ def test_an_earlier_runs_files_are_not_resumed(tmp_path, ranks, state_dict):
     run(2, train, tmp_path, 2, name="llama", weight_decay=50.0)
     (tmp_path / "checkpoint-2/notes.txt").write_text("mine")
     assert_resumes(tmp_path, ranks, ranks, name="llama", state_dict=state_dict)
-    assert (tmp_path / "checkpoint-2/notes.txt").exists() and not list(tmp_path.glob("replaced*"))
+    assert (tmp_path / "_earlier-runs/1/checkpoint-2/notes.txt").exists()
     assert not (tmp_path / "checkpoint-2/optimizer.bin").exists()
-    assert (tmp_path / "earlier-runs/1/checkpoint-2/optimizer.bin").exists()
+    assert (tmp_path / "_earlier-runs/1/checkpoint-2/optimizer.bin").exists()
 
 
-def killed(folder, step):
-    def kill(*_):
-        if trainer.state.global_step == step:
+def kill_during_last_save(folder, saves):
+    """Save after steps 2 and 4, or twice after step 2. The job dies in the second save."""
+
+    def kill(_):
+        saves_begun.append(trainer.state.global_step)
+        if len(saves_begun) == 2:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    trainer = make_trainer(
-        FAMILIES["llama"].build(),
-        [text(9)],
-        args={"output_dir": folder, "max_steps": 4, "save_strategy": "steps", "save_steps": 2},
-    )
+    def save_again(state, control, model):
+        control.should_save = saves == "twice" and state.global_step == 2
+
+    saves_begun = []
+    args = {"output_dir": folder, "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    trainer = make_trainer(FAMILIES["llama"].build(), [text(9)], args=args, callbacks=[on(epoch_end=save_again)])
     trainer._save_scaler = kill  # the weights and the optimizer are written by then
     trainer.train()
 
 
 @on_ranks(2)
-def resumed_at(folder):
+def assert_resumes_at_step_2(folder, incomplete):
     steps = []
     trainer = make_trainer(FAMILIES["llama"].build(), [text(9)], args={"output_dir": folder, "max_steps": 3})
     trainer.add_callback(on(train_begin=lambda state, *_: steps.append(state.global_step)))
-    with pytest.raises(ValueError, match="not a whole checkpoint"):
-        trainer.train(f"{folder}/checkpoint-4")
+    with pytest.raises(ValueError, match="not a complete checkpoint"):
+        trainer.train(f"{folder}/{incomplete}")
     trainer.train(resume_from_checkpoint=True)
     assert steps == [2]
 
 
-def test_a_save_that_is_killed_is_passed_over_and_spoils_no_earlier_one(tmp_path):
-    for step in (4, 2):  # the second run dies as it writes over the only whole checkpoint
-        with pytest.raises(RankError, match="died"):
-            run(2, killed, str(tmp_path), step)
-        resumed_at(folder=str(tmp_path))
+@pytest.mark.parametrize(("saves", "incomplete"), [("once", "checkpoint-4"), ("twice", "checkpoint-2")])
+def test_a_save_that_is_killed_is_skipped_and_spoils_no_earlier_one(tmp_path, saves, incomplete):
+    with pytest.raises(RankError, match="died"):
+        run(2, kill_during_last_save, str(tmp_path), saves)
+    assert_resumes_at_step_2(folder=str(tmp_path), incomplete=incomplete)
 
 
 @on_ranks(2)
 def test_a_lora_checkpoint_holds_no_frozen_weight(tmp_path):
     model = FAMILIES["llama"].build()
-    model.lm_head.weight, model.config.tie_word_embeddings = model.model.embed_tokens.weight, True
+    model.lm_head.weight = model.model.embed_tokens.weight
+    model.config.tie_word_embeddings = True
     make_trainer(with_lora(model), [text(9)], args={"output_dir": str(tmp_path), "save_strategy": "steps"}).train()
     saved = torch.load(tmp_path / "checkpoint-1/pytorch_model_fsdp.bin")
     assert saved and all("lora_" in name for name in saved)
-
-
-@on_ranks(2)
-def test_a_used_folder_loads_as_the_last_run_and_keeps_the_others(tmp_path):
-    def tune(model, steps):
-        args = {"output_dir": str(tmp_path), "max_steps": steps, "save_strategy": "steps", "save_steps": 1}
-        trainer = make_trainer(model, [text(9)], args=args | {"save_total_limit": 1})
-        trainer.train()
-        trainer.save_model()
-        trainer.save_model()
-        return weights(model)
-
-    def names(pattern):
-        return sorted(str(x.relative_to(tmp_path)) for x in tmp_path.glob(pattern))
-
-    tune(with_lora(FAMILIES["llama"].build()), 3)
-    want = tune(FAMILIES["llama"].build(), 2)
-    torch.testing.assert_close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), want)
-    assert names("checkpoint-*") == ["checkpoint-2"]
-    tune(with_lora(FAMILIES["llama"].build()), 1)
-    assert not names("model.safetensors") and not names("config.json") and names("adapter_config.json")
-    assert names("earlier-runs/*/checkpoint-*") == ["earlier-runs/1/checkpoint-3", "earlier-runs/3/checkpoint-2"]
-    assert names("earlier-runs/*/*.safetensors") == [
-        "earlier-runs/2/adapter_model.safetensors",
-        "earlier-runs/4/model.safetensors",
-    ]

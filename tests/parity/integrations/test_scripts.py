@@ -13,7 +13,8 @@ from zoo import FAMILIES
 LLAMA = FAMILIES["llama"]
 
 
-def result_of(job, model, kind=None, rows=None, collate=pad_rows, optimizers=(None, None), **args):
+def train_and_summarize(job, model, kind=None, rows=None, collate=pad_rows, optimizers=(None, None), **args):
+    """Train, and return the logged losses and gradient norms, and the weights."""
     rows = rows or rows_of(4, lambda row: 15 if row % 3 else 40)
     trainer = (kind or job.kind())(model, job.arguments(**args), collate, rows, optimizers=optimizers)
     if any(optimizers):
@@ -28,7 +29,8 @@ class Wrapper(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.tower = FAMILIES["llava"].build().model.vision_tower.requires_grad_(False)
-        self.student, self.teacher = LLAMA.build(), LLAMA.build(num_hidden_layers=4).requires_grad_(False)
+        self.student = LLAMA.build()
+        self.teacher = LLAMA.build(num_hidden_layers=4).requires_grad_(False)
 
     def forward(self, input_ids, attention_mask, labels):
         answers = labels.masked_fill(torch.arange(labels.shape[1]) < 9, -100)
@@ -38,18 +40,20 @@ class Wrapper(torch.nn.Module):
 
 
 def wrapped_model(job):
-    return result_of(job, Wrapper(), gradient_accumulation_steps=2)
+    return train_and_summarize(job, Wrapper(), gradient_accumulation_steps=2)
 
 
 def own_loss_function(job):
     def collate(rows):
         batch = pad_rows(rows)
         kept = (torch.arange(batch["labels"].shape[1]) > 8).expand_as(batch["labels"])
-        return batch | ({"loss_mask": kept} if job.ours else {"labels": batch["labels"].where(kept, -100)})
+        if job.ours:
+            return batch | {"loss_mask": kept}
+        return batch | {"labels": batch["labels"].where(kept, -100)}
 
     model = LLAMA.build()
     model.loss_function = lambda *args, **kwargs: 2 * ForCausalLMLoss(*args, **kwargs)
-    return result_of(job, model, collate=collate)
+    return train_and_summarize(job, model, collate=collate)
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -60,7 +64,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 def own_loader_and_random_masking(job):
-    class Own(job.kind()):
+    class CustomTrainer(job.kind()):
         def get_train_dataloader(self):
             return self.accelerator.prepare(torch.utils.data.DataLoader(self.train_dataset, 2, collate_fn=pad_rows))
 
@@ -68,11 +72,11 @@ def own_loader_and_random_masking(job):
             ids = inputs["input_ids"].index_fill(1, torch.tensor(random.sample(range(20), 8)), 3)
             return model(**inputs | {"input_ids": ids}).loss
 
-    return result_of(job, LLAMA.build(), Own, Stream(), max_steps=3)
+    return train_and_summarize(job, LLAMA.build(), CustomTrainer, Stream(), max_steps=3)
 
 
 def adversarial_embeddings(job):
-    class Own(job.kind()):
+    class CustomTrainer(job.kind()):
         def compute_loss(self, model, inputs, **_):
             embeds = model.get_input_embeddings()(inputs.input_ids)
             probe = embeds.detach().requires_grad_()
@@ -80,24 +84,27 @@ def adversarial_embeddings(job):
             model.zero_grad()
             return model(inputs_embeds=embeds + probe.grad / probe.grad.norm(), labels=inputs.labels).loss
 
-    return result_of(job, LLAMA.build(), Own, collate=lambda rows: transformers.BatchEncoding(pad_rows(rows)))
+    return train_and_summarize(
+        job, LLAMA.build(), CustomTrainer, collate=lambda rows: transformers.BatchEncoding(pad_rows(rows))
+    )
 
 
 def own_optimizer(job):
     model = LLAMA.build()
-    return result_of(job, model, optimizers=(torch.optim.SGD(model.parameters(), 0.1), None), max_steps=2)
+    return train_and_summarize(job, model, optimizers=(torch.optim.SGD(model.parameters(), 0.1), None), max_steps=2)
 
 
 def generation_in_prediction_step(job):
-    family, generated = FAMILIES["qwen2_5_vl"], []
+    family = FAMILIES["qwen2_5_vl"]
+    generated = []
 
-    class Own(job.kind()):
+    class CustomTrainer(job.kind()):
         def prediction_step(self, model, inputs, *_, **__):
             prompt = {key: value for key, value in inputs.items() if key != "labels"}
             generated.append(model.generate(**prompt, max_new_tokens=5, do_sample=False, use_cache=True))
             return None, None, None
 
-    trainer = Own(family.build(), job.arguments(), lambda _: family.batch(0, 61), [0, 1])
+    trainer = CustomTrainer(family.build(), job.arguments(), lambda _: family.batch(0, 61), [0, 1])
     trainer.evaluate([0, 1])
     trainer.train()
     trainer.evaluate([0, 1])
@@ -120,7 +127,7 @@ def test_script(script):
 
 
 def without_a_mesh(job):
-    return result_of(job, LLAMA.build(), parallelism_config=None, max_steps=2)
+    return train_and_summarize(job, LLAMA.build(), parallelism_config=None, max_steps=2)
 
 
 def test_plain_data_parallelism():
@@ -129,9 +136,9 @@ def test_plain_data_parallelism():
 
 @on_ranks(2)
 def test_ranks_that_call_the_model_with_different_tokens_are_stopped():
-    class Own(Job(ours=True).kind()):
+    class CustomTrainer(Job(ours=True).kind()):
         def compute_loss(self, model, inputs, **_):
             return model(**text(9, seed=rank())).loss
 
     with pytest.raises(ValueError, match="different `input_ids`"):
-        result_of(Job(), LLAMA.build(), Own)
+        train_and_summarize(Job(), LLAMA.build(), CustomTrainer)
