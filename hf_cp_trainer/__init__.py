@@ -10,7 +10,7 @@ from hf_cp_trainer.integrations.accelerate.accelerator import ContextParallelAcc
 from hf_cp_trainer.integrations.trainer.core import ContextParallelTrainer
 from hf_cp_trainer.model.families import Family, Items, register_family
 from hf_cp_trainer.model.loading import Pretrained
-from hf_cp_trainer.verification.compare import verify
+from hf_cp_trainer.verification.compare import Report, verify
 
 __all__ = [
     "ChatCollator",
@@ -22,6 +22,7 @@ __all__ = [
     "PackingCollator",
     "PackingSampler",
     "Pretrained",
+    "Report",
     "UnsupportedError",
     "read_chats",
     "register_family",

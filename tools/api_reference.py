@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,19 +14,20 @@ HEADER = """# API reference
 
 `python tools/api_reference.py` writes this page from the docstrings. Import each name from `hf_cp_trainer`.
 """
+EXAMPLE = re.compile(r"^Example:\n((?: {4}.*\n?|\n(?= {4}))+)", re.MULTILINE)
 SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?: {4}.*\n?)+)", re.MULTILINE)
 ENTRY = re.compile(r"^ {4}(\*{0,2}\w+): ", re.MULTILINE)
 
 
 def markdown(docstring: str) -> str:
-    """Turn a docstring's sections, such as `Args:`, into lists."""
+    """Turn a docstring's sections, such as `Args:`, into lists, and unindent its example."""
 
     def as_list(section: re.Match[str]) -> str:
         title, body = section.groups()
         entries = ENTRY.sub(r"- `\1`: ", body)
         return f"{title}:\n\n{re.sub(r'(?m)^ +', '  ', entries)}"
 
-    return SECTION.sub(as_list, docstring)
+    return SECTION.sub(as_list, EXAMPLE.sub(lambda example: textwrap.dedent(example[1]), docstring))
 
 
 def call(name: str, function: Callable[..., object]) -> str:

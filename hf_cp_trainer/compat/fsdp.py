@@ -31,7 +31,7 @@ def local_part(x: Tensor) -> Tensor:
     return x._local_tensor if isinstance(x, DTensor) else x
 
 
-def whole_tensor(x: Tensor) -> Tensor:
+def gather_dtensor(x: Tensor) -> Tensor:
     """Gather a sharded tensor, including one that was offloaded to the host. Return anything else unchanged."""
     if not isinstance(x, DTensor):
         return x

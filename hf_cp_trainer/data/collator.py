@@ -1,4 +1,4 @@
-"""Turning rows of any layout into a batch whose loss lies on what the model would generate."""
+"""Turning rows of any layout into a batch whose loss is on what the model would generate."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -13,7 +13,7 @@ from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.errors import is_shareable
 
 Record = TypeVar("Record", bound=tuple[int, ...])  # a `NamedTuple` of integers and booleans
-MOST_FIELDS = 7
+MAX_FIELDS = 7
 _ON_EVERY_RANK = "_cp_on_every_rank"
 
 
@@ -74,7 +74,7 @@ def is_value_error_on_every_rank(error: BaseException) -> bool:
 
 def _exchange(group: Group, values: tuple[int, ...], error: BaseException | None = None) -> list[list[int]]:
     """All-gather an error flag and the values. Raise on every rank if any has an error."""
-    unused = [0] * (MOST_FIELDS - len(values))
+    unused = [0] * (MAX_FIELDS - len(values))
     gathered = group.all_gather_ints([error is not None, *values, *unused])
     if not any(has_failed for has_failed, *_ in gathered):
         return [of_rank[1 : 1 + len(values)] for of_rank in gathered]

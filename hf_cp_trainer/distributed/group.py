@@ -24,7 +24,7 @@ class Group:
     gradients.
 
     Args:
-        device: Where this rank's tensors lie.
+        device: The device of this rank's tensors.
         handle: torch's process group, unless the rank is alone.
         rank: This rank's number in the group.
         size: The number of ranks.

@@ -10,7 +10,7 @@ from torch import Tensor
 from hf_cp_trainer.compat.torch import Operator, hollow_tensor, no_torch_function, tree_map_only, written_arguments
 from hf_cp_trainer.tensors import on_threads, side_stream, upload
 
-LEAST_BYTES = 2**24  # smaller media are uploaded with the rest of the batch
+MIN_BYTES = 2**24  # smaller media are uploaded with the rest of the batch
 PINNING_THREADS = 8  # one thread copies only 4 GB a second, and the device waits for the first chunk
 MEDIA_WORDS = ("pixel", "features", "input_values")  # a batch's key for media contains one of these
 T = TypeVar("T")
@@ -136,7 +136,7 @@ def stays_on_host(key: object, x: object, device: torch.device) -> bool:
     if device.type == "cpu" or type(x) is not Tensor:
         return False
     is_media = x.is_floating_point() and any(word in str(key) for word in MEDIA_WORDS)
-    return is_media and x.is_cpu and x.nbytes >= LEAST_BYTES and not x.requires_grad
+    return is_media and x.is_cpu and x.nbytes >= MIN_BYTES and not x.requires_grad
 
 
 def media_left_on_host(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:

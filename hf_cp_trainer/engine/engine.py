@@ -103,7 +103,7 @@ class Engine:
         Args:
             models: The trained model, then any others.
             training: Whether gradients are taken.
-            name: Seeds each rank's own dropout. Steps of one name go on drawing new masks.
+            name: Seeds each rank's own dropout. Steps of one name keep drawing new masks.
         """
         if self.open_step is not None:
             yield self.open_step
@@ -142,7 +142,7 @@ class Engine:
             yield
 
     def start_loss_check(self, loss: Tensor) -> Callable[[], None]:
-        """Begin to check that a loss is the whole batch's. The function that is returned raises if it is not."""
+        """Begin to check that a loss is the full batch's. The function that is returned raises if it is not."""
         step = self.open_step
         if step is None or not self._models[step.trained].findings.users_code_sees_shards:
             return lambda: None

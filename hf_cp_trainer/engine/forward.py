@@ -18,8 +18,8 @@ from hf_cp_trainer.engine.checks import MissingCacheError
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.layers.patch import Undoable
-from hf_cp_trainer.loss.logits.tensor import made_whole
-from hf_cp_trainer.media.lazy_rows import made_real
+from hf_cp_trainer.loss.logits.tensor import gather_logits
+from hf_cp_trainer.media.lazy_embeddings import gather_embeddings
 from hf_cp_trainer.media.merge_hook import has_merge_hook
 from hf_cp_trainer.model.introspection import named
 from hf_cp_trainer.plan.batch import Inputs, has_tokens
@@ -28,7 +28,7 @@ from hf_cp_trainer.weights.units import inside_root
 
 def run_call(model: ShardedModel, module: nn.Module, inputs: Inputs) -> Any:
     """Call `module` on the full batch, and return what one process would get."""
-    inputs = made_whole(inputs, "forward")
+    inputs = gather_logits(inputs, "forward")
     begin_stage(model.job.mesh.cp, is_loss=True)
     call = Call(model, module, inputs)
     if module in model.parts.wrappers:  # the user's own module: each call of the model that it makes is a new one
@@ -46,7 +46,9 @@ def run_call(model: ShardedModel, module: nn.Module, inputs: Inputs) -> Any:
                 output = call.loss.run_for_loss(module.forward)
             else:
                 output = call.loss.run(module.forward)
-        return output if torch.is_grad_enabled() else made_real(output, "output")  # predictions are read on any rank
+        return (
+            output if torch.is_grad_enabled() else gather_embeddings(output, "output")
+        )  # predictions are read on any rank
 
 
 def _run_or_fall_back(model: ShardedModel, module: nn.Module, inputs: Inputs) -> Any:
@@ -62,7 +64,7 @@ def _run_or_fall_back(model: ShardedModel, module: nn.Module, inputs: Inputs) ->
         if not (isinstance(error, UnsupportedError) or is_value_error_on_every_rank(error)):
             raise
         reason = str(error).split(". ")[0]
-    warn_once(f"A second model, {type(model.parts.outer).__name__}, runs whole sequences on every rank. {reason}.")
+    warn_once(f"A second model, {type(model.parts.outer).__name__}, runs unsplit on every rank. {reason}.")
     forward = model.forwards[module]
     with model.paused():
         return forward(**inputs)

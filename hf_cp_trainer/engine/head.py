@@ -19,7 +19,7 @@ from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.loss.logits.graph import Shard
 from hf_cp_trainer.loss.logits.head import Head, parameter_places
-from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
+from hf_cp_trainer.loss.logits.tensor import ShardedLogits, gather_logits
 from hf_cp_trainer.model.parts import vocabulary
 from hf_cp_trainer.weights.units import inside_root
 from hf_cp_trainer.weights.usable import is_sharded_by_us, kept_gathered
@@ -41,7 +41,7 @@ def record_head_calls(module: nn.Module, model: ShardedModel) -> Iterator[None]:
             weight_savers[head] = partial(_keep_weights, model, torch.is_grad_enabled())
             with step.randomness.own(head.has_dropout):
                 return ShardedLogits.of(head.project(args[0].lazy, vocabulary(module)))
-        args, kwargs = made_whole((args, kwargs), type(module).__name__)
+        args, kwargs = gather_logits((args, kwargs), type(module).__name__)
         return call_with_hooks(module, *args, **kwargs)
 
     def save_weights(*_: object) -> None:
@@ -73,7 +73,7 @@ def _record_head(model: ShardedModel, module: nn.Module, is_training: bool) -> H
     head = Head(module, enter, model.job.dtype)
     weights = parameter_places(module)
     if not torch.is_grad_enabled() and isinstance(root, FSDPModule) and not is_sharded_by_us(root):
-        head.keep_weights(weights)  # or reading the logits might gather the whole model again
+        head.keep_weights(weights)  # or reading the logits might gather the full model again
     elif not torch.is_grad_enabled() and is_training:  # a teacher may be this model with other weights swapped in
         head.keep_weights({place: x for place, x in weights.items() if x.requires_grad})
     return head

@@ -1,7 +1,7 @@
 """Every change that the engine makes to a user's model, as tables of patches.
 
 Each table is applied in order, for as long as its name says. `print(trainer.sharded_model)` lists what a model needs.
-A patch's code lies with the layer that it changes.
+A patch's code is beside the layer that it changes.
 """
 
 from collections.abc import Callable
@@ -90,13 +90,13 @@ OWN_UNITS: list[Patch[ShardedModel]] = [
         "gathered_saving",
         "Makes `save_pretrained` gather the weights, and keep their names",
         _root_if(lambda parts: hasattr(parts.model, "save_pretrained")),
-        lambda root, model: usable.saving_whole(root, model.job.mesh.world),
+        lambda root, model: usable.saving_gathered(root, model.job.mesh.world),
     ),
     Patch(
         "full_loading",
         "Lets `load_state_dict` and `load_adapter` take full tensors",
         _root,
-        lambda root, _: usable.loading_whole(root),
+        lambda root, _: usable.loading_full_tensors(root),
     ),
     Patch(
         "peft_changes",
@@ -155,7 +155,7 @@ _TOKEN_MIXERS: list[Patch[ShardedModel]] = [
     ),
     Patch(
         "recurrent",
-        "Gives convolutions a halo, and scans the whole sequence for some of the heads",
+        "Gives convolutions a halo, and scans the full sequence for some of the heads",
         recurrent.scan_functions,
         lambda function, model: recurrent.exchange_between_ranks(function, model.parts.decoder),
     ),
@@ -388,7 +388,7 @@ CALL: list[Patch[Call]] = [
 DECODER: list[Patch[Call]] = [
     Patch(
         "neftune",
-        "Adds NEFTune's noise at the whole sequence's length, if that is on",
+        "Adds NEFTune's noise at the full sequence's length, if that is on",
         _embedding,
         decoder.add_noise_before_sharding,
     ),

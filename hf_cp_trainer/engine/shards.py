@@ -12,7 +12,7 @@ from hf_cp_trainer.compat.torch import gradient_hooks, tree_leaves, tree_map_onl
 from hf_cp_trainer.engine.cross_attention import MEDIA_MASKS
 from hf_cp_trainer.engine.job import Job
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
-from hf_cp_trainer.media.lazy_rows import LazyRows
+from hf_cp_trainer.media.lazy_embeddings import LazyEmbeddings
 from hf_cp_trainer.model.introspection import accepts, is_library_code, parameters
 from hf_cp_trainer.plan.batch import FILLS, MEDIA_STATES, Inputs
 from hf_cp_trainer.plan.layout import Layout
@@ -59,11 +59,11 @@ def batch_positions(given: Tensor | None, plan: ShardPlan, skip_padding: bool) -
 def gather_other_lazy_inputs(inputs: Inputs) -> Inputs:
     """Turn the lazy tensors among the inputs into real ones, but for the embeddings and DeepStack's features."""
 
-    def resolve(key: str, x: LazyRows) -> Tensor:
+    def resolve(key: str, x: LazyEmbeddings) -> Tensor:
         return x if x.is_lazy and key in ("inputs_embeds", "deepstack_visual_embeds") else x.gathered(key)
 
-    has_lazy = [key for key, value in inputs.items() if any(isinstance(x, LazyRows) for x in tree_leaves(value))]
-    return inputs | {key: tree_map_only(LazyRows, partial(resolve, key), inputs[key]) for key in has_lazy}
+    has_lazy = [key for key, value in inputs.items() if any(isinstance(x, LazyEmbeddings) for x in tree_leaves(value))]
+    return inputs | {key: tree_map_only(LazyEmbeddings, partial(resolve, key), inputs[key]) for key in has_lazy}
 
 
 def shard_inputs(inputs: Inputs, plan: ShardPlan, job: Job, step_exits: ExitStack) -> Inputs:
@@ -86,9 +86,9 @@ def shard_inputs(inputs: Inputs, plan: ShardPlan, job: Job, step_exits: ExitStac
     integer_axes = {key: axis for key, axis in axes.items() if not inputs[key].is_floating_point()}
     local |= _shard_by_torch(inputs, integer_axes, plan, job, step_exits)
     for key, axis in axes.items():  # in the same order on every rank, since fetching features communicates
-        if isinstance(inputs[key], LazyRows):
+        if isinstance(inputs[key], LazyEmbeddings):
             flat_indices = torch.arange(layout.batch_size * layout.length).view(layout.batch_size, -1)
-            local[key] = inputs[key].own_rows(layout.all_shards(flat_indices)).unflatten(0, layout.local_shape)
+            local[key] = inputs[key].fetch_local(layout.all_shards(flat_indices)).unflatten(0, layout.local_shape)
         elif key not in integer_axes:  # torch resizes its buffers outside autograd, so these are sharded here
             local[key] = layout.shard(inputs[key], axis, _FILLS.get(key))
     return local
@@ -114,7 +114,9 @@ def _shard_deepstack(inputs: Inputs, layout: Layout) -> list[Tensor]:
     numbers = (is_visual.flatten().cumsum(0).view_as(is_visual) - 1).where(is_visual, NONE).cpu()
     wanted = [shard[shard != NONE] for shard in layout.all_shards(numbers, fill=NONE)]
     return [
-        x.own_rows(wanted) if isinstance(x, LazyRows) else x.index_select(0, upload(wanted[layout.rank], x.device))
+        x.fetch_local(wanted)
+        if isinstance(x, LazyEmbeddings)
+        else x.index_select(0, upload(wanted[layout.rank], x.device))
         for x in inputs["deepstack_visual_embeds"]
     ]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from hf_cp_trainer.media.lazy_rows import LazyRows, version_of
+from hf_cp_trainer.media.lazy_embeddings import LazyEmbeddings, version_of
 from hf_cp_trainer.media.outputs import Features, TowerOutput, as_tensor, entry_lengths, list_features, map_features
 from hf_cp_trainer.media.shares import cost_of
 from hf_cp_trainer.media.vectors import ShardedVectors, VectorTable
@@ -85,7 +85,7 @@ class FeatureAssembler:
         if self.is_lazy and local.is_floating_point() and local.ndim > 1:
             vector_counts = [count * local.shape[1:-1].numel() for count in counts]
             source = ShardedVectors(cp, local.flatten(0, -2), vector_counts)
-            full = LazyRows.of(self.table, source, (sum(counts), *local.shape[1:]), local.dtype)
+            full = LazyEmbeddings.of(self.table, source, (sum(counts), *local.shape[1:]), local.dtype)
         else:
             full = torch.cat(cp.all_gather_uneven(local[: counts[cp.rank]], counts))
 

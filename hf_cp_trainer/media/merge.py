@@ -13,7 +13,7 @@ from hf_cp_trainer.distributed.attendance import expect_every_rank
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.layers.context import active_context
-from hf_cp_trainer.media.lazy_rows import LazyRows
+from hf_cp_trainer.media.lazy_embeddings import LazyEmbeddings
 from hf_cp_trainer.media.merge_hook import has_merge_hook
 from hf_cp_trainer.media.vectors import ReplicatedVectors, VectorTable
 from hf_cp_trainer.model.introspection import is_custom
@@ -82,7 +82,7 @@ class Merge:
             return call_with_hooks(embedding, tokens[indices][None])[0]
 
         source = ReplicatedVectors(self.table.cp, embed_tokens_at)
-        return LazyRows.of(self.table, source, (*ids.shape, first.shape[-1]), first.dtype)
+        return LazyEmbeddings.of(self.table, source, (*ids.shape, first.shape[-1]), first.dtype)
 
     def _on_gather(self, operation: str) -> None:
         """Warn of a gather during the merge. After it the user's code reads the features, perhaps on one rank alone."""

@@ -27,7 +27,7 @@ from hf_cp_trainer.media.assembly import FeatureAssembler
 from hf_cp_trainer.media.batch_norm import can_sync_over, training_batch_norms
 from hf_cp_trainer.media.encoders import Encoder, find_encoders, find_projectors
 from hf_cp_trainer.media.findings import TowerFindings
-from hf_cp_trainer.media.lazy_rows import made_real
+from hf_cp_trainer.media.lazy_embeddings import gather_embeddings
 from hf_cp_trainer.media.outputs import TowerOutput
 from hf_cp_trainer.media.projectors import SharedProjector
 from hf_cp_trainer.media.shares import TowerCall, count_media_values, keep_attention_masks, split_evenly
@@ -129,7 +129,7 @@ class SharedTowers:
         """Return what the encoder would, by sharing its work or by running it in full."""
         kind = self._outer_kind or encoder.kind
         kwargs = {key: x for key, x in kwargs.items() if key not in self.hidden}
-        args, kwargs = made_real((args, kwargs), encoder.name)
+        args, kwargs = gather_embeddings((args, kwargs), encoder.name)
         arguments = named(self._original(encoder), args, kwargs) or {}
         function = keep_attention_masks(self._original(encoder), arguments, encoder.modules())
 

@@ -7,7 +7,7 @@ functions with `__torch_function__`, and treats each call in one of three ways:
     x[:, 1:]            An operation that the class knows is recorded, and gives another lazy tensor.
     x.sort()            For any other, every rank gathers the full tensor. That is exact, but takes its memory.
 
-There are two kinds: the embeddings that enter the decoder (`media/lazy_rows.py`), and the hidden states and
+There are two kinds: the embeddings that enter the decoder (`media/lazy_embeddings.py`), and the hidden states and
 logits that leave it (`loss/logits/`).
 """
 

@@ -104,7 +104,7 @@ class Layout(ABC):
         return slots % self.num_local_tokens
 
     def local_chunk_of(self, slots: Tensor) -> Tensor:
-        """Return which of its rank's chunks of the sequence each slot lies in."""
+        """Return which of its rank's chunks of the sequence each slot is in."""
         return slots % self.local_length // self.chunk_length
 
     def local_spans(self, size: int) -> list[slice]:
@@ -164,7 +164,7 @@ class Layout(ABC):
         """Return this rank's chunks of a `[batch, length]` host tensor, each behind the `halo_size` values before it.
 
         The result is `[batch * chunks_per_rank, halo_size + chunk_length]`.
-        What lies before a sequence holds `before`, and what lies after it 0.
+        Places before a sequence hold `before`, and places after it 0.
         """
         padded = F.pad(F.pad(x, (0, self.padded_length - self.length)), (halo_size, 0), value=before)
         indices = self.chunk_starts[self.rank, :, None] + torch.arange(halo_size + self.chunk_length)

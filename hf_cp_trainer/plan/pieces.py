@@ -16,7 +16,7 @@ class Piece:
 
     Args:
         document: Its number in the batch.
-        sequence: The one that it lies in.
+        sequence: The one that it is in.
         chunk: Its chunk's number among all of this rank's, through the batch.
         local: Its tokens, within this rank's shard of that sequence.
         offset: Of its first token, from the document's start.

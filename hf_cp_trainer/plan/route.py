@@ -25,7 +25,7 @@ class Gather:
     Args:
         index: On the host. `None` takes all inputs in order.
         num_inputs: The length of `x`.
-        device: Where `x` lies.
+        device: The device of `x`.
     """
 
     index: Tensor | None

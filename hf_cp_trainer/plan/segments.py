@@ -15,10 +15,10 @@ class Segments:
     """Divides each sequence of a batch into runs of consecutive tokens. All tensors are on the host.
 
     A segment without a parent is a document: its tokens see nothing before it.
-    A segment with a parent is a branch, which goes on from the parent's last token.
+    A segment with a parent is a branch, which continues from the parent's last token.
     Padding belongs to the segment before it, and left padding to the sequence's first.
 
-    Segments are numbered through the whole batch. A token's *flat index* is `sequence * length + index`.
+    Segments are numbered through the full batch. A token's *flat index* is `sequence * length + index`.
 
     Args:
         non_padding: `[batch, length]`, False on padding.

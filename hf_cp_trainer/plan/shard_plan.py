@@ -17,7 +17,7 @@ from hf_cp_trainer.tensors import inverse, upload
 
 @dataclass(frozen=True, eq=False)
 class ShardPlan:
-    """Where each token of one call lies, and what it depends on. It is the same on all ranks, but for their number.
+    """Where each token of one call is, and what it depends on. It is the same on all ranks, but for their number.
 
     Args:
         cp: The ranks that share the batch.

@@ -38,7 +38,7 @@ def check_adapter_folders(model_name: str, options: RunOptions) -> None:
 
 
 def check_lora_targets(model: nn.Module, options: RunOptions) -> None:
-    """Refuse a target that names no layer. PEFT would go on as long as one of the targets matches."""
+    """Refuse a target that names no layer. PEFT would continue as long as one of the targets matches."""
     if not options.lora or options.lora_target_modules == [ALL_LINEAR]:
         return
     names = [name for name, _ in model.named_modules()]

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement
 from torch.nn.utils import get_total_norm
 
-from hf_cp_trainer.compat.fsdp import local_part, whole_tensor
+from hf_cp_trainer.compat.fsdp import gather_dtensor, local_part
 from hf_cp_trainer.compat.torch import multiply_all
 
 
@@ -49,7 +49,7 @@ def clip_sharded(grads: Sequence[Tensor], max_norm: float, order: float) -> Tens
         if _is_sharded(grad):
             by_sharding[_Sharding(grad.device_mesh, grad.placements, grad.device)].append(local_part(grad))
     norms = [_norm_of_shards(shards, sharding, order) for sharding, shards in by_sharding.items()]
-    norms += [torch.linalg.vector_norm(whole_tensor(grad), order) for grad in grads if not _is_sharded(grad)]
+    norms += [torch.linalg.vector_norm(gather_dtensor(grad), order) for grad in grads if not _is_sharded(grad)]
     total_norm = torch.linalg.vector_norm(torch.stack([norm.to(norms[0]) for norm in norms]), order)
     if max_norm != math.inf:
         factor = (max_norm / (total_norm + 1e-6)).clamp(max=1)

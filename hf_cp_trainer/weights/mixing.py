@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from hf_cp_trainer.compat.fsdp import whole_tensor
+from hf_cp_trainer.compat.fsdp import gather_dtensor
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.weights.usable import sharded_like
@@ -15,7 +15,7 @@ from hf_cp_trainer.weights.usable import sharded_like
 _TO_PYTHON_VALUE = (Tensor.item, Tensor.tolist, Tensor.__float__, Tensor.__int__)
 
 
-class MixingShardedAndWhole(TorchFunctionMode):
+class MixingShardedAndFull(TorchFunctionMode):
     """Makes a sharded tensor act as a full one, where torch would refuse an operation or silently give a partial value.
 
     In an operation on both kinds of tensor, the other arguments are sharded or gathered to match the first.
@@ -54,7 +54,7 @@ class MixingShardedAndWhole(TorchFunctionMode):
 
     def _gather(self, x: Tensor) -> Tensor:
         self._expect_all_ranks()
-        return whole_tensor(x)
+        return gather_dtensor(x)
 
     def _expect_all_ranks(self) -> None:
         """Before the first collective, raise if only this rank runs the callback."""

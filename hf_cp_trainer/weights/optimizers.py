@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.optimization import Adafactor
 
-from hf_cp_trainer.compat.fsdp import whole_tensor
+from hf_cp_trainer.compat.fsdp import gather_dtensor
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import plain_name
 from hf_cp_trainer.errors import UnsupportedError
@@ -52,10 +52,10 @@ def _gathering_subclass(optimizer_class: Any) -> type[Optimizer]:
 def _step_gathered(optimizer: Optimizer, stock_step: Callable[[], object], group: dict, parameter: Tensor) -> None:
     """Update one parameter, by showing the optimizer only a gathered copy of it."""
     assert parameter.grad is not None
-    weight = whole_tensor(parameter.detach()).clone()
-    weight.grad = whole_tensor(parameter.grad)
+    weight = gather_dtensor(parameter.detach()).clone()
+    weight.grad = gather_dtensor(parameter.grad)
     state = optimizer.state[parameter]
-    state.update({name: whole_tensor(value) for name, value in state.items()})
+    state.update({name: gather_dtensor(value) for name, value in state.items()})
     with (
         patched(optimizer, "param_groups", [group | {"params": [weight]}]),
         patched(optimizer, "state", {weight: state}),

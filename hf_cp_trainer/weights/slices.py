@@ -30,7 +30,7 @@ from hf_cp_trainer.compat.dtensor import (
     is_composite,
     view_and_inplace_operators,
 )
-from hf_cp_trainer.compat.fsdp import local_part, move_to_new_storage, whole_tensor
+from hf_cp_trainer.compat.fsdp import gather_dtensor, local_part, move_to_new_storage
 from hf_cp_trainer.compat.torch import tree_leaves, tree_map_only, written_arguments
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
@@ -78,7 +78,7 @@ class _Origin:
 
     def gather(self) -> Tensor:
         """Return the tensor's current values, in full."""
-        return self.take(whole_tensor(self.base))
+        return self.take(gather_dtensor(self.base))
 
     def after_view(self, operator: Operator, args: tuple, kwargs: dict[str, Any], index: int) -> "_Origin":
         """Return the origin of result number `index` of `operator(tensor, *args, **kwargs)`."""
@@ -141,7 +141,7 @@ def _take_view(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> objec
     try:
         result = _run_on_shards(operator, args, kwargs)
     except RuntimeError:  # some views, such as `unbind`, refuse to cut the sharded axis
-        views = operator(whole_tensor(source), *other_args, **kwargs)
+        views = operator(gather_dtensor(source), *other_args, **kwargs)
         result = tree_map_only(Tensor, lambda view: _replicated(view, source.device_mesh), views)
     origin = _origin_of(source)
     for index, view in enumerate(tree_leaves(result)):
@@ -176,7 +176,7 @@ def _write_back(x: DTensor, values: Tensor) -> None:
     """Store the full tensor `values` in `x`, and in the sharded tensor of which it may be a view."""
     _keep_shard(x, values)
     if isinstance(x, _GatheredView):
-        full_base = whole_tensor(x.origin.base)
+        full_base = gather_dtensor(x.origin.base)
         x.origin.take(full_base).copy_(values)
         _keep_shard(x.origin.base, full_base)
 

@@ -131,7 +131,7 @@ def generation_gathered(model: PreTrainedModel) -> Iterator[None]:
         yield
 
 
-def saving_whole(model: PreTrainedModel, world: Group) -> AbstractContextManager:
+def saving_gathered(model: PreTrainedModel, world: Group) -> AbstractContextManager:
     """Return a context in which `save_pretrained` writes what the unsharded model would.
 
     Every rank must call it, unless it is given a `state_dict`.
@@ -156,7 +156,7 @@ def saving_whole(model: PreTrainedModel, world: Group) -> AbstractContextManager
     return patched(model, "save_pretrained", save_pretrained)
 
 
-def loading_whole(model: nn.Module) -> AbstractContextManager:
+def loading_full_tensors(model: nn.Module) -> AbstractContextManager:
     """Return a context in which `load_state_dict` and `load_adapter` take full tensors. Each rank keeps its shard."""
 
     def shard_state_dict(module: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:

@@ -8,7 +8,7 @@ import torch
 import transformers
 import trl
 from accelerate import ParallelismConfig
-from harness import Job, assert_same_tensors, fit, logs, on, on_gpu, pad_rows, rows_of, run, weights, with_lora
+from harness import Job, assert_same_tensors, examples_of, fit, logs, on, on_gpu, pad_examples, run, weights, with_lora
 from tiny import turn
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 from zoo import FAMILIES
@@ -84,7 +84,7 @@ def train_in_fp16(job):
     rows = [{"input_ids": [7] * 6000, "labels": [9] * 6000}] * 2
     model.model.norm.weight.data *= 60
     model.lm_head.weight.data /= 60
-    trainer = job.kind()(model, job.arguments(1, fp16=True), pad_rows, rows)
+    trainer = job.kind()(model, job.arguments(1, fp16=True), pad_examples, rows)
     trainer.accelerator.scaler._init_scale = 16.0
     return {"head": weight_update(trainer)["lm_head.weight"]}
 
@@ -96,7 +96,9 @@ def test_the_heads_gradient_does_not_overflow_in_fp16():
 @on_gpu
 def train_with_cpu_offload(job):
     fsdp = {"fsdp": True, "fsdp_config": {"version": 2, "cpu_offload": True}} if job.ours else {}
-    trainer = job.kind()(LLAMA.build(), job.arguments(max_steps=2, max_grad_norm=0.5, **fsdp), pad_rows, rows_of(4))
+    trainer = job.kind()(
+        LLAMA.build(), job.arguments(max_steps=2, max_grad_norm=0.5, **fsdp), pad_examples, examples_of(4)
+    )
     update = weight_update(trainer)
     assert logs(trainer)[0]["grad_norm"] > 0.5
     assert (trainer.model.lm_head.weight.device.type == "cpu") == job.ours
@@ -132,7 +134,7 @@ def train_with_qlora(job, folder):
     )
     model = with_lora(model, target_modules="all-linear")
     args = job.arguments(bf16=True, activation_checkpointing=True)
-    update = weight_update(job.kind()(model, args, pad_rows, rows_of(2, lambda _: 600)))
+    update = weight_update(job.kind()(model, args, pad_examples, examples_of(2, lambda _: 600)))
     return {name: x for name, x in update.items() if "lora" in name}
 
 

@@ -10,13 +10,16 @@ import pytest
 import tiny
 import torch
 import transformers
-from harness import arguments, pad_rows, rank, repeat, rows_of, run, with_lora
+from accelerate import ParallelismConfig
+from harness import arguments, examples_of, pad_examples, rank, repeat, run, with_lora
 from zoo import FAMILIES
+
+import hf_cp_trainer
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-RANKS = {"loops.md": 2, "training.md": 2, "scaling.md": 8}  # the others run on one process
+RANKS = {"api.md": 2, "loops.md": 2, "training.md": 2, "scaling.md": 8}  # the others run on one process
 
 
 def write_what_the_snippets_read():
@@ -39,8 +42,19 @@ def names_that_a_reader_has():
         "model": model,
         "optimizer": optimizer,
         "schedule": transformers.get_constant_schedule(optimizer),
-        "loader": torch.utils.data.DataLoader(rows_of(2), collate_fn=pad_rows),
+        "loader": torch.utils.data.DataLoader(examples_of(2), collate_fn=pad_examples),
     }
+
+
+def names_that_the_api_page_imports():
+    same_length = [{"input_ids": list(range(1, 20)), "labels": list(range(1, 20))}] * 2
+    exported = {name: getattr(hf_cp_trainer, name) for name in hf_cp_trainer.__all__}
+    libraries = {
+        "torch": torch,
+        "ParallelismConfig": ParallelismConfig,
+        "TrainingArguments": transformers.TrainingArguments,
+    }
+    return exported | libraries | {"dataset": same_length}
 
 
 def run_snippets(page, folder):
@@ -48,6 +62,8 @@ def run_snippets(page, folder):
     names = names_that_a_reader_has()
     if page.name == "scaling.md":
         names["args"] = arguments()
+    if page.name == "api.md":
+        names |= names_that_the_api_page_imports()
     for snippet in SNIPPET.findall(page.read_text()):
         exec(compile(snippet, f"{page.name}, on rank {rank()}", "exec"), names)
     return True
@@ -77,6 +93,12 @@ def test_links_lead_to_a_file_and_a_heading():
             if not target.exists() or (anchor and anchor not in anchors_of(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert not broken
+
+
+def test_the_design_page_names_files_that_exist():
+    paths = re.findall(r"`((?:\w+/)+\w+\.py|(?:\w+/){2,})`", (ROOT / "docs/design.md").read_text())
+    assert paths
+    assert not [path for path in paths if not (ROOT / "hf_cp_trainer" / path).exists()]
 
 
 def test_the_api_page_is_current():

@@ -94,7 +94,7 @@ def arguments(dp=1, kind=transformers.TrainingArguments, **changes):
     return kind(**defaults | changes)
 
 
-def whole(x):
+def gathered(x):
     return (x.to(x.device_mesh.device_type).full_tensor() if hasattr(x, "full_tensor") else x).detach().cpu().clone()
 
 
@@ -103,12 +103,12 @@ def _plain(name):
 
 
 def weights(model):
-    return {_plain(name): whole(x) for name, x in model.state_dict().items()}
+    return {_plain(name): gathered(x) for name, x in model.state_dict().items()}
 
 
 def gradients(model):
     trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    return {_plain(name): whole(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in trainable}
+    return {_plain(name): gathered(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in trainable}
 
 
 def on(**hooks):
@@ -125,10 +125,10 @@ def on(**hooks):
 
 def fit(job, model, *callbacks, resume=None, kind=None, rows=None, collate=None, optimizers=(None, None), **args):
     """Train for three steps, and return the trainer."""
-    rows = rows or rows_of(8)
+    rows = rows or examples_of(8)
     settings = job.arguments(**{"max_steps": 3} | args)
     trainer = (kind or job.kind())(
-        model, settings, collate or pad_rows, rows, rows_of(2), callbacks=list(callbacks), optimizers=optimizers
+        model, settings, collate or pad_examples, rows, examples_of(2), callbacks=list(callbacks), optimizers=optimizers
     )
     trainer.train(resume_from_checkpoint=resume)
     return trainer
@@ -148,7 +148,7 @@ class Recorder(transformers.TrainerCallback):
 
 
 def make_trainer(model, batches, dp=1, kind=ContextParallelTrainer, options=None, args=None, **kwargs):
-    """A trainer for one optimizer step over whole `batches`, dealt out to the replicas in turn."""
+    """A trainer for one optimizer step over `batches`, dealt out to the replicas in turn."""
     if options is not None:
         kwargs["cp_config"] = ContextParallelConfig(**options)
     settings = arguments(dp, **{"gradient_accumulation_steps": len(batches) // dp} | (args or {}))
@@ -257,11 +257,11 @@ def logs(trainer):
     ]
 
 
-def rows_of(count, length=lambda row: 20 + 3 * (row % 5)):
+def examples_of(count, length=lambda row: 20 + 3 * (row % 5)):
     return [{key: x[0].tolist() for key, x in text(length(row), row).items()} for row in range(count)]
 
 
-def pad_rows(rows):
+def pad_examples(rows):
     length = max(len(row["input_ids"]) for row in rows)
     rows = [{"attention_mask": [1] * len(row["input_ids"]), **row} for row in rows]
     fills = {"labels": -100, "padding_mask": 1}

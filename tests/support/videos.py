@@ -18,5 +18,5 @@ def video(frames, seed=0):
 
 def as_on_a_gpu():
     """Leave all media on the host, as large ones are."""
-    stays, on_host.LEAST_BYTES = on_host.stays_on_host, 0
+    stays, on_host.MIN_BYTES = on_host.stays_on_host, 0
     on_host.stays_on_host = collation.stays_on_host = lambda key, x, _: stays(key, x, torch.device("cuda"))

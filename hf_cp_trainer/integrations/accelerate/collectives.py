@@ -16,7 +16,7 @@ from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.integrations.accelerate.ddp_losses import LossWatch, is_count
 from hf_cp_trainer.integrations.accelerate.loaders import last_round_of
-from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
+from hf_cp_trainer.loss.logits.tensor import ShardedLogits, gather_logits
 
 Nested = TypeVar("Nested")  # a tensor, or lists, tuples and dicts of tensors
 
@@ -102,7 +102,7 @@ class ReplicaCollectives(Accelerator):
         Args:
             tensor: A tensor, or nested lists, tuples and dicts of tensors.
         """
-        tensor = made_whole(tensor, "gather")
+        tensor = gather_logits(tensor, "gather")
         if self.mesh.world.size == 1:
             return super().gather(tensor)
         return recursively_apply(self._gather_tensor, tensor, error_on_other_type=True)
@@ -114,7 +114,7 @@ class ReplicaCollectives(Accelerator):
             input_data: Nested tensors, or a list of other objects.
             use_gather_object: Pickle the data even if it holds only tensors.
         """
-        input_data = made_whole(input_data, "gather_for_metrics")
+        input_data = gather_logits(input_data, "gather_for_metrics")
         if self.mesh.world.size == 1:
             return super().gather_for_metrics(input_data, use_gather_object)
 

@@ -244,12 +244,14 @@ def without_compilation(model: nn.Module) -> nn.Module:
     """Return the model inside a `torch.compile` wrapper, with a warning, and any other model as it is."""
     plain = uncompiled(model)
     if plain is not model:
-        warn_once("A model that was compiled whole runs uncompiled. Set `torch_compile=True` to compile its layers.")
+        warn_once(
+            "A model that was compiled as one module runs uncompiled. Set `torch_compile=True` to compile its layers."
+        )
     return plain
 
 
 def _take_compile_options(arguments: dict[str, Any]) -> dict[str, object] | None:
-    """Turn compilation off in `Accelerator`'s arguments, which would compile whole models. Return its options."""
+    """Turn compilation off in `Accelerator`'s arguments, and return its options. We compile by layer."""
     dynamo = arguments.pop("dynamo_plugin", None)
     if dynamo is None:
         dynamo = TorchDynamoPlugin(backend=arguments.pop("dynamo_backend", None))

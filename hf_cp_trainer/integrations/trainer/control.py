@@ -8,7 +8,7 @@ from transformers import TrainerControl
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.integrations.trainer.sigterm import SaveOnSigterm
-from hf_cp_trainer.weights.mixing import MixingShardedAndWhole
+from hf_cp_trainer.weights.mixing import MixingShardedAndFull
 
 CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
@@ -21,7 +21,7 @@ class AgreedControl(SaveOnSigterm):
         world = self.accelerator.mesh.world
 
         def call_callbacks(event: str, *args: Any, **kwargs: Any) -> TrainerControl:
-            with MixingShardedAndWhole(world) if world.size > 1 else nullcontext():
+            with MixingShardedAndFull(world) if world.size > 1 else nullcontext():
                 self.control = call_event(event, *args, **kwargs)
             if event == "on_substep_end":
                 self._cp_synchronize_control()

@@ -68,9 +68,8 @@ class ExactResume(RunSettings):
         self._cp_steps_per_epoch = num_update_steps_per_epoch
         position = replace(DataPosition.at_start_of(epoch), steps=skipped_batches // accumulation)
         if resume_from_checkpoint is not None:
-            self.state.compute_steps(
-                self.args, max_steps
-            )  # or the checkpoint's logging and saving intervals would hold
+            # Without this, the checkpoint's logging and saving intervals would hold.
+            self.state.compute_steps(self.args, max_steps)
             self._cp_check_last_step(Path(resume_from_checkpoint))
             position = self._cp_resumed_position(Path(resume_from_checkpoint)) or position
         self._cp_epoch_start = replace(position, steps=0)

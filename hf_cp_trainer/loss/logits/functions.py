@@ -15,7 +15,7 @@ from hf_cp_trainer.compat.torch import autograd_functions_wrapped
 from hf_cp_trainer.layers.chunks import MOST_NARROW_SUMS
 from hf_cp_trainer.loss.logits.assignment import TokenAssignment
 from hf_cp_trainer.loss.logits.graph import Shard
-from hf_cp_trainer.loss.logits.tensor import ShardedLogits, made_whole
+from hf_cp_trainer.loss.logits.tensor import ShardedLogits, gather_logits
 from hf_cp_trainer.plan.batch import Inputs
 from hf_cp_trainer.tensors import ceil_div, pad_first_axis
 
@@ -33,7 +33,7 @@ def gathering_for_functions(tokenwise: Tokenwise) -> AbstractContextManager:
         sharded_args = [x for x in args if isinstance(x, ShardedLogits)]
         if function in tokenwise and not kwargs and all(map(_is_hidden_matrix, sharded_args)):
             return _apply_to_local_tokens(apply, args, tokenwise[function])
-        args, kwargs = made_whole((args, kwargs), function.__name__)
+        args, kwargs = gather_logits((args, kwargs), function.__name__)
         return apply(*args, **kwargs)
 
     return autograd_functions_wrapped(apply_to_values)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
-from hf_cp_trainer.compat.fsdp import is_fsdp_code, local_part, whole_tensor
+from hf_cp_trainer.compat.fsdp import gather_dtensor, is_fsdp_code, local_part
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import call_with_hooks, forward_hooks, hooks_filtered
 from hf_cp_trainer.distributed.group import Group
@@ -130,7 +130,7 @@ class Head:
         """Return a weight as FSDP2 would give it to the head."""
         if not isinstance(weight, DTensor):
             return weight
-        return whole_tensor(weight).to(self._dtype or weight.dtype)
+        return gather_dtensor(weight).to(self._dtype or weight.dtype)
 
 
 def parameter_places(module: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:

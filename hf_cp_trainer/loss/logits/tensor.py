@@ -109,7 +109,7 @@ class ShardedLogits(LazyTensor):
             lazy_args, lazy_kwargs = tree_map_only(cls, _unwrap, (args, kwargs))
             result = _stay_sharded(name.strip("_"), func, lazy_args, lazy_kwargs)
         except CannotStaySharded:
-            args, kwargs = made_whole((args, kwargs), name.strip("_"))
+            args, kwargs = gather_logits((args, kwargs), name.strip("_"))
             return func(*args, **kwargs)
 
         def wrap(lazy: Lazy) -> Tensor:
@@ -119,7 +119,7 @@ class ShardedLogits(LazyTensor):
         return tree_map_only(Lazy, wrap, result)
 
 
-def made_whole(values: T, operation: str) -> T:
+def gather_logits(values: T, operation: str) -> T:
     """Replace the sharded logits and hidden states in nested containers with full tensors, for the named operation."""
     return ShardedLogits.gather_all(values, operation)
 
@@ -308,7 +308,7 @@ def _change_in_place(
     try:
         _record_change(name, x.lazy, args, kwargs)
     except CannotStaySharded:
-        args, kwargs = made_whole((args, kwargs), name.strip("_"))
+        args, kwargs = gather_logits((args, kwargs), name.strip("_"))
         in_place.change_full(x.lazy, name.strip("_"), lambda full: function(full, *args, **kwargs))
     return None if name == "__setitem__" else x
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from accelerate import Accelerator, ParallelismConfig, PartialState
 from accelerate.utils import FullyShardedDataParallelPlugin
-from harness import make_trainer, on_ranks, run, text, whole
+from harness import gathered, make_trainer, on_ranks, run, text
 from torch.nn import functional as F
 from transformers.distributed import DistributedConfig
 from zoo import FAMILIES
@@ -100,7 +100,7 @@ def twice_the_same_backward(folder):
     sizes = []
     for _ in range(2):
         model(**text(9)).loss.backward()
-        sizes.append(whole(model.model.layers[0].self_attn.q_norm.weight.grad).norm().item())
+        sizes.append(gathered(model.model.layers[0].self_attn.q_norm.weight.grad).norm().item())
     return sizes[1] / sizes[0]
 
 

@@ -52,14 +52,14 @@ def collectives_of(name, batch):
     return [(len(list(same)), kind) for kind, same in groupby(trainer.last)]
 
 
-def whole_step(records, forward):
+def full_step(records, forward):
     """The backward pass moves the same data in reverse. Between the passes are the loss's sum and its adjoint."""
     return [(records, "record"), *forward, (2, "all_reduce"), *reversed(forward), (1, "flags")]
 
 
-TEXT = whole_step(2, [(8, "all_to_all")])
-HYBRID = whole_step(2, [(1, "all_to_all_single"), (16, "all_to_all"), (1, "all_to_all_single"), (12, "all_to_all")])
-VIDEO = whole_step(3, [(3, "all_to_all_single"), (12, "all_to_all")])
+TEXT = full_step(2, [(8, "all_to_all")])
+HYBRID = full_step(2, [(1, "all_to_all_single"), (16, "all_to_all"), (1, "all_to_all_single"), (12, "all_to_all")])
+VIDEO = full_step(3, [(3, "all_to_all_single"), (12, "all_to_all")])
 
 
 @pytest.mark.parametrize(

@@ -12,16 +12,16 @@ from harness import (
     Job,
     assert_same_step,
     both_ways,
+    examples_of,
+    gathered,
     gradients,
     on_ranks,
-    pad_rows,
+    pad_examples,
     plain_step,
     rank,
     repeat,
-    rows_of,
     text,
     weights,
-    whole,
     with_lora,
     world_size,
 )
@@ -76,7 +76,7 @@ def run_epoch(accelerator, model, optimizer, loader, schedule, backward_inside=T
             if not backward_inside:
                 accelerator.backward(loss)
             if accelerator.sync_gradients:
-                history.append((whole(accelerator.clip_grad_norm_(model.parameters(), 0.5)), schedule.get_last_lr()))
+                history.append((gathered(accelerator.clip_grad_norm_(model.parameters(), 0.5)), schedule.get_last_lr()))
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
@@ -122,13 +122,13 @@ def test_save_state_and_load_state(tmp_path, state_dict):
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return iter(rows_of(7, lambda row: 23))
+        return iter(examples_of(7, lambda row: 23))
 
 
 def evaluate(job, stream):
     accelerator = make_accelerator(job, accumulate=job.dp)
     found = []
-    loader = DataLoader(Stream() if stream else list(Stream()), batch_size=2, collate_fn=pad_rows)
+    loader = DataLoader(Stream() if stream else list(Stream()), batch_size=2, collate_fn=pad_examples)
     model, loader = accelerator.prepare(FAMILIES["llama"].build().eval(), loader)
     for batch in loader:
         with torch.no_grad(), context_parallel(accelerator):

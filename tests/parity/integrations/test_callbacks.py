@@ -13,6 +13,7 @@ from harness import (
     Job,
     assert_same_step,
     both_ways,
+    examples_of,
     fit,
     on,
     on_ranks,
@@ -20,7 +21,6 @@ from harness import (
     plain_step,
     rank,
     repeat,
-    rows_of,
     text,
     train_step,
     world_size,
@@ -181,7 +181,7 @@ def test_sigterm_on_one_rank_saves_and_stops_all(tmp_path):
 def test_a_streams_end_is_asked_for_once():
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
-            return iter(rows_of(4))
+            return iter(examples_of(4))
 
     class Counting(Job(ours=True).kind()):
         def get_batch_samples(self, *args):

@@ -10,13 +10,13 @@ import transformers
 from harness import (
     Job,
     both_ways,
+    examples_of,
     logs,
     make_trainer,
     on,
     on_ranks,
-    pad_rows,
+    pad_examples,
     repeat,
-    rows_of,
     run,
     text,
     weights,
@@ -45,9 +45,9 @@ def train(folder, steps, lora=False, state_dict="FULL", resume=False, name="llav
         adam_epsilon=1e-4,
         **args,
     )
-    trainer = ContextParallelTrainer(model, args, pad_rows, rows_of(6))
+    trainer = ContextParallelTrainer(model, args, pad_examples, examples_of(6))
     if evaluate:
-        trainer.evaluate(rows_of(2))
+        trainer.evaluate(examples_of(2))
     trainer.train(resume_from_checkpoint=resume or None)
     trainer.save_model(str(folder / "final"))
     return weights(model)
@@ -113,7 +113,7 @@ def best_model(job, folder, lora):
         greater_is_better=True,
         **sharded if job.ours and not lora else {},
     )
-    trainer = job.kind()(model, args, pad_rows, rows_of(4), rows_of(4))
+    trainer = job.kind()(model, args, pad_examples, examples_of(4), examples_of(4))
     trainer.train()
     assert trainer.state.best_global_step == 1
     return logs(trainer), weights(model), trainer.evaluate()["eval_loss"]

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from harness import on_ranks, whole
+from harness import gathered, on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -39,4 +39,4 @@ def test_plain_and_partial_gradients_may_be_mixed_with_sharded_ones():
     grads = [distribute_tensor(sharded, mesh, [Shard(0)]), plain, DTensor.from_local(summed / 2, mesh, [Partial()])]
     got = clip_sharded(grads, 1.0, 2)
     want = torch.nn.utils.clip_grad_norm_(weights, 1.0)
-    torch.testing.assert_close((got, list(map(whole, grads))), (want, [x.grad for x in weights]))
+    torch.testing.assert_close((got, list(map(gathered, grads))), (want, [x.grad for x in weights]))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import both_ways, logs, make_trainer, on_ranks, pad_rows, repeat, rows_of, text, weights
+from harness import both_ways, examples_of, logs, make_trainer, on_ranks, pad_examples, repeat, text, weights
 from zoo import FAMILIES
 
 from hf_cp_trainer import PackingCollator
@@ -16,9 +16,9 @@ def predict_seven_rows(job, trained):
     def metrics(output):
         return {"rows": len(output.label_ids), "sum": int(output.predictions[output.label_ids != -100].sum())}
 
-    rows = rows_of(7)
+    rows = examples_of(7)
     args = job.arguments(max_steps=2, per_device_eval_batch_size=2)
-    trainer = job.kind()(FAMILIES["llama"].build(), args, pad_rows, rows_of(4))
+    trainer = job.kind()(FAMILIES["llama"].build(), args, pad_examples, examples_of(4))
     if trained:
         trainer.train()
     labelled = trainer.predict(rows)
@@ -49,7 +49,7 @@ def batch_metrics(job):
 
     args = job.arguments(batch_eval_metrics=True, per_device_eval_batch_size=2)
     return without_timings(
-        job.kind()(FAMILIES["llama"].build(), args, pad_rows, compute_metrics=metrics).evaluate(rows_of(7))
+        job.kind()(FAMILIES["llama"].build(), args, pad_examples, compute_metrics=metrics).evaluate(examples_of(7))
     )
 
 
@@ -60,7 +60,7 @@ def test_batch_eval_metrics():
 def one_epoch(job, name="llama", **args):
     settings = {"max_steps": -1, "num_train_epochs": 1, "gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
     args = job.arguments(**settings, include_num_input_tokens_seen="non_padding", **args)
-    trainer = job.kind()(FAMILIES[name].build(), args, pad_rows, rows_of(16, lambda row: 31))
+    trainer = job.kind()(FAMILIES[name].build(), args, pad_examples, examples_of(16, lambda row: 31))
     metrics = trainer.train().metrics
     throughput = metrics["train_samples_per_second"] / metrics["train_steps_per_second"]
     return trainer.state.global_step, round(throughput), logs(trainer), weights(trainer.model)
@@ -93,8 +93,8 @@ def test_a_step_without_labelled_tokens_leaves_the_weights_finite(name):
 
 def predict_in_batches(job, packed):
     args = job.arguments(per_device_eval_batch_size=2, accelerator_config={"even_batches": packed})
-    trainer = job.kind()(FAMILIES["llama"].build(), args, PackingCollator() if packed else pad_rows)
-    return trainer.predict(rows_of(5)).label_ids[:, 1:20]
+    trainer = job.kind()(FAMILIES["llama"].build(), args, PackingCollator() if packed else pad_examples)
+    return trainer.predict(examples_of(5)).label_ids[:, 1:20]
 
 
 @pytest.mark.parametrize("packed", [False, True])

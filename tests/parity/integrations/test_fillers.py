@@ -13,15 +13,15 @@ from harness import (
     assert_same_step,
     assert_same_tensors,
     both_ways,
+    examples_of,
     fit,
     logs,
     on_ranks,
     outcome,
-    pad_rows,
+    pad_examples,
     plain_step,
     rank,
     repeat,
-    rows_of,
     weights,
 )
 from torch.utils.data import DataLoader
@@ -64,8 +64,8 @@ def uneven_epochs(job, source, loss):
         include_num_input_tokens_seen="non_padding",
     )
     kind = BatchMeans if loss == "batch means" else job.kind()
-    rows = Stream(rows_of(7)) if source == "stream" else rows_of(7)
-    trainer = kind(LLAMA.build(), args, pad_rows, rows)
+    rows = Stream(examples_of(7)) if source == "stream" else examples_of(7)
+    trainer = kind(LLAMA.build(), args, pad_examples, rows)
     trainer.train()
     return outcome(trainer), trainer.state.num_input_tokens_seen, trainer.state.total_flos
 
@@ -86,14 +86,14 @@ def test_batches_that_only_fill_a_step_do_not_count(source, loss, cp):
 @on_ranks(2)
 def test_a_replica_whose_share_of_a_stream_is_shorter_drops_no_row_of_the_other():
     def rows(shards):
-        return (row for shard in shards for row in rows_of(4)[shard])
+        return (row for shard in shards for row in examples_of(4)[shard])
 
     stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"shards": [slice(1), slice(1, 4)]})
     args = arguments(2, gradient_accumulation_steps=3, accelerator_config={"dispatch_batches": False})
     recorder = Recorder()
-    trainer = ContextParallelTrainer(LLAMA.build(), args, pad_rows, stream, callbacks=[recorder])
+    trainer = ContextParallelTrainer(LLAMA.build(), args, pad_examples, stream, callbacks=[recorder])
     trainer.train()
-    want = plain_step(LLAMA.build("eager"), [pad_rows([row]) for row in rows_of(4)])
+    want = plain_step(LLAMA.build("eager"), [pad_examples([row]) for row in examples_of(4)])
     assert_same_step((logs(trainer)[0]["loss"], recorder.gradients[0]), want)
 
 
@@ -120,8 +120,8 @@ class CountingItsOwnTokens(ContextParallelTrainer):
 def test_subclasses_that_copy_reorder_or_count_their_batches_and_split_batches():
     def step(num_rows, **kwargs):
         recorder = Recorder()
-        trainer = fit(Job(2, ours=True), LLAMA.build(), recorder, rows=rows_of(num_rows), max_steps=1, **kwargs)
-        want = plain_step(LLAMA.build("eager"), [pad_rows([row]) for row in rows_of(num_rows)])
+        trainer = fit(Job(2, ours=True), LLAMA.build(), recorder, rows=examples_of(num_rows), max_steps=1, **kwargs)
+        want = plain_step(LLAMA.build("eager"), [pad_examples([row]) for row in examples_of(num_rows)])
         assert_same_step((logs(trainer)[0]["loss"], recorder.gradients[0]), want)
 
     step(3, kind=changing_its_batches(cloned), gradient_accumulation_steps=2)
@@ -144,7 +144,7 @@ def test_gather_for_metrics_gives_every_replica_each_real_example_once():
         lengths = []
         names = []
         epoch = {"max_steps": 3 // accumulation, "gradient_accumulation_steps": accumulation}
-        fit(Job(2, ours=True), LLAMA.build(), kind=Measuring, rows=rows_of(5), **epoch)
+        fit(Job(2, ours=True), LLAMA.build(), kind=Measuring, rows=examples_of(5), **epoch)
         assert lengths == [[20, 23], [26, 29], [32]]
         assert names == [["replica 0", "replica 1"], ["replica 0", "replica 1"], ["replica 0"]]
 
@@ -153,14 +153,14 @@ def test_gather_for_metrics_gives_every_replica_each_real_example_once():
 
 
 def equal_rows(count):
-    return rows_of(count, lambda row: 20)
+    return examples_of(count, lambda row: 20)
 
 
 def one_process_epochs(rows, batch_size):
     """Return the weights after two epochs."""
     model = LLAMA.build()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for batch in 2 * list(DataLoader(rows, batch_size, collate_fn=pad_rows)):
+    for batch in 2 * list(DataLoader(rows, batch_size, collate_fn=pad_examples)):
         model(**batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -195,7 +195,9 @@ def own_epochs(rows, batch_size, loss_of=mean_loss, read=iter, **loader_options)
     )
     model = LLAMA.build()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(rows, batch_size, collate_fn=pad_rows))
+    model, optimizer, loader = accelerator.prepare(
+        model, optimizer, DataLoader(rows, batch_size, collate_fn=pad_examples)
+    )
     for _ in range(2):
         for batch in loader:
             with torch.no_grad(), accelerator.context_parallel():
@@ -221,4 +223,6 @@ def test_an_own_loop_equals_one_process_with_the_batches_of_all_replicas():
     with_short_batch = one_process_epochs(equal_rows(7), 4)
     assert_same_tensors(own_epochs(equal_rows(7), 2), with_short_batch)
     for num_rows in (5, 7):
-        assert_same_tensors(own_epochs(rows_of(num_rows), 2, token_loss), one_process_epochs(rows_of(num_rows), 4))
+        assert_same_tensors(
+            own_epochs(examples_of(num_rows), 2, token_loss), one_process_epochs(examples_of(num_rows), 4)
+        )

@@ -14,7 +14,7 @@ import tiny
 import transformers
 import yaml
 from files import CONFIGS, ROOT, write_media, write_rows
-from harness import pad_rows, plain_step, rows_of
+from harness import examples_of, pad_examples, plain_step
 from zoo import FAMILIES
 
 
@@ -115,7 +115,7 @@ SCRIPT = """
 import atexit, json, os, signal, sys, time
 sys.path.insert(0, {tests!r})
 import torch, transformers
-from harness import pad_rows, rows_of
+from harness import pad_examples, examples_of
 from zoo import FAMILIES
 from hf_cp_trainer import ContextParallelTrainer
 
@@ -126,7 +126,7 @@ args = transformers.TrainingArguments(
 )
 if "late" in sys.argv:
     atexit._clear()  # other libraries' handlers may happen to release the interpreter's lock
-trainer = ContextParallelTrainer(model, args, pad_rows, rows_of(8))
+trainer = ContextParallelTrainer(model, args, pad_examples, examples_of(8))
 if "die" in sys.argv and args.process_index == 1:
     model.model.layers[1].register_forward_hook(
         lambda *_: os.kill(os.getpid(), signal.SIGKILL) if trainer.state.global_step == 2 else None
@@ -152,7 +152,9 @@ def write_script(folder):
 def assert_trained(output):
     cp, history = json.loads(output.split("RESULT ")[1].splitlines()[0])
     assert cp == 2 and len(history) == 4
-    assert history[0] == pytest.approx(plain_step(FAMILIES["llama"].build(), [pad_rows(rows_of(2))])[0], rel=1e-5)
+    assert history[0] == pytest.approx(
+        plain_step(FAMILIES["llama"].build(), [pad_examples(examples_of(2))])[0], rel=1e-5
+    )
 
 
 def changed_config(folder, name, **changes):

@@ -8,14 +8,14 @@ import torch
 from harness import (
     assert_same_step,
     both_ways,
+    examples_of,
     logs,
     make_trainer,
     on_ranks,
-    pad_rows,
+    pad_examples,
     plain_step,
     rank,
     repeat,
-    rows_of,
     text,
     train_step,
     weights,
@@ -44,9 +44,9 @@ def train(job, source, dispatch, workers=0):
         max_steps=5, accelerator_config={"dispatch_batches": dispatch}, dataloader_num_workers=workers,
         per_device_eval_batch_size=2, dataloader_multiprocessing_context="fork" if workers else None,
     )  # fmt: skip
-    trainer = job.kind()(FAMILIES["llama"].build(), args, pad_rows, make(rows_of(8)))
+    trainer = job.kind()(FAMILIES["llama"].build(), args, pad_examples, make(examples_of(8)))
     trainer.train()
-    labels = trainer.predict(make(rows_of(7))).label_ids
+    labels = trainer.predict(make(examples_of(7))).label_ids
     return [log["loss"] for log in logs(trainer)[:-1]], weights(trainer.model), labels
 
 

@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from harness import arguments, on, on_ranks, pad_rows, rows_of, weights, with_lora
+from harness import arguments, examples_of, on, on_ranks, pad_examples, weights, with_lora
 from huggingface_hub.utils import filter_repo_objects
 from zoo import FAMILIES
 
@@ -25,8 +25,10 @@ BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": Tru
 
 def build(model=None, tokenizer=None, callbacks=None, **changes):
     args = arguments(**{"max_steps": 3, "save_strategy": "steps", "save_steps": 1} | changes)
-    rows = rows_of(1)
-    return ContextParallelTrainer(model or LLAMA.build(), args, pad_rows, rows, rows, tokenizer, callbacks=callbacks)
+    rows = examples_of(1)
+    return ContextParallelTrainer(
+        model or LLAMA.build(), args, pad_examples, rows, rows, tokenizer, callbacks=callbacks
+    )
 
 
 def train(resume=None, **settings):

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import transformers
-from harness import Job, both_ways, logs, on_ranks, pad_rows, rank, rows_of, run, text, weights
+from harness import Job, both_ways, examples_of, logs, on_ranks, pad_examples, rank, run, text, weights
 from torch.nn import functional as F
 from transformers.loss.loss_utils import ForCausalLMLoss
 from zoo import FAMILIES
@@ -13,9 +13,9 @@ from zoo import FAMILIES
 LLAMA = FAMILIES["llama"]
 
 
-def train_and_summarize(job, model, kind=None, rows=None, collate=pad_rows, optimizers=(None, None), **args):
+def train_and_summarize(job, model, kind=None, rows=None, collate=pad_examples, optimizers=(None, None), **args):
     """Train, and return the logged losses and gradient norms, and the weights."""
-    rows = rows or rows_of(4, lambda row: 15 if row % 3 else 40)
+    rows = rows or examples_of(4, lambda row: 15 if row % 3 else 40)
     trainer = (kind or job.kind())(model, job.arguments(**args), collate, rows, optimizers=optimizers)
     if any(optimizers):
         trainer.evaluate(rows)
@@ -45,7 +45,7 @@ def wrapped_model(job):
 
 def own_loss_function(job):
     def collate(rows):
-        batch = pad_rows(rows)
+        batch = pad_examples(rows)
         kept = (torch.arange(batch["labels"].shape[1]) > 8).expand_as(batch["labels"])
         if job.ours:
             return batch | {"loss_mask": kept}
@@ -60,13 +60,13 @@ class Stream(torch.utils.data.IterableDataset):
     """Advances Python's generator on the rank that reads it."""
 
     def __iter__(self):
-        return (row for row in rows_of(16, lambda row: 20) if random.random() < 2)
+        return (row for row in examples_of(16, lambda row: 20) if random.random() < 2)
 
 
 def own_loader_and_random_masking(job):
     class CustomTrainer(job.kind()):
         def get_train_dataloader(self):
-            return self.accelerator.prepare(torch.utils.data.DataLoader(self.train_dataset, 2, collate_fn=pad_rows))
+            return self.accelerator.prepare(torch.utils.data.DataLoader(self.train_dataset, 2, collate_fn=pad_examples))
 
         def compute_loss(self, model, inputs, **_):
             ids = inputs["input_ids"].index_fill(1, torch.tensor(random.sample(range(20), 8)), 3)
@@ -85,7 +85,7 @@ def adversarial_embeddings(job):
             return model(inputs_embeds=embeds + probe.grad / probe.grad.norm(), labels=inputs.labels).loss
 
     return train_and_summarize(
-        job, LLAMA.build(), CustomTrainer, collate=lambda rows: transformers.BatchEncoding(pad_rows(rows))
+        job, LLAMA.build(), CustomTrainer, collate=lambda rows: transformers.BatchEncoding(pad_examples(rows))
     )
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import Job, fit, on_ranks, rank, repeat, text, whole
+from harness import Job, fit, gathered, on_ranks, rank, repeat, text
 from zoo import FAMILIES
 
 # Each line is a statement on the weight `w`.
@@ -56,14 +56,14 @@ def test_each_edit_reaches_the_shards_and_the_next_forward(cp):
     """Three ranks do not divide the vocabulary, so FSDP2 pads the shards."""
     model = fit(Job(ours=True), FAMILIES["llama"].build(), max_steps=1).model
     plain = FAMILIES["llama"].build()
-    plain.load_state_dict({name: whole(x) for name, x in model.state_dict().items()})
+    plain.load_state_dict({name: gathered(x) for name, x in model.state_dict().items()})
     for edit in EDITS:
         for weight in (model.lm_head.weight, plain.lm_head.weight):
             exec(edit, {"w": weight, "torch": torch})
-        assert torch.allclose(whole(model.lm_head.weight), plain.lm_head.weight, atol=1e-6), edit
+        assert torch.allclose(gathered(model.lm_head.weight), plain.lm_head.weight, atol=1e-6), edit
     torch.testing.assert_close(model(**text(9)).logits, plain(**text(9)).logits)
     fit(Job(ours=True), model, max_steps=1)
-    assert not torch.allclose(whole(model.lm_head.weight), plain.lm_head.weight, atol=1e-6)
+    assert not torch.allclose(gathered(model.lm_head.weight), plain.lm_head.weight, atol=1e-6)
 
 
 @on_ranks(2)
@@ -72,9 +72,9 @@ def test_random_edits_agree_and_impossible_ones_are_refused():
     weight = trainer.model.lm_head.weight
     torch.manual_seed(rank())
     drawn = weight.data[100:200].normal_()
-    torch.testing.assert_close(whole(drawn), whole(weight)[100:200])
+    torch.testing.assert_close(gathered(drawn), gathered(weight)[100:200])
 
-    before = whole(weight)
+    before = gathered(weight)
     refusals = {
         "w.data = w.data.double()": "load it again",
         "w.data = torch.zeros(3, 3)": "load it again",
@@ -84,4 +84,4 @@ def test_random_edits_agree_and_impossible_ones_are_refused():
     for edit, remedy in refusals.items():
         with pytest.raises(ValueError, match=remedy):
             exec(edit, {"w": weight, "torch": torch})
-    assert whole(weight).equal(before)
+    assert gathered(weight).equal(before)

@@ -8,17 +8,17 @@ from harness import (
     assert_same_step,
     both_ways,
     check,
+    examples_of,
     fit,
     gradients,
     logs,
     make_trainer,
     on_ranks,
     outcome,
-    pad_rows,
+    pad_examples,
     plain_step,
     rank,
     repeat,
-    rows_of,
     run,
     text,
     thresholds,
@@ -71,10 +71,10 @@ def train(job, way):
         kind = Own
 
     def collate(rows):
-        batch = pad_rows(rows)
+        batch = pad_examples(rows)
         return batch | {"labels": batch["input_ids"][:, 0] % 2} if way == "classification" else batch
 
-    rows = rows_of(8, lambda row: 29)
+    rows = examples_of(8, lambda row: 29)
     args = job.arguments(max_steps=2, gradient_accumulation_steps=2, per_device_eval_batch_size=2, **args)
     trainer = kind(model, args, collate, rows, **kwargs)
     trainer.train()
@@ -237,7 +237,7 @@ def with_second_models(job, kind):
     if kind == "mixes tokens":
         teacher.model.layers[0].mlp.register_forward_hook(lambda _, __, x: x + x.roll(1, 1))
     teacher.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
-    result = outcome(fit(job, FAMILIES["llama"].build(), kind=Own, rows=rows_of(8, lambda _: 24)))
+    result = outcome(fit(job, FAMILIES["llama"].build(), kind=Own, rows=examples_of(8, lambda _: 24)))
     assert seen[-1] == (12 if job.ours and kind == "hybrid" else 24), seen
     return result
 
@@ -253,9 +253,9 @@ def predictions(job):
     def best_tokens(logits, labels):
         return torch.stack([sequence.argmax(-1) for sequence in logits]).where(labels != -100, -100)
 
-    trainer = job.kind()(FAMILIES["gemma2"].build(), job.arguments(per_device_eval_batch_size=2), pad_rows)
+    trainer = job.kind()(FAMILIES["gemma2"].build(), job.arguments(per_device_eval_batch_size=2), pad_examples)
     trainer.preprocess_logits_for_metrics = best_tokens
-    found = trainer.predict(rows_of(7)).predictions
+    found = trainer.predict(examples_of(7)).predictions
     assert not evaluate._ANNOUNCED
     return found
 

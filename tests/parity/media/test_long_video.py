@@ -13,7 +13,7 @@ from harness import (
     fit,
     on_ranks,
     outcome,
-    pad_rows,
+    pad_examples,
     plain_step,
     rank,
     repeat,
@@ -131,7 +131,7 @@ def train_with_collate_once(job, workers, folder):
 
     def collate(rows):
         (folder / f"{job.ours}-{rank()}-{os.getpid()}-{rows[0]['input_ids'][0]}").touch()
-        return pad_rows(rows)
+        return pad_examples(rows)
 
     class CollateOnceTrainer(job.kind()):
         def __init__(self, *args, **kwargs):

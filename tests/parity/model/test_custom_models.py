@@ -9,13 +9,13 @@ from harness import (
     assert_same_step,
     both_ways,
     check,
+    examples_of,
     gradients,
     logs,
     make_trainer,
     on_ranks,
-    pad_rows,
+    pad_examples,
     plain_step,
-    rows_of,
     text,
     train_step,
     weights,
@@ -69,7 +69,7 @@ class Tagger(nn.Module):
 
 def train_and_evaluate(job, model_class):
     def collate(rows):
-        batch = pad_rows(rows)
+        batch = pad_examples(rows)
         if model_class is Tagger:
             batch["labels"] = (batch["input_ids"][:, :3] % 2).float()
         if model_class is ReadsLossMask:
@@ -77,7 +77,7 @@ def train_and_evaluate(job, model_class):
         return batch
 
     model = build_as(model_class)
-    rows = rows_of(8)
+    rows = examples_of(8)
     trainer = job.kind()(model, job.arguments(max_steps=2, gradient_accumulation_steps=2), collate, rows)
     trainer.train()
     trainer.evaluate(rows)
@@ -232,9 +232,9 @@ def test_training_step_before_train():
 
 def evaluate_in_inference_mode(job, model_class):
     model = build_as(model_class) if model_class else LLAMA.build()
-    trainer = job.kind()(model, job.arguments(), pad_rows)
+    trainer = job.kind()(model, job.arguments(), pad_examples)
     with torch.inference_mode():
-        return trainer.evaluate(rows_of(4))["eval_loss"]
+        return trainer.evaluate(examples_of(4))["eval_loss"]
 
 
 @pytest.mark.parametrize("model_class", [None, PassesThrough, MasksLabels])

@@ -6,7 +6,7 @@ import torch
 from harness import draws
 
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.media.lazy_rows import LazyRows
+from hf_cp_trainer.media.lazy_embeddings import LazyEmbeddings
 from hf_cp_trainer.media.vectors import ReplicatedVectors, VectorTable
 
 WIDTH = 5
@@ -31,7 +31,7 @@ STEPS_THAT_NEED_VALUES = [
 
 def as_lazy(table, x):
     source = ReplicatedVectors(table.cp, partial(x.flatten(0, -2).index_select, 0))
-    return LazyRows.of(table, source, x.shape, x.dtype)
+    return LazyEmbeddings.of(table, source, x.shape, x.dtype)
 
 
 def merge(steps, x, y):

@@ -59,7 +59,7 @@ class _Storage:
     values: Tensor | None = None
 
 
-class LazyRows(LazyTensor):
+class LazyEmbeddings(LazyTensor):
     """Embeddings or features of shape `[..., width]`, which hold only the id of each vector.
 
     Attributes:
@@ -70,13 +70,13 @@ class LazyRows(LazyTensor):
     _storage: _Storage
 
     @classmethod
-    def of(cls, table: VectorTable, source: VectorSource, shape: Sequence[int], dtype: torch.dtype) -> "LazyRows":
+    def of(cls, table: VectorTable, source: VectorSource, shape: Sequence[int], dtype: torch.dtype) -> "LazyEmbeddings":
         """Add a source to the table, and return all its vectors as a lazy tensor of this shape."""
         ids = table.add(source, shape[:-1])
         return cls._new(_Storage(table, ids, torch.is_grad_enabled()), ids, shape[-1], dtype)
 
     @classmethod
-    def _new(cls, storage: _Storage, ids: Tensor, width: int, dtype: torch.dtype) -> "LazyRows":
+    def _new(cls, storage: _Storage, ids: Tensor, width: int, dtype: torch.dtype) -> "LazyEmbeddings":
         self = hollow_tensor(cls, (*ids.shape, width), dtype, storage.table.cp.device)
         self.ids = ids
         self._storage = storage
@@ -87,7 +87,7 @@ class LazyRows(LazyTensor):
         """Whether neither this tensor nor a view of it has been gathered. After that, its ids no longer count."""
         return self._storage.values is None
 
-    def own_rows(self, wanted: Sequence[Tensor]) -> Tensor:
+    def fetch_local(self, wanted: Sequence[Tensor]) -> Tensor:
         """Return the `[vectors, width]` that this rank wants. Every rank must call it.
 
         Args:
@@ -110,7 +110,7 @@ class LazyRows(LazyTensor):
         offset = (self.ids.storage_offset() or 0) * width
         return storage.values.as_strided(self.shape, strides, offset)
 
-    def with_ids(self, ids: Tensor, dtype: torch.dtype | None = None) -> "LazyRows":
+    def with_ids(self, ids: Tensor, dtype: torch.dtype | None = None) -> "LazyEmbeddings":
         """Return the lazy tensor with these ids. It is a view of this one if they are a view of its ids."""
         storage = self._storage
         is_view = ids.untyped_storage().data_ptr() == storage.ids.untyped_storage().data_ptr()
@@ -124,9 +124,9 @@ class LazyRows(LazyTensor):
         if not isinstance(operand, Tensor) or operand.shape[-1:] != self.shape[-1:]:
             raise _NeedsValues
         table = self._storage.table
-        if isinstance(operand, LazyRows) and operand._storage.table is table and operand.is_lazy:
+        if isinstance(operand, LazyEmbeddings) and operand._storage.table is table and operand.is_lazy:
             return operand.ids
-        vectors = made_real(operand, "").reshape(-1, operand.shape[-1]).clone()
+        vectors = gather_embeddings(operand, "").reshape(-1, operand.shape[-1]).clone()
         source = ReplicatedVectors(table.cp, partial(vectors.index_select, 0))
         return table.add(source, operand.shape[:-1])
 
@@ -150,7 +150,7 @@ class LazyRows(LazyTensor):
                 return _apply_to_ids(name, func, operands[0], args, kwargs)
             except _NeedsValues:
                 pass
-        args, kwargs = made_real((args, kwargs), name.strip("_"))
+        args, kwargs = gather_embeddings((args, kwargs), name.strip("_"))
         return func(*args, **kwargs)
 
     @classmethod
@@ -159,14 +159,14 @@ class LazyRows(LazyTensor):
         raise RuntimeError(f"{func} got media features that hold no memory yet.")
 
 
-def made_real(values: T, operation: str) -> T:
+def gather_embeddings(values: T, operation: str) -> T:
     """Replace the lazy embeddings and features in nested containers with full tensors, for the named operation."""
-    return LazyRows.gather_all(values, operation)
+    return LazyEmbeddings.gather_all(values, operation)
 
 
 def version_of(x: Tensor) -> int | None:
     """Return a counter that changes in place advance, if `x` has one. Asking torch would gather a lazy tensor."""
-    if isinstance(x, LazyRows):
+    if isinstance(x, LazyEmbeddings):
         return version_of(x.ids) if x.is_lazy else None
     return None if x.is_inference() else tensor_version(x)
 
@@ -174,7 +174,7 @@ def version_of(x: Tensor) -> int | None:
 # The operations that only move vectors. Each raises `_NeedsValues` for arguments with which it would do more.
 
 
-def _apply_to_ids(name: str, function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str, Any]) -> object:
+def _apply_to_ids(name: str, function: TorchFunction, x: LazyEmbeddings, args: tuple, kwargs: dict[str, Any]) -> object:
     """Run one of torch's functions on ids. `x` is the first lazy tensor among its arguments."""
     if name in _JOINS:
         return _join(function, x, *args, **kwargs)
@@ -196,14 +196,16 @@ def _apply_to_ids(name: str, function: TorchFunction, x: LazyRows, args: tuple, 
     return _OTHER_OPERATIONS[name](x, *args)
 
 
-def _join(function: TorchFunction, x: LazyRows, tensors: Sequence[Tensor], dim: int = 0, **options: object) -> LazyRows:
+def _join(
+    function: TorchFunction, x: LazyEmbeddings, tensors: Sequence[Tensor], dim: int = 0, **options: object
+) -> LazyEmbeddings:
     """Run `cat` or `stack` along an axis before the last."""
     if options or not 0 <= dim < x.ndim - 1 or any(tensor.dtype != x.dtype for tensor in tensors):
         raise _NeedsValues
     return x.with_ids(function([x.ids_of(tensor) for tensor in tensors], dim))
 
 
-def _where(x: LazyRows, args: tuple, kwargs: dict[str, object]) -> LazyRows:
+def _where(x: LazyEmbeddings, args: tuple, kwargs: dict[str, object]) -> LazyEmbeddings:
     """Run `torch.where`, if it chooses between complete vectors of one dtype."""
     if kwargs or len(args) != 3:
         raise _NeedsValues
@@ -213,9 +215,9 @@ def _where(x: LazyRows, args: tuple, kwargs: dict[str, object]) -> LazyRows:
     return x.with_ids(torch.where(_vector_mask(condition), x.ids_of(if_true), x.ids_of(if_false)))
 
 
-def _cast(function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str, object]) -> object:
+def _cast(function: TorchFunction, x: LazyEmbeddings, args: tuple, kwargs: dict[str, object]) -> object:
     """Note a cast to a floating-point type, which the fetch will make. An empty tensor shows what the call does."""
-    args, kwargs = tree_map_only(LazyRows, _prototype, (args, kwargs))
+    args, kwargs = tree_map_only(LazyEmbeddings, _prototype, (args, kwargs))
     prototype = _prototype(x)
     result = function(prototype, *args, **kwargs)
     if not isinstance(result, Tensor):  # `x.type()` returns a name
@@ -225,9 +227,9 @@ def _cast(function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str, o
     return x if result is prototype else x.with_ids(x.ids.clone(), result.dtype)
 
 
-def _create(name: str, function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str, object]) -> Tensor:
+def _create(name: str, function: TorchFunction, x: LazyEmbeddings, args: tuple, kwargs: dict[str, object]) -> Tensor:
     """Run a `new_*` method. Zero vectors of the same width are lazy, since a merge may go on to fill them."""
-    args, kwargs = tree_map_only(LazyRows, _prototype, (args, kwargs))
+    args, kwargs = tree_map_only(LazyEmbeddings, _prototype, (args, kwargs))
     if name == "new_zeros" and not kwargs:
         sizes = args[0] if isinstance(args[0], Sequence) else args
         shape = list(map(int, sizes))
@@ -236,7 +238,7 @@ def _create(name: str, function: TorchFunction, x: LazyRows, args: tuple, kwargs
     return function(_prototype(x), *args, **kwargs)
 
 
-def _reshape(function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str, object]) -> LazyRows:
+def _reshape(function: TorchFunction, x: LazyEmbeddings, args: tuple, kwargs: dict[str, object]) -> LazyEmbeddings:
     """Run a reshape that leaves the last axis alone."""
     shape = function(torch.empty(x.shape, device="meta"), *args, **kwargs).shape
     if shape[-1:] != x.shape[-1:]:
@@ -244,7 +246,9 @@ def _reshape(function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str
     return x.with_ids(x.ids.reshape(shape[:-1]))
 
 
-def _split(name: str, function: TorchFunction, x: LazyRows, args: tuple, kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
+def _split(
+    name: str, function: TorchFunction, x: LazyEmbeddings, args: tuple, kwargs: dict[str, Any]
+) -> tuple[Tensor, ...]:
     """Run `split`, `chunk` or `unbind` along an axis before the last."""
     num_args_before_dim = 0 if name == "unbind" else 1
     positional_dim = args[-1] if len(args) > num_args_before_dim else 0
@@ -254,15 +258,15 @@ def _split(name: str, function: TorchFunction, x: LazyRows, args: tuple, kwargs:
     return tuple(map(x.with_ids, function(x.ids, *to_host(args), **to_host(kwargs))))
 
 
-def _clone(x: LazyRows) -> LazyRows:
+def _clone(x: LazyEmbeddings) -> LazyEmbeddings:
     return x.with_ids(x.ids.clone())
 
 
-def _zeros_like(x: LazyRows) -> LazyRows:
+def _zeros_like(x: LazyEmbeddings) -> LazyEmbeddings:
     return x.with_ids(torch.full_like(x.ids, ZERO_ID))
 
 
-def _masked_scatter(x: LazyRows, mask: Tensor, source: Tensor) -> LazyRows:
+def _masked_scatter(x: LazyEmbeddings, mask: Tensor, source: Tensor) -> LazyEmbeddings:
     is_replaced = _vector_mask(mask).expand(x.ids.shape)
     source_ids = x.ids_of(source)
     if source.dtype != x.dtype or source_ids.numel() < is_replaced.sum():
@@ -270,15 +274,15 @@ def _masked_scatter(x: LazyRows, mask: Tensor, source: Tensor) -> LazyRows:
     return x.with_ids(x.ids.masked_scatter(is_replaced, source_ids))
 
 
-def _get_item(x: LazyRows, key: object) -> LazyRows:
+def _get_item(x: LazyEmbeddings, key: object) -> LazyEmbeddings:
     return x.with_ids(x.ids[_vector_key(x, key)])
 
 
-def _set_item(x: LazyRows, key: object, value: object) -> None:
+def _set_item(x: LazyEmbeddings, key: object, value: object) -> None:
     x.ids[_vector_key(x, key)] = x.ids_of(value)
 
 
-_OTHER_OPERATIONS: dict[str, Callable[..., LazyRows | None]] = {
+_OTHER_OPERATIONS: dict[str, Callable[..., LazyEmbeddings | None]] = {
     "clone": _clone,
     "zeros_like": _zeros_like,
     "masked_scatter": _masked_scatter,
@@ -287,7 +291,7 @@ _OTHER_OPERATIONS: dict[str, Callable[..., LazyRows | None]] = {
 }
 
 
-def _prototype(x: LazyRows) -> Tensor:
+def _prototype(x: LazyEmbeddings) -> Tensor:
     """Return an empty, ordinary tensor with the dtype and the device of `x`."""
     return torch.empty(0, dtype=x.dtype, device=x.device)
 
@@ -302,10 +306,10 @@ def _vector_mask(mask: object) -> Tensor:
     return mask[..., 0].cpu()
 
 
-def _vector_key(x: LazyRows, key: object) -> tuple:
+def _vector_key(x: LazyEmbeddings, key: object) -> tuple:
     """Return the index into the ids that equals `x[key]`, if that takes complete vectors."""
     parts = tuple(key) if isinstance(key, tuple) else (key,)
-    if any(part is Ellipsis or isinstance(part, LazyRows | bool | list) for part in parts):
+    if any(part is Ellipsis or isinstance(part, LazyEmbeddings | bool | list) for part in parts):
         raise _NeedsValues
     num_axes = sum(map(_count_indexed_axes, parts))
     if num_axes < x.ndim:
