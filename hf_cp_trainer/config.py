@@ -59,6 +59,8 @@ class ContextParallelConfig:
             Use it when the collator decodes media. `None` turns it on for a `ChatCollator` that has a processor.
         fused_kernels: Run the faster forms of norms, RoPE, MLPs, LoRA, experts, scans, the softmax and the towers.
             With `False` these run the model's own code, which helps to find the cause of a numerical problem.
+        share_prefixes: Compute the tokens and media that several sequences of a batch begin with only once, if that
+            saves a tenth of its tokens. The sequences then also share those tokens' dropout masks.
     """
 
     strategy: str = "auto"
@@ -69,6 +71,7 @@ class ContextParallelConfig:
     shard_logits: bool = True
     collate_once: bool | None = None
     fused_kernels: bool = True
+    share_prefixes: bool = True
     thresholds: Thresholds = field(default=Thresholds(), repr=False)
 
     def __post_init__(self) -> None:
@@ -77,7 +80,7 @@ class ContextParallelConfig:
         for name in ("keep_attention", "collate_once"):
             if not isinstance(getattr(self, name), bool | None):
                 raise ValueError(f"`{name}` is {getattr(self, name)!r}. Give True, False or None.")
-        for name in ("shard_logits", "fused_kernels"):
+        for name in ("shard_logits", "fused_kernels", "share_prefixes"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"`{name}` is {getattr(self, name)!r}. Give True or False.")
         for name in ("head_groups", "loss_chunk_tokens", "mlp_chunk_tokens"):

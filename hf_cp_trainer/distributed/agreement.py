@@ -4,7 +4,7 @@ Each exchange is one all-gather of a fixed size, which carries an error flag bes
 So a rank that has failed can join whichever exchange the others reach next, and none is left waiting.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Self, TypeVar
@@ -33,11 +33,6 @@ class Rendezvous:
         kind: Callable[..., Record] = type(record)
         return [kind(*values) for values in _exchange(self.group, record)]
 
-    def minimum(self, record: Record) -> Record:
-        """Return the minimum over the ranks of each field. So a boolean field is true if it is on every rank."""
-        kind: Callable[..., Record] = type(record)
-        return kind(*map(min, zip(*self.all_gather(record), strict=True)))
-
     def check(self) -> None:
         """Raise if another rank has failed. Right after it, the block may wait for the group once."""
         self.has_exchanged = True
@@ -52,6 +47,12 @@ class Rendezvous:
     ) -> None:
         if error is not None and not self.has_exchanged and is_shareable(error):
             _exchange(self.group, (), error)
+
+
+def minimum(records: Sequence[Record]) -> Record:
+    """Return the minimum over the ranks of each field. So a boolean field is true if it is on every rank."""
+    kind: Callable[..., Record] = type(records[0])
+    return kind(*map(min, zip(*records, strict=True)))
 
 
 @contextmanager

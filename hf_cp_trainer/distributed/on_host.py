@@ -127,6 +127,11 @@ class OnHost(Tensor):
         return f"OnHost({self.host!r})"
 
 
+def stored_values(x: Tensor) -> Tensor:
+    """Return the values of `x` where they are, without a cast or an upload."""
+    return x.host if isinstance(x, OnHost) and not x.requires_grad else x
+
+
 def _host_value(x: Tensor) -> Tensor:
     return x.host.to(x.dtype) if isinstance(x, OnHost) else x.cpu()
 

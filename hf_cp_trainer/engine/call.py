@@ -25,6 +25,8 @@ from hf_cp_trainer.model.users_code import UsersCode, has_users_code_inside
 from hf_cp_trainer.plan.batch import OWN_KEYS, Batch, Inputs, media_keys, parse_batch
 from hf_cp_trainer.plan.scale import COUNT, LossScale, count_targets
 from hf_cp_trainer.plan.shard_plan import ShardPlan
+from hf_cp_trainer.plan.tree import PrefixTree
+from hf_cp_trainer.tensors import spans
 from hf_cp_trainer.weights.units import check_same_media
 
 LABELS = ("labels", "shift_labels")
@@ -49,6 +51,7 @@ class Call:
         modules: From the one that was called down to the decoder.
         lockstep: The ranks that make this call together: all, if FSDP2 holds the weights.
         own_keys: The keys of `OWN_KEYS` in this batch that the user's `forward` takes too.
+        has_common_prefixes: The `input_ids` alone would make a prefix tree worthwhile, and the options allow one.
         rendezvous: The exchange at the start of the decoder, where the ranks learn of each other's errors.
         plan: Set by `prepare`.
         loss: Set by `prepare`, if the call has next-token labels.
@@ -86,7 +89,10 @@ class Call:
             self.batch = _with_full_gradients(self.batch, self.job.mesh.cp)
 
         input_ids = self.batch.inputs.get("input_ids")
-        self.merge = Merge(self.parts, self.modules, self.users_code, self.job.mesh.cp, input_ids)
+        self.has_common_prefixes = self.job.config.share_prefixes and _has_common_prefixes(self.batch)
+        self.merge = Merge(
+            self.parts, self.modules, self.users_code, self.job.mesh.cp, input_ids, self.has_common_prefixes
+        )
         self.towers = SharedTowers(
             parts=self.parts,
             users=self.users_code,
@@ -98,6 +104,7 @@ class Call:
             input_ids=input_ids,
             hidden=self.own_keys,
             chunk_values=self.job.config.thresholds.tower_chunk_values,
+            has_common_prefixes=self.has_common_prefixes,
         )
 
     def _read_together(self, inputs: Inputs) -> tuple[Batch, UsersCode]:
@@ -111,15 +118,14 @@ class Call:
             users_code = UsersCode.on_this_rank(around_towers)
             records = rendezvous.all_gather(self._record(inputs, users_code.digest(around_towers)))
 
-        groups = [records[first : first + peers.size] for first in range(0, len(records), peers.size)]
-        if any(len({record.tokens for record in group}) > 1 for group in groups):
+        if self.differs_within_a_group([record.tokens for record in records]):
             raise ValueError(
                 "The ranks of a CP group called the model with different `input_ids`. Change the batch in the "
                 "collator, or draw only from the global generators of torch, NumPy or `random`."
             )
         if len({record.media_keys for record in records}) > 1:
             check_same_media(parts, media_keys(inputs))
-        if any(len({record.labels for record in group}) > 1 for group in groups):  # all take the first rank's
+        if self.differs_within_a_group([record.labels for record in records]):  # all take the first rank's
             (labels,) = broadcast_batches(peers, [{key: inputs[key] for key in LABELS if key in inputs}])
             with together(self.lockstep):
                 batch = parse_batch(inputs | labels, parts.conventions, self.step.segments)
@@ -127,6 +133,10 @@ class Call:
             users_code = UsersCode.on_any_rank(around_towers, self.lockstep)
         self.model.findings.users_code_sees_shards |= any(record.users_code_sees_shards for record in records)
         return batch, users_code
+
+    def differs_within_a_group(self, values: list[int]) -> bool:
+        """Whether two ranks that share a batch have different values, given one for each rank of `lockstep`."""
+        return any(len(set(values[group])) > 1 for group in spans(len(values), self.job.mesh.peers.size))
 
     def _record(self, inputs: Inputs, users_code: int) -> CallRecord:
         mesh = self.job.mesh
@@ -174,6 +184,14 @@ class Call:
             self.loss = StandardLoss(parts, self.batch, self.plan)
         self.returns_only_loss &= self.loss is not None and vocabulary(parts.head) > 0
         self.frees_gathered_inputs = self.returns_only_loss and owns_embeddings
+
+
+def _has_common_prefixes(batch: Batch) -> bool:
+    """Whether enough of the batch's documents begin with the same token ids. Their media may still differ."""
+    input_ids = batch.inputs.get("input_ids")
+    if input_ids is None or (len(input_ids) == 1 and not batch.segments.is_packed):
+        return False
+    return PrefixTree.find(batch.segments, [input_ids.cpu()]) is not None
 
 
 def own_keys_taken(modules: list[nn.Module]) -> set[str]:

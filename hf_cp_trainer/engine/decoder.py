@@ -12,10 +12,19 @@ from torch.distributed.fsdp import FSDPModule
 from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import call_with_hooks, calls_replaced
+from hf_cp_trainer.distributed.agreement import minimum
+from hf_cp_trainer.distributed.batches import fingerprint
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.engine.call import Call
 from hf_cp_trainer.engine.checks import check_decoder_call, without_empty_cache
 from hf_cp_trainer.engine.cross_attention import with_zero_media_states
+from hf_cp_trainer.engine.prefixes import (
+    LOOKS_AHEAD,
+    distinct_inputs,
+    log_first_saving,
+    plan_with_shared_prefixes,
+    without_sharing,
+)
 from hf_cp_trainer.engine.probing import probed
 from hf_cp_trainer.engine.sharded_model import Findings, ShardedModel
 from hf_cp_trainer.engine.shards import (
@@ -43,13 +52,14 @@ from hf_cp_trainer.plan.shard_plan import ShardPlan
 
 
 class DecoderRecord(NamedTuple):
-    """What the ranks agree on as the decoder begins. Each field's minimum holds for all."""
+    """What the ranks agree on as the decoder begins. But for `tree`, each field's minimum holds for all."""
 
     kept_bytes: int  # these three are the rank's `MemoryOffer`
     layers_not_recomputed: int
     layers_kept_gathered: int
     can_shard_logits: bool
     lacks_media_states: bool  # for cross-attention
+    tree: int  # a hash of the prefix tree, which must be the same within a CP group
 
 
 def shard_decoder(decoder: nn.Module, call: Call) -> Undoable:
@@ -71,20 +81,20 @@ def run_decoder(call: Call, forward: Function, inputs: Inputs) -> Any:
     parts = call.parts
     step = call.step
     inputs, plan = _read_inputs(call, forward, inputs)
-
-    workload = Workload.of(parts, call.job.config, plan, inputs, has_media=bool(media_keys(call.batch.inputs)))
-    offer = step.memory.offer(parts, workload)
-    own_record = DecoderRecord(*offer, _can_shard_logits(model), inputs.get(MEDIA_STATES) is None)
-    agreed = call.rendezvous.minimum(own_record)
-    agreed_offer = MemoryOffer(agreed.kept_bytes, agreed.layers_not_recomputed, agreed.layers_kept_gathered)
-    call.memory = step.memory.plan(parts, workload, agreed_offer)
+    plan = plan_with_shared_prefixes(call, inputs, plan)
+    agreed = _agree_on_memory(call, inputs, plan)
 
     inputs = gather_other_lazy_inputs(inputs)
-    if own_record.lacks_media_states and not agreed.lacks_media_states:
-        inputs = with_zero_media_states(forward, inputs, plan.segments, parts, call.job)
     with probed(model, forward) as positions_skip_padding:
+        if plan.tree is not None and model.findings.looks_ahead:  # the first call's probe has only now shown it
+            plan = without_sharing(plan, LOOKS_AHEAD)
         positions = batch_positions(inputs.get("position_ids"), plan, positions_skip_padding)
-        inputs = with_defaults(forward, inputs, plan.segments, positions)
+        inputs = with_defaults(forward, inputs, plan.batch, positions)
+        if plan.tree is not None:
+            log_first_saving(call, plan.tree)
+            inputs = distinct_inputs(inputs, plan.tree, plan.cp.device)
+        if inputs.get(MEDIA_STATES) is None and not agreed.lacks_media_states:
+            inputs = with_zero_media_states(forward, inputs, plan.segments, parts, call.job)
         context = call.context = _make_context(call, plan, positions, inputs)
         local_inputs = _with_features_requiring_grad(parts, shard_inputs(inputs, plan, call.job, step.exits))
         call.merge.has_ended = True
@@ -98,6 +108,29 @@ def run_decoder(call: Call, forward: Function, inputs: Inputs) -> Any:
     stays_sharded = agreed.can_shard_logits or call.returns_only_loss
     unshard_hidden = partial(_sharded_hidden, call, context) if stays_sharded else plan.all_gather
     return unshard_output(output, plan, unshard_hidden, type(parts.decoder).__name__)
+
+
+def _agree_on_memory(call: Call, inputs: Inputs, plan: ShardPlan) -> DecoderRecord:
+    """Exchange the ranks' records, set the call's memory plan, and return what holds for all."""
+    parts = call.parts
+    planner = call.step.memory
+    workload = Workload.of(parts, call.job.config, plan, inputs, has_media=bool(media_keys(call.batch.inputs)))
+    own_record = DecoderRecord(
+        *planner.offer(parts, workload),
+        can_shard_logits=_can_shard_logits(call.model),
+        lacks_media_states=inputs.get(MEDIA_STATES) is None,
+        tree=0 if plan.tree is None else fingerprint([plan.tree.indices]),
+    )
+    records = call.rendezvous.all_gather(own_record)
+    if call.differs_within_a_group([record.tree for record in records]):
+        raise ValueError(
+            "The ranks of a CP group found different shared prefixes, so their positions or media differ. Change the "
+            "batch in the collator, or set `share_prefixes=False`."
+        )
+    agreed = minimum(records)
+    offer = MemoryOffer(agreed.kept_bytes, agreed.layers_not_recomputed, agreed.layers_kept_gathered)
+    call.memory = planner.plan(parts, workload, offer)
+    return agreed
 
 
 def _read_inputs(call: Call, forward: Function, inputs: Inputs) -> tuple[Inputs, ShardPlan]:
@@ -219,4 +252,4 @@ def _sharded_hidden(call: Call, context: ShardContext, hidden: Tensor) -> Tensor
     findings.reads_only_targets = True
     on_read = partial(setattr, findings, "reads_only_targets", False)
     shard = Shard(context, hidden, vocabulary(call.parts.head), on_read)
-    return ShardedLogits.of(Lazy.of(shard, context.plan.segments.shape, 2))
+    return ShardedLogits.of(Lazy.of(shard, context.plan.batch.shape, 2))

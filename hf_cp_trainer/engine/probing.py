@@ -8,6 +8,7 @@ import torch
 from hf_cp_trainer.compat.torch import rng_forked
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.sharded_model import ShardedModel
+from hf_cp_trainer.layers.attention.masks import Mask
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.patch import Function
 from hf_cp_trainer.model.probe import PROBE_ROWS, PROBE_TOKENS, changing_hooks, probe
@@ -37,4 +38,7 @@ def _probe(model: ShardedModel, forward: Function, hooks: Container[Function]) -
     query_scale = model.parts.family.query_scale
     context = ShardContext(plan, alone, alone, model.job.config, query_scale=query_scale, probing=True)
     with context.active(), rng_forked(device):
-        return probe(model.parts, forward, device, hooks)
+        skips_padding = probe(model.parts, forward, device, hooks)
+    masks = {mask for mask in context.probed_masks if isinstance(mask, Mask)}
+    model.findings.looks_ahead = any(mask.looks_ahead(device) for mask in masks)
+    return skips_padding

@@ -41,17 +41,21 @@ class Findings:
 
     Args:
         positions_skip_padding: Whether the model's own default positions skip padding. Known once the probe has passed.
+        looks_ahead: A mask that the decoder makes itself lets a token see later ones. The probe shows that too.
         towers: How its towers can be divided.
         users_code_sees_shards: Some rank has had code of the user's inside a decoder or a tower of this model's steps.
         kernels: Names those that each kind of layer has run.
         reads_only_targets: For its own loss, the model reads no token that has no target.
+        has_shared_prefixes: A call has run as a prefix tree.
     """
 
     positions_skip_padding: bool | None = None
+    looks_ahead: bool = False
     towers: TowerFindings = field(default_factory=TowerFindings)
     users_code_sees_shards: bool = False
     kernels: str = ""
     reads_only_targets: bool = False
+    has_shared_prefixes: bool = False
 
 
 class ShardedModel:

@@ -46,7 +46,7 @@ def with_defaults(forward: Callable[..., object], inputs: Inputs, segments: Segm
 
 def batch_positions(given: Tensor | None, plan: ShardPlan, skip_padding: bool) -> Tensor:
     """Return `[..., batch, length]` positions: those that were given, or else the ones that the model would count."""
-    segments = plan.segments
+    segments = plan.batch
     batch_size, length = segments.shape
     if given is None and skip_padding:
         given = (segments.non_padding.cumsum(1) - 1).clamp(min=0)
@@ -72,8 +72,6 @@ def shard_inputs(inputs: Inputs, plan: ShardPlan, job: Job, step_exits: ExitStac
     local = dict(inputs)
     if inputs.get("deepstack_visual_embeds") is not None:
         local["deepstack_visual_embeds"] = _shard_deepstack(inputs, layout)
-    if layout.cp_size == 1:
-        return local
     masks = inputs.get("attention_mask")
     if isinstance(masks, Mapping):  # one for each kind of layer; a recurrent layer's is the 2-D padding mask
         local["attention_mask"] = {
@@ -84,7 +82,8 @@ def shard_inputs(inputs: Inputs, plan: ShardPlan, job: Job, step_exits: ExitStac
     found = {key: token_axis(key, x, plan.segments) for key, x in inputs.items() if isinstance(x, Tensor)}
     axes = {key: axis for key, axis in found.items() if axis is not None}
     integer_axes = {key: axis for key, axis in axes.items() if not inputs[key].is_floating_point()}
-    local |= _shard_by_torch(inputs, integer_axes, plan, job, step_exits)
+    if layout.cp_size > 1:
+        local |= _shard_by_torch(inputs, integer_axes, plan, job, step_exits)
     for key, axis in axes.items():  # in the same order on every rank, since fetching features communicates
         if isinstance(inputs[key], LazyEmbeddings):
             flat_indices = torch.arange(layout.batch_size * layout.length).view(layout.batch_size, -1)
@@ -128,7 +127,7 @@ def unshard_output(output: Any, plan: ShardPlan, unshard_hidden: Callable[[Tenso
     unsharded = {id(hidden): unshard_hidden(hidden)}
 
     def unshard(name: str, x: Tensor) -> Tensor:
-        if id(x) not in unsharded and layout.cp_size > 1:
+        if id(x) not in unsharded and (layout.cp_size > 1 or plan.tree is not None):
             if x.ndim == 2 and len(x) == layout.num_local_tokens:  # router logits
                 unsharded[id(x)] = plan.all_gather(x.unflatten(0, layout.local_shape)).flatten(0, 1)
             elif x.shape[:2] == layout.local_shape:
@@ -136,7 +135,7 @@ def unshard_output(output: Any, plan: ShardPlan, unshard_hidden: Callable[[Tenso
             else:
                 raise UnsupportedError(
                     f"{owner} returns `{name}`, which has no value per token and so cannot be put together from the "
-                    f"ranks. {USE_TRAINER}"
+                    f"ranks. {USE_TRAINER if layout.cp_size > 1 else 'Set `share_prefixes=False`.'}"
                 )
         return unsharded.get(id(x), x)
 

@@ -55,6 +55,7 @@ class ShardContext:
         padding_matters: Whether anything reads the outputs at padding tokens.
         gather_keys: The ring all-gathers keys and values, instead of passing them from rank to rank.
         probing: Attention and recurrent layers act on each token alone, for the probe.
+        probed_masks: Collects the masks that attention is given during the probe.
         budget: The memory for outputs that are kept through checkpointing.
         kernels: Collects the names of the kernels that each kind of layer has run.
     """
@@ -70,6 +71,7 @@ class ShardContext:
     padding_matters: bool = True
     gather_keys: bool = False
     probing: bool = False
+    probed_masks: list[object] = field(default_factory=list)
     budget: Budget = field(default_factory=Budget)
     kernels: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)

@@ -43,7 +43,7 @@ def _forward(
     arguments = named(original, args, kwargs) or {}
     declared = parameters(original)
     if "conv_mask" in declared:  # transformers passes `None` on the ranks that hold no padding
-        arguments["conv_mask"] = context.once("conv_mask", lambda: plan.local(plan.segments.non_padding.long()))
+        arguments["conv_mask"] = context.once("conv_mask", lambda: plan.local(plan.batch.non_padding.long()))
     inputs = {
         name: x
         for name, x in arguments.items()
@@ -61,23 +61,37 @@ def _forward(
 
 def _run_by_piece(plan: ShardPlan, call: ModuleCall, inputs: TokenInputs, halo_size: int) -> object:
     """Call the module on each piece of a document, preceded by the part of the halo that is in the same document."""
-    pieces = plan.pieces.local
-    piece_sizes = [piece.size for piece in pieces]
-    halos = {name: plan.halo(halo_size)(x.flatten(0, 1)).unflatten(0, (-1, halo_size)) for name, x in inputs.items()}
-    by_piece = {name: x.flatten(0, 1).split(piece_sizes) for name, x in inputs.items()}
+    piece_sizes = [piece.size for piece in plan.pieces.local]
+    tokens = {name: x.flatten(0, 1) for name, x in inputs.items()}
+    halos = {name: _halos_of_pieces(plan, x, halo_size) for name, x in tokens.items()}
+    by_piece = {name: x.split(piece_sizes) for name, x in tokens.items()}
     outputs = []
-    for number, piece in enumerate(pieces):
-        num_earlier = min(halo_size, piece.offset)
-        with_halo = {
-            name: torch.cat([halos[name][piece.chunk, halo_size - num_earlier :], by_piece[name][number]])[None]
-            for name in inputs
-        }
-        outputs.append(tree_map_only(Tensor, partial(_drop_halo, num_earlier), call(with_halo)))
+    for number, size in enumerate(piece_sizes):
+        with_halo = {name: torch.cat([halos[name][number], by_piece[name][number]])[None] for name in inputs}
+        outputs.append(tree_map_only(Tensor, partial(_drop_halo, size), call(with_halo)))
     return tree_map(partial(_join_pieces, plan.layout.batch_size), *outputs)
 
 
-def _drop_halo(num_tokens: int, output: Tensor) -> Tensor:
-    return output[0, num_tokens:]
+def _halos_of_pieces(plan: ShardPlan, x: Tensor, halo_size: int) -> list[Tensor]:
+    """Return for each of this rank's pieces up to `halo_size` tokens that come before it, from the flattened shard."""
+    pieces = plan.pieces.local
+    of_chunks = plan.halo(halo_size)(x).unflatten(0, (-1, halo_size))
+    halos = [of_chunks[piece.chunk, max(0, halo_size - piece.offset) :] for piece in pieces]
+    if plan.tree is None:
+        return halos
+    tokens, counts, route = plan.branch_halos(halo_size)
+    of_branches = route(x).unflatten(0, (len(tokens), halo_size))
+    numbers = {token: number for number, token in enumerate(tokens.tolist())}
+    for index, piece in enumerate(pieces):
+        if (number := numbers.get(piece.local.start)) is not None:
+            halos[index] = of_branches[number, halo_size - int(counts[number]) :]
+    # Every rank's backward must run both routes, even if it has used nothing of one.
+    halos[0] = torch.cat([halos[0], of_chunks[0, :0], of_branches.flatten(0, 1)[:0]])
+    return halos
+
+
+def _drop_halo(piece_size: int, output: Tensor) -> Tensor:
+    return output[0, -piece_size:]
 
 
 def _join_pieces(batch_size: int, *outputs: Tensor) -> Tensor | None:

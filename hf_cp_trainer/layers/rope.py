@@ -15,6 +15,7 @@ from hf_cp_trainer.compat.torch import tree_leaves
 from hf_cp_trainer.layers.context import ShardContext, active_context
 from hf_cp_trainer.layers.patch import Function
 from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.plan.segments import Segments
 
 
 def long_ropes(parts: ModelParts) -> list[nn.Module]:
@@ -33,7 +34,7 @@ def rotate_by_document_length(
     context = active_context()
     if context is None or context.probing:
         return forward(x, position_ids, *args, **kwargs)
-    largest = context.once(("rope", id(module)), partial(_largest_positions, context, module.config))
+    largest = context.once(("rope", id(module)), partial(_largest_positions, context, module))
     results: list[Tensor] = []
     for number, position in enumerate(largest.values):
         extended_ids = F.pad(position_ids.clamp(max=position), (0, 1), value=position)
@@ -54,19 +55,28 @@ class _LargestPositions(NamedTuple):
     index_of_token: Tensor  # [batch, local_length]: which of the values each token's document has
 
 
-def _largest_positions(context: ShardContext, config: PreTrainedConfig) -> _LargestPositions:
+def _largest_positions(context: ShardContext, rope: nn.Module) -> _LargestPositions:
     assert context.positions is not None
-    segments = context.plan.segments
-    positions = context.positions.cpu().long().view(-1, *segments.shape).amax(0)  # over mRoPE's axes
+    by_token = largest_position_by_token(context.plan.batch, context.positions, rope)
+    values, index_of_token = by_token.unique(return_inverse=True)
+    return _LargestPositions(values.tolist(), context.plan.local(index_of_token))
+
+
+def largest_position_by_token(segments: Segments, positions: Tensor, rope: nn.Module) -> Tensor:
+    """Return `[batch, length]` on the host: the position that decides each token's frequencies."""
+    positions = positions.cpu().long().view(-1, *segments.shape).amax(0)  # over mRoPE's axes
     # On one process, the sequences of an unpacked batch all get the frequencies of the longest.
     documents = segments.ids if segments.is_packed else segments.ids * 0
     largest = positions.new_zeros(int(documents.max()) + 1)
     largest.scatter_reduce_(0, documents.flatten(), positions.flatten(), "amax")
     # All short documents get the same frequencies, so one call serves them.
+    config = vars(rope)["config"]
     is_short = largest + 1 < _unscaled_length(config)
     largest = largest.where(~is_short, largest.where(is_short, 0).max())
-    values, index_of_document = largest.unique(return_inverse=True)
-    return _LargestPositions(values.tolist(), context.plan.local(index_of_document[documents]))
+    if vars(rope).get("rope_type") == "longrope":  # and there all long ones do too
+        is_long = largest >= config.rope_parameters["original_max_position_embeddings"]
+        largest = largest.where(~is_long, largest.max())
+    return largest[documents]
 
 
 def _unscaled_length(config: PreTrainedConfig) -> int:

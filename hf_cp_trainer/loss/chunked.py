@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from hf_cp_trainer.layers.chunks import ChunkGradients
 from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths
 from hf_cp_trainer.loss.logits.assignment import TokenAssignment
+from hf_cp_trainer.loss.logits.distinct import find_distinct_tokens
 from hf_cp_trainer.loss.logits.graph import Lazy, Map, Selection
 from hf_cp_trainer.loss.logits.program import Program, Values, run_with_heads
 from hf_cp_trainer.plan.batch import check_range
@@ -40,7 +41,8 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore_index: int) -> Te
     is_scored = targets != ignore_index
     targets = targets[is_scored]
     check_range("labels", targets, logits.shape[-1])
-    assignment = TokenAssignment(Selection(logits.node, logits.selection.tokens[is_scored]))
+    tokens = logits.selection.tokens[is_scored]
+    assignment = TokenAssignment(Selection(logits.node, tokens))
     maps = _as_chain(assignment.program)
     if not maps:
         return None
@@ -48,10 +50,19 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore_index: int) -> Te
     if head.prototype.dtype == torch.float16:  # the gradient must wait for the loss's scale, or it overflows
         return None
 
+    # A token of a shared prefix is scored once, and counts once for each sequence that has the same target for it.
+    distinct = find_distinct_tokens(assignment.program, targets)
+    if distinct is not None:
+        targets = targets[distinct.tokens]
+        assignment = TokenAssignment(Selection(logits.node, tokens[distinct.tokens]))
+
     # A rank with no target still scores one ignored token, so that every rank has the same gradients to reduce.
     num_tokens = max(1, assignment.num_local_tokens)
     cp = assignment.cp
     local_targets = upload(pad_first_axis(assignment.take_local(targets), num_tokens, ignore_index), cp.device)
+    weights = None
+    if distinct is not None:
+        weights = upload(pad_first_axis(assignment.take_local(distinct.copies.bincount()), num_tokens), cp.device)
     config = assignment.context.config
     if assignment.context.fuses:
         scorer = _Scorer(transforms, ignore_index, compiled_for_all_lengths(_softmax, (0, 0, 0)), FUSED_BLOCK_VALUES)
@@ -62,7 +73,9 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore_index: int) -> Te
     def local_loss(leaves: Values, parameters: list[Tensor]) -> Tensor:
         hidden = pad_first_axis(leaves[0], num_tokens)[None]
         chunk_size = config.loss_chunk_tokens
-        return _ChunkedLoss.apply(head, scorer, local_targets, chunk_size, needs_grad, hidden, *parameters)
+        return _ChunkedLoss.apply(
+            head, scorer, _Targets(local_targets, weights), chunk_size, needs_grad, hidden, *parameters
+        )
 
     return cp.all_reduce(run_with_heads(assignment.program, local_loss, assignment.local_leaves()))
 
@@ -75,6 +88,26 @@ def _as_chain(program: Program) -> list[Map]:
             return []
         maps.append(instruction.node)
     return maps
+
+
+@dataclass(frozen=True)
+class _Targets:
+    """What some tokens must predict.
+
+    Args:
+        ids: `[tokens]`.
+        weights: `[tokens]`: how many times each counts. By default that is once.
+    """
+
+    ids: Tensor
+    weights: Tensor | None
+
+    def __getitem__(self, tokens: slice) -> "_Targets":
+        return _Targets(self.ids[tokens], None if self.weights is None else self.weights[tokens])
+
+    def weighted_sum(self, values: Tensor) -> Tensor:
+        """Return the sum of `[tokens, 1]` values."""
+        return (values if self.weights is None else values * self.weights[:, None]).sum()
 
 
 @dataclass(frozen=True)
@@ -93,7 +126,7 @@ class _Scorer:
     softmax: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     block_values: int
 
-    def score(self, logits: Tensor, targets: Tensor, grad: Tensor | None) -> Tensor:
+    def score(self, logits: Tensor, targets: _Targets, grad: Tensor | None) -> Tensor:
         """Return the summed loss of `[tokens, vocabulary]` logits, and write their gradient into `grad` if given."""
         block_size = max(1, self.block_values // logits.shape[-1])
         losses = [
@@ -102,26 +135,28 @@ class _Scorer:
         ]
         return torch.stack(losses).sum()
 
-    def _score_block(self, head_output: Tensor, targets: Tensor, grad: Tensor | None) -> Tensor:
+    def _score_block(self, head_output: Tensor, targets: _Targets, grad: Tensor | None) -> Tensor:
         head_output = head_output.detach().requires_grad_(grad is not None)
         logits = head_output
         with torch.enable_grad():
             for transform in self.transforms:
                 logits = transform(logits)
-        is_scored = (targets != self.ignore_index)[:, None]
-        classes = targets[:, None] * is_scored  # an ignored token gets class 0
+        is_scored = (targets.ids != self.ignore_index)[:, None]
+        classes = targets.ids[:, None] * is_scored  # an ignored token gets class 0
         if grad is None:
-            return -self.softmax(logits.detach(), classes, None).where(is_scored, 0).sum()
+            return -targets.weighted_sum(self.softmax(logits.detach(), classes, None).where(is_scored, 0))
 
         # The gradient is the probabilities, less 1 at the target. `expm1` keeps that difference precise.
         logits_grad = grad if logits is head_output else torch.empty_like(logits)
         log_probs = self.softmax(logits.detach(), classes, logits_grad.detach())
         logits_grad.scatter_(1, classes, log_probs.expm1().to(logits_grad.dtype))
-        if len(targets) == 1:  # only a lone token can be an ignored one
+        if len(classes) == 1:  # only a lone token can be an ignored one
             logits_grad *= is_scored
+        if targets.weights is not None:
+            logits_grad *= targets.weights[:, None]
         if logits is not head_output:
             grad.copy_(torch.autograd.grad(logits, head_output, logits_grad)[0])
-        return -log_probs.where(is_scored, 0).sum()
+        return -targets.weighted_sum(log_probs.where(is_scored, 0))
 
 
 def _softmax(logits: Tensor, classes: Tensor, probs: Tensor | None) -> Tensor:
@@ -141,14 +176,14 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any,
         head: Callable[[Tensor], Tensor],
         scorer: _Scorer,
-        targets: Tensor,
+        targets: _Targets,
         chunk_size: int,
         needs_grad: bool,
         hidden: Tensor,
         *parameters: Tensor,
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
-        chunks = spans(len(targets), chunk_size)
+        chunks = spans(len(targets.ids), chunk_size)
         gradients = ChunkGradients(hidden, parameters, len(chunks)) if needs_grad else None
         for chunk in chunks:
             chunk_hidden = hidden[:, chunk].detach().requires_grad_(needs_grad)

@@ -5,18 +5,53 @@ That output is lazy if the merge can be, and no feature moves yet. Otherwise eve
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hf_cp_trainer.media.division import Division
 from hf_cp_trainer.media.lazy_embeddings import LazyEmbeddings, version_of
-from hf_cp_trainer.media.outputs import Features, TowerOutput, as_tensor, entry_lengths, list_features, map_features
+from hf_cp_trainer.media.outputs import (
+    Features,
+    TowerOutput,
+    as_tensor,
+    concatenate_features,
+    entry_lengths,
+    list_features,
+    map_features,
+)
+from hf_cp_trainer.media.placeholders import Repeats
 from hf_cp_trainer.media.shares import cost_of
 from hf_cp_trainer.media.vectors import ShardedVectors, VectorTable
 from hf_cp_trainer.model.families import Items
 
-# For each rank, the lengths of the entries of its features. A tensor counts as one entry, and a spare item as none.
-Lengths = Sequence[list[int]]
+
+class Lengths(NamedTuple):
+    """The lengths of one field of features, as the ranks have encoded it.
+
+    Args:
+        division: The ranks' runs of items.
+        entries: For each run, the lengths of its entries. A tensor counts as one entry.
+    """
+
+    division: Division
+    entries: list[list[int]]
+
+    @property
+    def by_run(self) -> list[int]:
+        return list(map(sum, self.entries))
+
+    @property
+    def by_rank(self) -> list[int]:
+        by_run = iter(self.by_run)
+        return [sum(islice(by_run, len(runs))) for runs in self.division.runs]
+
+    @property
+    def of_all_entries(self) -> list[int]:
+        """The entries' lengths for all the items, with each run as often as it repeats."""
+        return [length for run in self.division.order for length in self.entries[run]]
 
 
 @dataclass(frozen=True)
@@ -50,37 +85,49 @@ class FeatureAssembler:
         table: The call's ids of vectors.
         is_lazy: Whether the model may get lazy tensors.
         assembled: The results so far that a projector could take apart again.
+        repeats: Those of each kind of media that had any.
     """
 
     table: VectorTable
     is_lazy: bool
     assembled: list[AssembledTensor] = field(default_factory=list)
+    repeats: dict[str, Repeats] = field(default_factory=dict)
 
     def assemble_output(
-        self, output: TowerOutput, items: Items, runs: list[range], local: range, kind: str
+        self, outputs: dict[range, TowerOutput], items: Items, division: Division, kind: str
     ) -> TowerOutput:
         """Return the output for all the items.
 
         Args:
-            output: This rank's.
+            outputs: For each of this rank's runs, or for a spare item if it has none.
             items: All the items.
-            runs: The items of each rank.
-            local: Those that this rank has encoded: its run, or a spare item if that is empty.
-            kind: The kind of media, for an error.
+            division: The runs of each rank.
+            kind: The kind of media.
         """
-        all_features = list_features(output, items.outputs)
+        by_field = list(zip(*(list_features(output, items.outputs) for output in outputs.values()), strict=True))
         if items.proportional:
-            all_lengths = [_infer_lengths(features, items, runs, local) for features in all_features]
+            first_run = next(iter(outputs))
+            all_lengths = [_infer_lengths(by_run[0], first_run, items, division) for by_run in by_field]
         else:
-            all_lengths = self._exchange_lengths(all_features, is_spare=not runs[self.table.cp.rank], kind=kind)
+            all_lengths = self._exchange_lengths(by_field, division, kind)
+        if division.has_repeats and by_field:
+            vectors_per_entry = _entries_of(by_field[0][0])[0].shape[1:-1].numel()
+            self.repeats[kind] = Repeats(
+                items=division.repeated_indices([len(run) for runs in division.runs for run in runs]),
+                features=division.repeated_indices([length * vectors_per_entry for length in all_lengths[0].by_run]),
+            )
         lengths = iter(all_lengths)
-        return map_features(lambda features: self.assemble(features, next(lengths), items), [output], items.outputs)
+
+        def assemble(*by_run: Features) -> Features:
+            return self.assemble(concatenate_features(*by_run), next(lengths), items)
+
+        return map_features(assemble, list(outputs.values()), items.outputs)
 
     def assemble(self, features: Features, lengths: Lengths, items: Items) -> Features:
         """Return the features of all the items, from this rank's."""
         cp = self.table.cp
         local = as_tensor(features)
-        counts = list(map(sum, lengths))
+        counts = lengths.by_rank
         full: Tensor
         if self.is_lazy and local.is_floating_point() and local.ndim > 1:
             vector_counts = [count * local.shape[1:-1].numel() for count in counts]
@@ -88,18 +135,20 @@ class FeatureAssembler:
             full = LazyEmbeddings.of(self.table, source, (sum(counts), *local.shape[1:]), local.dtype)
         else:
             full = torch.cat(cp.all_gather_uneven(local[: counts[cp.rank]], counts))
+        if lengths.division.has_repeats:
+            full = full[lengths.division.repeated_indices(lengths.by_run)]
 
         if not isinstance(features, Tensor):
-            return full.split(entry_lengths(items, [length for of_rank in lengths for length in of_rank]))
+            return full.split(entry_lengths(items, lengths.of_all_entries))
         if full.ndim == 3:
             self.assembled.append(AssembledTensor(full, version_of(full), features, lengths, items))
         return full
 
-    def _exchange_lengths(self, all_features: list[Features], is_spare: bool, kind: str) -> list[Lengths]:
-        """Return the lengths of each of an output's features, by an all-gather. Raise if their other axes differ."""
-        all_entries = [[x] if isinstance(x, Tensor) else x for x in all_features]
-        local_lengths = [[] if is_spare else list(map(len, entries)) for entries in all_entries]
-        local_shapes = [entries[0].shape[1:] for entries in all_entries]
+    def _exchange_lengths(self, by_field: Sequence[Sequence[Features]], division: Division, kind: str) -> list[Lengths]:
+        """Return the lengths of each field of the output, by an all-gather. Raise if their other axes differ."""
+        num_runs = len(division.runs[self.table.cp.rank])  # a spare item is no run
+        local_lengths = [[list(map(len, _entries_of(x))) for x in by_run[:num_runs]] for by_run in by_field]
+        local_shapes = [_entries_of(by_run[0])[0].shape[1:] for by_run in by_field]
         gathered = self.table.cp.all_gather_object((local_lengths, local_shapes))
         lengths_by_rank, shapes_by_rank = zip(*gathered, strict=True)
         for shapes in shapes_by_rank:
@@ -108,11 +157,18 @@ class FeatureAssembler:
                     f"The ranks' {kind} features differ in shape beyond their first axis: {shapes_by_rank[0]} and "
                     f"{shapes}. Pad all items alike, or use `register_family` to make the tower's input one item."
                 )
-        return list(zip(*lengths_by_rank, strict=True))
+        return [
+            Lengths(division, [entries for of_rank in of_field for entries in of_rank])
+            for of_field in zip(*lengths_by_rank, strict=True)
+        ]
 
 
-def _infer_lengths(features: Features, items: Items, runs: list[range], local: range) -> Lengths:
-    """Return each rank's length without communication, for features whose length is proportional to the cost."""
-    local_length = len(as_tensor(features))
-    local_cost = cost_of(items, local)
-    return [[cost_of(items, run) * local_length // local_cost] for run in runs]
+def _entries_of(features: Features) -> Sequence[Tensor]:
+    return [features] if isinstance(features, Tensor) else features
+
+
+def _infer_lengths(features: Features, run: range, items: Items, division: Division) -> Lengths:
+    """Return all runs' lengths without communication, from the features of one. They are proportional to the cost."""
+    length = sum(map(len, _entries_of(features)))
+    cost = cost_of(items, run)
+    return Lengths(division, [[cost_of(items, x) * length // cost] for runs in division.runs for x in runs])

@@ -4,11 +4,11 @@ A merge only moves vectors: it puts each media feature in the place of a placeho
 on the vectors' ids (see `vectors.py`) in place of their values. A lazy `[..., width]` tensor is a `[...]` tensor of
 ids on the host, and each operation that moves complete vectors is applied to those:
 
-    embeds = embed_tokens(input_ids)                    ids [0, 1, 2, 3, 4]
+    embeds = embed_tokens(input_ids)                    ids [3, 1, 1, 0, 4], which are the tokens'
     features = get_image_features(pixels)               ids [5, 6]
-    embeds = embeds.masked_scatter(is_image, features)  ids [0, 5, 6, 3, 4]
+    embeds = embeds.masked_scatter(is_image, features)  ids [3, 5, 6, 0, 4]
 
-At the decoder, each rank fetches only its own tokens' vectors. A rank with the first two tokens embeds token 0, and
+At the decoder, each rank fetches only its own tokens' vectors. A rank with the first two tokens embeds token 3, and
 gets feature 5 from the rank that encoded it. So no rank ever holds the embeddings of a full sequence.
 
 Any other operation, such as `embeds * 2`, makes every rank gather the full tensor, and runs on that.

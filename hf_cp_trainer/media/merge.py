@@ -17,8 +17,9 @@ from hf_cp_trainer.media.lazy_embeddings import LazyEmbeddings
 from hf_cp_trainer.media.merge_hook import has_merge_hook
 from hf_cp_trainer.media.vectors import ReplicatedVectors, VectorTable
 from hf_cp_trainer.model.introspection import is_custom
-from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.parts import ModelParts, vocabulary
 from hf_cp_trainer.model.users_code import UsersCode
+from hf_cp_trainer.plan.batch import check_range
 
 
 class Merge:
@@ -30,6 +31,7 @@ class Merge:
         users: Where any rank has code of the user's.
         cp: The ranks.
         input_ids: The batch's, if it has any.
+        has_common_prefixes: The decoder may need only some of the tokens, even on one rank.
 
     Attributes:
         table: The ids of the embeddings and features.
@@ -38,7 +40,13 @@ class Merge:
     """
 
     def __init__(
-        self, parts: ModelParts, modules: list[nn.Module], users: UsersCode, cp: Group, input_ids: Tensor | None
+        self,
+        parts: ModelParts,
+        modules: list[nn.Module],
+        users: UsersCode,
+        cp: Group,
+        input_ids: Tensor | None,
+        has_common_prefixes: bool,
     ) -> None:
         self.parts = parts
         self.input_ids = input_ids
@@ -49,7 +57,7 @@ class Merge:
         inner_modules = [*modules[1:], *towers.values()]
         has_custom_merge = any(is_custom(module) or has_merge_hook(module) for module in modules)
         needs_values = has_custom_merge or users.hooks_any(inner_modules) or _has_fsdp_unit(inner_modules)
-        self.is_lazy = cp.size > 1 and bool(towers) and not needs_values
+        self.is_lazy = (cp.size > 1 or has_common_prefixes) and bool(towers) and not needs_values
         self._embeds_lazily = self.is_lazy and _can_embed_later(parts.embedding, users)
 
     @contextmanager
@@ -73,22 +81,27 @@ class Merge:
         return self._embeds_lazily and not active_context() and ids.numel() > 0
 
     def _lazy_embeddings(self, embedding: nn.Module, ids: Tensor) -> Tensor:
-        """Return `embedding(ids)` as a lazy tensor. One token is embedded now, to learn the width and the dtype."""
-        tokens = ids.flatten().clone()
+        """Return `embedding(ids)` as a lazy tensor, in which equal tokens have the same vector's id.
+
+        One token is embedded now, to learn the width and the dtype.
+        """
+        host_ids = ids.cpu()
+        vocabulary_size = max(vocabulary(embedding), int(host_ids.max()) + 1)  # some have more tokens than one table
+        check_range("input_ids", host_ids, vocabulary_size)
         with torch.no_grad():
-            first = call_with_hooks(embedding, tokens[None, :1])
+            first = call_with_hooks(embedding, ids[:1, :1])
 
-        def embed_tokens_at(indices: Tensor) -> Tensor:
-            return call_with_hooks(embedding, tokens[indices][None])[0]
+        def embed(tokens: Tensor) -> Tensor:
+            return call_with_hooks(embedding, tokens[None])[0]
 
-        source = ReplicatedVectors(self.table.cp, embed_tokens_at)
-        return LazyEmbeddings.of(self.table, source, (*ids.shape, first.shape[-1]), first.dtype)
+        source = ReplicatedVectors(self.table.cp, embed)
+        return LazyEmbeddings.of(self.table, source, (vocabulary_size, first.shape[-1]), first.dtype)[host_ids]
 
     def _on_gather(self, operation: str) -> None:
         """Warn of a gather during the merge. After it the user's code reads the features, perhaps on one rank alone."""
         if self.has_ended:
             expect_every_rank(self.table.cp, "Every rank of a CP group must read the sharded media features")
-        else:
+        elif self.table.cp.size > 1:
             warn_once(
                 f"The model merges its media with `{operation}`, which does more than move vectors. "
                 "So every rank holds the full sequences' features or embeddings for a while. That is exact."

@@ -11,13 +11,14 @@ from torch import nn
 from hf_cp_trainer.distributed.agreement import Rendezvous
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import is_sharded
-from hf_cp_trainer.distributed.randomness import RankRandomness
+from hf_cp_trainer.distributed.randomness import RankRandomness, digest
 from hf_cp_trainer.media.assembly import FeatureAssembler
 from hf_cp_trainer.media.batch_norm import SameLayerDrop, check_ranks_before, sync_batch_norms, training_batch_norms
+from hf_cp_trainer.media.division import Division, find_originals
 from hf_cp_trainer.media.encoders import Encoder
 from hf_cp_trainer.media.findings import TowerFindings
 from hf_cp_trainer.media.outputs import TowerOutput, map_features, regroup_entries
-from hf_cp_trainer.media.shares import TowerCall, count_chunks, encode_run, split_evenly
+from hf_cp_trainer.media.shares import TowerCall, count_chunks, encode_run
 from hf_cp_trainer.model.families import Items
 from hf_cp_trainer.model.probe import changing_hooks
 
@@ -27,7 +28,8 @@ T = TypeVar("T")
 class TowerRecord(NamedTuple):
     """What the ranks agree on once each has encoded its items."""
 
-    hooks_changed_nothing: bool
+    hooks_changed_values: bool
+    division: int  # a hash of the `Division`, which follows from the pixels if any item repeats
 
 
 @dataclass
@@ -52,48 +54,57 @@ class WorkSharing:
     chunk_values: int
     assembler: FeatureAssembler
 
-    def encode(self, call: TowerCall, items: Items, is_trusted: bool) -> TowerOutput | None:
-        """Encode this rank's run of the items, and return the output for all of them.
+    def encode(self, call: TowerCall, items: Items, is_trusted: bool, finds_repeats: bool) -> TowerOutput | None:
+        """Encode this rank's share of the items, and return the output for all of them.
 
         Args:
             call: The model's call.
             items: Its arguments, split.
             is_trusted: Whether the user has registered the splitter, and so answers for their hooks in the tower.
+            finds_repeats: Whether to look for equal items, and to encode each only once.
 
         Returns:
             `None` if a hook of the user's turns out to change values. The tower must then run in full.
         """
-        runs = split_evenly(items.costs, self.cp.size)
-        # A rank without items encodes the cheapest one and discards it, so that backward is the same on all ranks.
-        local = runs[self.cp.rank] or _cheapest_item(items)
-        output = self._encode_local_items(call, items, local, [bool(run) for run in runs], is_trusted)
-        if output is None:
+        encoder = call.encoder
+        # BatchNorm needs all of a rank's items at once, and every rank must call an FSDP2 unit equally often.
+        needs_one_call = bool(training_batch_norms(encoder.modules())) or any(map(is_sharded, encoder.towers))
+        originals = find_originals(items) if finds_repeats and not needs_one_call else range(len(items.costs))
+        division = Division.of(items.costs, originals, self.cp.size)
+        outputs = self._encode_local_runs(call, items, division, needs_one_call, is_trusted)
+        if outputs is None:
             return None
-        if self.cp.size == 1:
-            return map_features(partial(regroup_entries, items), [output], items.outputs)
+        if self.cp.size == 1 and not division.has_repeats:
+            return map_features(partial(regroup_entries, items), list(outputs.values()), items.outputs)
         if self.assembler.is_lazy and items.proportional and not is_trusted:
             # These built-in families only concatenate their entries again, which is slow for hundreds of them.
             items = replace(items, entries=None)
-        return self.assembler.assemble_output(output, items, runs, local, call.encoder.kind)
+        return self.assembler.assemble_output(outputs, items, division, encoder.kind)
 
-    def _encode_local_items(
-        self, call: TowerCall, items: Items, local: range, has_items: list[bool], is_trusted: bool
-    ) -> TowerOutput | None:
-        """Return the output for the `local` items. `has_items` says which ranks' items count for BatchNorm."""
+    def _encode_local_runs(
+        self, call: TowerCall, items: Items, division: Division, needs_one_call: bool, is_trusted: bool
+    ) -> dict[range, TowerOutput] | None:
+        """Return the output for each of this rank's runs."""
         encoder = call.encoder
         modules = encoder.modules()
         norms = training_batch_norms(modules)
-        # BatchNorm needs all of a rank's items at once, and every rank must call an FSDP2 unit equally often.
-        needs_one_call = bool(norms) or any(map(is_sharded, encoder.towers))
-        num_chunks = 1 if needs_one_call else count_chunks(call, items, local, self.chunk_values)
+        # A rank without items encodes the cheapest one and discards it, so that backward is the same on all ranks.
+        runs = division.runs[self.cp.rank] or [_cheapest_item(items)]
+
+        def encode_runs() -> dict[range, TowerOutput]:
+            if needs_one_call:
+                return {run: encode_run(call, items, run, num_chunks=1) for run in runs}
+            return {
+                run: encode_run(call, items, run, count_chunks(call, items, run, self.chunk_values)) for run in runs
+            }
 
         syncs_norms = bool(norms) and self.cp.size > 1
         if syncs_norms:
-            self.step_exits.enter_context(sync_batch_norms(norms, self.cp, has_items))
+            self.step_exits.enter_context(sync_batch_norms(norms, self.cp, list(map(bool, division.runs))))
         syncs_layer_drop = syncs_norms and any(vars(module).get("layerdrop") for module in modules)
         watched = [] if is_trusted else [module for module in modules if module is not encoder.owner]
         with SameLayerDrop() if syncs_layer_drop else nullcontext():
-            return self.run_locally(encoder, watched, partial(encode_run, call, items, local, num_chunks), norms)
+            return self.run_locally(encoder, watched, encode_runs, norms, division)
 
     def run_locally(
         self,
@@ -101,6 +112,7 @@ class WorkSharing:
         watched: list[nn.Module],
         run: Callable[[], T],
         norms: Sequence[nn.Module] = (),
+        division: Division | None = None,
     ) -> T | None:
         """Call `run` with this rank's own dropout masks. If it fails on one rank, raise on all.
 
@@ -109,6 +121,7 @@ class WorkSharing:
             watched: The modules in it whose hooks are watched.
             run: The work.
             norms: The BatchNorms in it, at which the ranks wait for each other.
+            division: The one that this rank has followed, which must be that of all.
 
         Returns:
             What `run` returns, or `None` if a hook changed values on any rank, since it may have mixed the items.
@@ -116,8 +129,13 @@ class WorkSharing:
         with Rendezvous(self.cp) as rendezvous, changing_hooks(watched) as hooks:
             with self.randomness.own(self.model.training), check_ranks_before(norms, rendezvous):
                 output = run()
-            agreed = rendezvous.minimum(TowerRecord(hooks_changed_nothing=not hooks))
-        if not agreed.hooks_changed_nothing:
+            records = rendezvous.all_gather(TowerRecord(bool(hooks), digest(repr(division))))
+        if len({record.division for record in records}) > 1:
+            raise ValueError(
+                "The ranks of a CP group called the model with different media. Change the batch in the collator, or "
+                "draw only from the global generators of torch, NumPy or `random`."
+            )
+        if any(record.hooks_changed_values for record in records):
             self.findings.changed_by_hooks.add(id(part))
             return None
         return output

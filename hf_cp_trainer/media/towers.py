@@ -11,7 +11,7 @@ That is exact only if no item affects another's features. If that is not certain
 encodes all the items, as one process would.
 """
 
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial, wraps
@@ -29,6 +29,7 @@ from hf_cp_trainer.media.encoders import Encoder, find_encoders, find_projectors
 from hf_cp_trainer.media.findings import TowerFindings
 from hf_cp_trainer.media.lazy_embeddings import gather_embeddings
 from hf_cp_trainer.media.outputs import TowerOutput
+from hf_cp_trainer.media.placeholders import Repeats
 from hf_cp_trainer.media.projectors import SharedProjector
 from hf_cp_trainer.media.shares import TowerCall, count_media_values, keep_attention_masks, split_evenly
 from hf_cp_trainer.media.sharing import WorkSharing
@@ -70,6 +71,7 @@ class SharedTowers:
         input_ids: The batch's, if it has any.
         hidden: The keyword arguments to keep from the towers, since they are meant for the user's `forward`.
         chunk_values: How many values of pixels or audio a tower encodes at a time.
+        has_common_prefixes: Whether sequences begin with the same token ids, so that their media may repeat.
     """
 
     parts: ModelParts
@@ -82,6 +84,7 @@ class SharedTowers:
     input_ids: Tensor | None
     hidden: Container[str]
     chunk_values: int
+    has_common_prefixes: bool
     _originals: dict[int, EncodeFunction] = field(default_factory=dict)  # by the `id` of their `Encoder`
     _outer_kind: str | None = None  # that of the outermost encoder that is running in full
 
@@ -97,6 +100,11 @@ class SharedTowers:
                 forward = wraps(module.forward)(partial(projector.forward, module.forward))
                 stack.enter_context(patched(module, "forward", forward))
             yield
+
+    @property
+    def repeats(self) -> Mapping[str, Repeats]:
+        """For each kind of media that had equal items in this call, which those were."""
+        return self._sharing.assembler.repeats
 
     @cached_property
     def _sharing(self) -> WorkSharing:
@@ -155,7 +163,7 @@ class SharedTowers:
         items = self._split(call)
         if isinstance(items, _NotShared):
             return items
-        output = self._sharing.encode(call, items, self._is_trusted(call.encoder))
+        output = self._sharing.encode(call, items, self._is_trusted(call.encoder), self.has_common_prefixes)
         return _HAS_USERS_CODE if output is None else output
 
     def _split(self, call: TowerCall) -> Items | _NotShared:
@@ -168,8 +176,9 @@ class SharedTowers:
         cp = self.table.cp
         modules = encoder.modules()
         own_arguments = call.own_arguments()
-        # A single rank can only gain from chunks, and there a hook expects all the items at once.
-        if cp.size == 1 and (count_media_values(own_arguments) <= self.chunk_values or self.users.hooks_any(modules)):
+        # A single rank can only gain from chunks or repeats, and there a hook expects all the items at once.
+        can_gain = count_media_values(own_arguments) > self.chunk_values or self.has_common_prefixes
+        if cp.size == 1 and (not can_gain or self.users.hooks_any(modules)):
             return _NotShared()
 
         splitter = self.parts.family.towers.get(encoder.name)

@@ -3,7 +3,7 @@
 A *vector* is one token's embedding or one media feature: one entry along all of a tensor's axes but the last. Each
 tensor that enters the merge is a *source*, and gets the next ids of the call's table:
 
-    ids  0 to  99    the text's embeddings    `ReplicatedVectors`: any rank can compute any of them
+    ids  0 to  99    the vocabulary's tokens  `ReplicatedVectors`: any rank can compute any of them
     ids 100 to 163   the images' features     `ShardedVectors`: each is on the rank that encoded it
 """
 

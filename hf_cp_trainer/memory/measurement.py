@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.layers.context import Budget
 from hf_cp_trainer.layers.patch import Function
-from hf_cp_trainer.layers.recurrent import scan_functions
+from hf_cp_trainer.layers.recurrent import scan_functions, scans_take_state
+from hf_cp_trainer.layers.recurrent.tree import count_scanned_tokens
 from hf_cp_trainer.memory.allocator import UNLIMITED, Allocator
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.plan.batch import MEDIA_STATES
@@ -25,6 +26,7 @@ class BatchKind(NamedTuple):
     is_fused: bool
     is_chunked: bool  # in the MLPs
     has_media: bool
+    is_tree: bool
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Workload:
         tokens = plan.layout.num_local_tokens
         scanned_tokens = tokens
         if parts.find(scan_functions):
+            if plan.tree is not None:
+                scanned_tokens = count_scanned_tokens(plan, parts.find(scans_take_state)) // plan.cp.size
             num_documents = len(plan.segments.cu_seqlens) - 1
             scanned_tokens += num_documents * SCAN_PADDING // plan.cp.size
         states = inputs.get(MEDIA_STATES)
@@ -65,6 +69,7 @@ class Workload:
             is_fused=tokens > config.thresholds.fused_tokens,
             is_chunked=tokens > config.mlp_chunk_tokens,
             has_media=has_media,
+            is_tree=plan.tree is not None,
         )
         return cls(kind, tokens, scanned_tokens, 0 if states is None else states.numel())
 

@@ -43,6 +43,7 @@ class Pieces:
 
     A document has the padding that it would have if it ran alone on one process.
     So the left padding of a packed sequence is a document of its own.
+    In a prefix tree, each branch counts as a document.
     The layout's padding follows a sequence's last document, and does not count in its size.
 
     Attributes:
@@ -54,7 +55,8 @@ class Pieces:
     """
 
     def __init__(self, layout: Layout, segments: Segments) -> None:
-        starts = segments.starts | ((segments.offsets == 0) & segments.is_packed)
+        is_pack = segments.is_packed and segments.parents is None
+        starts = segments.starts | ((segments.offsets == 0) & is_pack)
         starts[:, 0] = True
         documents = starts.flatten().cumsum(0) - 1
         sequence_starts = layout.length * torch.arange(layout.batch_size)[:, None]

@@ -23,7 +23,8 @@ class Segments:
     Args:
         non_padding: `[batch, length]`, False on padding.
         starts: `[batch, length]`, True on the first token of each segment but a sequence's first.
-        parents: For each segment, the number of its parent or `NONE`. By default all are documents.
+        parents: For each segment, the number of its parent, which comes before it, or `NONE`.
+            By default all are documents.
     """
 
     non_padding: Tensor
@@ -76,6 +77,15 @@ class Segments:
         """`[segments + 1]`: the flat index of each segment's first token, and then the number of tokens."""
         firsts = self._is_first.flatten().nonzero()[:, 0]
         return F.pad(firsts, (0, 1), value=self.non_padding.numel())
+
+    @cached_property
+    def depths(self) -> Tensor:
+        """`[segments]`: how many ancestors each segment has."""
+        depths = [0] * (len(self.cu_seqlens) - 1)
+        for segment, parent in enumerate([] if self.parents is None else self.parents.tolist()):
+            if parent != NONE:
+                depths[segment] = depths[parent] + 1
+        return torch.tensor(depths)
 
     def predecessors(self, tokens: Tensor, count: int) -> Tensor:
         """Return the `count` tokens that come before each of `tokens`, following branches to their parents.

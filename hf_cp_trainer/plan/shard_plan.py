@@ -1,7 +1,9 @@
 """The plan that layers, media and the loss read."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +14,22 @@ from hf_cp_trainer.plan.pieces import Pieces
 from hf_cp_trainer.plan.route import AllToAll, AllToAllInOrder, Gather, Route
 from hf_cp_trainer.plan.scale import LossScale
 from hf_cp_trainer.plan.segments import NONE, Segments
+from hf_cp_trainer.plan.tree import PrefixTree
 from hf_cp_trainer.tensors import inverse, upload
+
+
+class BranchHalos(NamedTuple):
+    """This rank's tokens that are so near the start of a branch that some of their predecessors are in its ancestors.
+
+    Args:
+        tokens: Their indices in the flattened shard, on the host.
+        counts: How many predecessors each has within the halo's size, on the host.
+        route: Takes the flattened shard, and gives each one's halo, as `[tokens * size, ...]`.
+    """
+
+    tokens: Tensor
+    counts: Tensor
+    route: Route
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +38,11 @@ class ShardPlan:
 
     Args:
         cp: The ranks that share the batch.
-        segments: The batch's documents and padding.
-        layout: Which rank holds each token.
+        segments: The tokens that the layers run: the batch's documents and padding, or its tree's branches.
+        layout: Which rank holds each of those.
         targets: `[batch, length]` on the host: the token that each one must predict, if the call has such labels.
         scale: What the summed loss is divided by.
+        tree: How those tokens stand for the batch's, if its sequences share prefixes.
     """
 
     cp: Group
@@ -32,7 +50,9 @@ class ShardPlan:
     layout: Layout
     targets: Tensor | None = None
     scale: LossScale = field(default_factory=LossScale)
+    tree: PrefixTree | None = None
     _halos: dict[int, Route] = field(default_factory=dict, init=False, repr=False)
+    _branch_halos: dict[int, BranchHalos] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(
@@ -46,10 +66,42 @@ class ShardPlan:
         """Return the plan that spreads `segments` over `cp` by a kind of layout."""
         return cls(cp, segments, layout(*segments.shape, cp.size, cp.rank), targets, scale or LossScale())
 
+    def sharing(self, tree: PrefixTree) -> "ShardPlan":
+        """Return the plan that runs the batch as this tree."""
+        layout = type(self.layout)(*tree.segments.shape, self.cp.size, self.cp.rank)
+        return replace(self, segments=tree.segments, layout=layout, tree=tree)
+
+    # The caller's batch
+
+    @property
+    def batch(self) -> Segments:
+        """The documents and the padding as the caller gave them."""
+        return self.segments if self.tree is None else self.tree.batch
+
+    @cached_property
+    def batch_slots(self) -> Tensor:
+        """`[batch * length]`: the slot of each of the caller's tokens. Those of a shared prefix have the same."""
+        return self.layout.slots if self.tree is None else self.layout.slots[self.tree.indices]
+
+    def key_ranges(self, low: Tensor, high: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Translate the caller's mask into ranges of flat indices. Together they hold the keys that each token sees.
+
+        Args:
+            low: `[batch, length]`: the index in its sequence of the first key that each query sees.
+            high: `[batch, length]`: the index after the last.
+        """
+        if self.tree is not None:
+            yield from self.tree.split_key_ranges(low, high)
+            return
+        sequence_starts = torch.arange(self.layout.batch_size)[:, None] * self.layout.length
+        yield (low + sequence_starts).flatten(), (high + sequence_starts).flatten()
+
     # This rank's tokens
 
     def local(self, x: Tensor, fill: int | None = None) -> Tensor:
-        """Return this rank's shard of a `[batch, length]` host tensor, on the device."""
+        """Return this rank's shard of a host tensor with the caller's `[batch, length]`, on the device."""
+        if self.tree is not None:
+            x = x.expand(self.batch.shape).flatten()[None, self.tree.sources]
         return upload(self.layout.shard(x, fill=fill), self.cp.device)
 
     @cached_property
@@ -69,8 +121,12 @@ class ShardPlan:
     # Other ranks' tokens
 
     def all_gather(self, shard: Tensor) -> Tensor:
-        """Return `[batch, length, ...]` on every rank, from their `[batch, local_length, ...]`, differentiably."""
-        return self.layout.unshard(self.cp.all_gather(shard))
+        """Return the caller's `[batch, length, ...]` on every rank, from the ranks' shards, differentiably."""
+        shards = self.cp.all_gather(shard)
+        if self.tree is None:
+            return self.layout.unshard(shards)
+        in_order = shards.flatten(0, 2).index_select(0, upload(self.batch_slots, shard.device))
+        return torch.unflatten(in_order, 0, self.batch.shape)
 
     def fetch(self, wanted: list[Tensor]) -> Route:
         """Return the route from the flattened shards to the slots that each rank wants. `NONE` gives zeros."""
@@ -91,6 +147,22 @@ class ShardPlan:
             slots = layout.slots[before].masked_fill((before == NONE) | is_padding.reshape(-1, 1), NONE)
             self._halos[size] = self.fetch(list(slots.view(self.cp.size, -1)))
         return self._halos[size]
+
+    def branch_halos(self, size: int) -> BranchHalos:
+        """Return the first `size` tokens of each branch that are on this rank, with the way to their predecessors."""
+        if size not in self._branch_halos:
+            segments = self.segments
+            layout = self.layout
+            is_near_start = torch.arange(layout.length) - segments.begin < size
+            tokens = (is_near_start & (segments.depths[segments.ids] > 0)).flatten().nonzero()[:, 0]
+            before = segments.predecessors(tokens, size)
+            slots = layout.slots[before].masked_fill(before == NONE, NONE)
+            ranks = layout.rank_of(layout.slots[tokens])
+            route = self.fetch([slots[ranks == rank].flatten() for rank in range(self.cp.size)])
+            is_local = ranks == self.cp.rank
+            local_tokens = layout.index_in_shard(layout.slots[tokens[is_local]])
+            self._branch_halos[size] = BranchHalos(local_tokens, (before[is_local] != NONE).sum(1), route)
+        return self._branch_halos[size]
 
     def to_heads(self, group: Group, slots: Tensor) -> Route:
         """Return the all-to-all of Ulysses: each rank gives up its tokens, and gets all of them for some of the heads.

@@ -60,7 +60,9 @@ class Contiguous(Layout):
 
 
 def make_engine(dp=1, **options):
-    mesh = init_device_mesh("cpu", (dp, world_size() // dp), mesh_dim_names=("dp", "cp"))
+    mesh = None
+    if world_size() > 1:
+        mesh = init_device_mesh("cpu", (dp, world_size() // dp), mesh_dim_names=("dp", "cp"))
     return Engine(Job(Mesh.of(mesh, torch.device("cpu"), world_size()), **options))
 
 

@@ -40,7 +40,7 @@ class Family:
     config: Config
     tags: frozenset[str]
     media: Callable[[Randn], Media] | None = None
-    towers: tuple[str, ...] = ()  # names of the modules that only media halo_sizes
+    towers: tuple[str, ...] = ()  # names of the modules that only media pass through
     type_ids_key: str | None = None  # where the processor reports each token's modality
     eager_only: tuple[str, ...] = ()  # sub-configs whose tower has no other attention
 

@@ -72,7 +72,7 @@ def prepare_schedules(masks: object, context: ShardContext) -> None:
 def _schedule_of(mask: Mask, context: ShardContext) -> Schedule:
     """Return the mask's schedule. It is made again if the mask is reused in another call of the decoder."""
     if mask.schedule is None or (active_context() is context and mask.schedule.context is not context):
-        mask.schedule = Schedule(mask.key_ranges(context.plan.segments, context.device), context)
+        mask.schedule = Schedule(mask.key_ranges(context.plan.batch, context.device), context)
     return mask.schedule
 
 
@@ -127,6 +127,7 @@ def attention(
     if isinstance(key, LatentKeys) and (context.probing or not isinstance(mask, ChosenKeys)):
         key, value = key.expand()
     if context.probing:
+        context.probed_masks.append(mask)
         return _probe_stand_in(query, key, value, band), None
 
     operands = _make_operands(query, key, value, band)
@@ -177,9 +178,9 @@ def _query_scale_correction(module: nn.Module, context: ShardContext) -> Tensor 
     plan = context.plan
 
     def find_true_indices() -> Tensor:
-        if plan.segments.is_packed:
-            return plan.local(plan.segments.offsets.clamp(min=0))
-        return plan.local(torch.arange(plan.layout.length)[None])  # left padding counts, as it does on one process
+        if plan.batch.is_packed:
+            return plan.local(plan.batch.offsets.clamp(min=0))
+        return plan.local(torch.arange(plan.batch.shape[1])[None])  # left padding counts, as it does on one process
 
     true_scale = context.query_scale(module, context.once("token indices", find_true_indices))
     used_scale = context.query_scale(module, torch.arange(plan.layout.local_length, device=context.device))

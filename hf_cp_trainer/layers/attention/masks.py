@@ -87,6 +87,16 @@ class Mask:
             )
         return KeyRanges(low.cpu(), high.cpu())
 
+    def lookahead(self, segments: Segments, device: torch.device) -> Tensor:
+        """Return `[batch, length]`: how many later tokens each token sees, as the tokens of an image may."""
+        return self.key_ranges(segments, device).high - torch.arange(1, segments.shape[1] + 1)
+
+    def looks_ahead(self, device: torch.device) -> bool:
+        """Whether any token of the first sequence sees a later one. It tries all pairs, so the mask must be small."""
+        query, key = torch.triu_indices(self.shape[2], self.shape[3], offset=1, device=device)
+        first = torch.zeros_like(query)
+        return bool(self.function(first, first, query, key).any())
+
     def _pairs_to_check(self, length: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield queries and keys: a few queries with all keys, and then the first tokens of blocks with each other.
 
@@ -106,7 +116,8 @@ class Mask:
 
     def _visibility(self, segments: Segments, device: torch.device) -> Visibility:
         """Return the mask function in terms of the tokens' indices in their full sequences."""
-        sequence = torch.arange(len(segments.non_padding), device=device)[:, None]
+        # A mask that was made for a prefix tree has one sequence, which stands for all.
+        sequence = torch.arange(len(segments.non_padding), device=device)[:, None].clamp(max=self.shape[0] - 1)
         origins = self._origins(segments, device)
 
         def sees(query: Tensor, key: Tensor) -> Tensor:

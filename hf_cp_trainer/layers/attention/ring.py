@@ -22,7 +22,7 @@ def ring_forward(schedule: Schedule, launches: list[list[Launch]], q: Tensor, k:
     """Attend from this rank's block to all blocks. `launches` has a list for each block of keys."""
     if _is_single_launch(launches, q):
         return launches[0][0].kernel.forward(q, k, v)
-    must_merge = len(launches) > 1
+    must_merge = schedule.merges_launches
     out = q.new_zeros(*q.shape[:2], v.shape[-1], dtype=torch.float32 if must_merge else q.dtype)
     lse = q.new_full((q.shape[1], len(q)), -torch.inf, dtype=torch.float32)
     states: dict[int, object] = {}  # by the `id` of each launch
@@ -58,7 +58,7 @@ def ring_backward(
     out, lse, states = result
     ring = schedule.context.ring
     key_dim = k.shape[-1]
-    dq = torch.zeros_like(q, dtype=torch.float32 if ring.size > 1 else q.dtype)
+    dq = torch.zeros_like(q, dtype=torch.float32 if schedule.merges_launches else q.dtype)
     dkv_shape = (_padded_block_size(schedule), k.shape[1], key_dim + v.shape[-1])
     dkv_dtype = torch.float32 if ring.size > 1 or _share_keys(launches[0]) else k.dtype
     all_dkv = None

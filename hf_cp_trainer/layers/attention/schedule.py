@@ -28,7 +28,7 @@ class Schedule:
     Between two sections the mask is then full, causal or empty, which the fastest kernels need.
 
     Args:
-        ranges: The mask.
+        ranges: The mask, on the caller's batch.
         context: The call of the decoder.
 
     Attributes:
@@ -45,11 +45,6 @@ class Schedule:
 
         plan = context.plan
         ring = context.ring
-        # The ranges by flat index, which counts the tokens through all sequences.
-        sequence_starts = torch.arange(plan.layout.batch_size)[:, None] * plan.layout.length
-        self._low = (ranges.low + sequence_starts).flatten()
-        self._high = (ranges.high + sequence_starts).flatten()
-
         non_padding = plan.segments.non_padding.flatten()
         self._key_sections = [self._sections(block, non_padding) for block in range(ring.size)]
         padding_sections = self._sections(ring.rank, ~non_padding & context.padding_matters)
@@ -60,15 +55,23 @@ class Schedule:
     @cached_property
     def lookback(self) -> int:
         """The most tokens that a query's keys span, up to itself. It is 0 if any query sees a later key."""
-        causal_high = torch.arange(1, self.context.plan.layout.length + 1)
+        causal_high = torch.arange(1, self.ranges.high.shape[1] + 1)
         if (self.ranges.high > causal_high).any():
             return 0
         return int((causal_high - self.ranges.low).max())
 
+    @property
+    def merges_launches(self) -> bool:
+        """Whether a query can be in several launches: one for each block of the ring, or each ancestor in a tree."""
+        return self.context.ring.size > 1 or self.context.plan.tree is not None
+
     def launches(self, problem: Problem) -> list[list[Launch]]:
         """Return, for each block of keys, the kernel launches of this rank's queries on it."""
         if problem not in self._launches:
-            launches = [self._launches_on(sections, problem) for sections in self._key_sections]
+            launches: list[list[Launch]] = [[] for _ in self._key_sections]
+            for low, high in self.context.plan.key_ranges(*self.ranges):
+                for block, sections in zip(launches, self._key_sections, strict=True):
+                    block += self._launches_on(sections, low, high, problem)
             self._launches[problem] = launches
             self.context.kernels["attention"] |= {launch.kernel.name for block in launches for launch in block}
             if self.context.fuses and problem.suits_flash4 and not problem.has_flash4:
@@ -85,21 +88,24 @@ class Schedule:
         chunks = layout.local_chunk_of(layout.slots[tokens])
         return [tokens[chunks == chunk] for chunk in range(layout.chunks_per_rank)]
 
-    def _launches_on(self, key_sections: list[Tensor], problem: Problem) -> list[Launch]:
-        """Return the launches of this rank's queries on one block of keys, for each pair of sections."""
-        num_tokens = len(self._low)
+    def _launches_on(self, key_sections: list[Tensor], low: Tensor, high: Tensor, problem: Problem) -> list[Launch]:
+        """Return the launches of this rank's queries on one block of keys, for each pair of sections.
+
+        `low` and `high` give each token a range of keys, by their flat indices.
+        """
+        num_tokens = len(low)
         if len(key_sections[0]) == len(self._query_sections[0]) == num_tokens:  # one section is the batch, in order
-            return choose_kernels(self._low, self._high, problem)
+            return choose_kernels(low, high, problem)
         launches = []
         key_start = 0
         for keys in key_sections:
             # For each flat index, how many of these keys come before it.
-            keys_before = self._low.new_zeros(num_tokens + 1).index_fill_(0, keys + 1, 1).cumsum_(0)
+            keys_before = low.new_zeros(num_tokens + 1).index_fill_(0, keys + 1, 1).cumsum_(0)
             query_start = 0
             for queries in self._query_sections:
-                low = keys_before.take(self._low.take(queries))
-                high = keys_before.take(self._high.take(queries))
-                launches += choose_kernels(low, high, problem, query_start, key_start)
+                section_low = keys_before.take(low.take(queries))
+                section_high = keys_before.take(high.take(queries))
+                launches += choose_kernels(section_low, section_high, problem, query_start, key_start)
                 query_start += len(queries)
             key_start += len(keys)
         return launches

@@ -23,7 +23,7 @@ MAX_HALO_FRACTION = 0.25  # of a chunk
 def suits_window(schedule: Schedule, q: Tensor) -> bool:
     """Whether to exchange halos instead of running Ulysses. All ranks get the same answer."""
     context = schedule.context
-    if context.config.strategy != "auto" or context.cp.size == 1:
+    if context.config.strategy != "auto" or context.cp.size == 1 or context.plan.tree is not None:
         return False
     if q.numel() > context.config.thresholds.exchanged_query_values:  # the windows are copies, of all heads at once
         return False

@@ -60,6 +60,12 @@ def scan_functions(parts: ModelParts) -> list[Replacement]:
     return found
 
 
+def scans_take_state(parts: ModelParts) -> bool:
+    """Whether each of the model's scans, if it has any, can continue from the state at the end of a shared prefix."""
+    scans = [SCANS[x.name] for x in parts.find(scan_functions) if x.name in SCANS]
+    return all(scan.initial_state for scan in scans) and not any(map(is_lightning_attention, parts.find(layer_modules)))
+
+
 def exchange_between_ranks(replacement: Replacement, decoder: nn.Module) -> Undoable:
     """Install one of `scan_functions`. Calls by other models and other threads still run the original."""
     owner, name, function = replacement

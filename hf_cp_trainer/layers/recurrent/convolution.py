@@ -12,6 +12,8 @@ from hf_cp_trainer.compat.python import defining_module
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.fast.fusion import maybe_fused
+from hf_cp_trainer.plan.shard_plan import ShardPlan
+from hf_cp_trainer.tensors import upload
 
 PROBE_TOLERANCE = 0.03  # relative; it allows for 16-bit rounding
 
@@ -57,7 +59,29 @@ def convolve(
     halos = plan.halo(halo_size)(tokens.flatten(0, 1)).unflatten(0, (-1, halo_size)).contiguous()
     token_axes = (1, None, 1)
     out = maybe_fused(context, _convolve_with_halo, token_axes, chunks, halos, offsets, weight, bias, act_fn, dilation)
+    if plan.tree is not None:
+        run = partial(_convolve_with_halo, weight=weight, bias=bias, act_fn=act_fn, dilation=dilation)
+        out = _continue_from_parents(plan, tokens[0], out.flatten(0, 1), halo_size, run)
     return out.view(layout.batch_size, layout.local_length, -1).transpose(1, 2)
+
+
+def _continue_from_parents(
+    plan: ShardPlan, x: Tensor, out: Tensor, halo_size: int, run: Callable[[Tensor, Tensor, Tensor], Tensor]
+) -> Tensor:
+    """Correct the first tokens of each branch, which were convolved as if they began a document.
+
+    Args:
+        plan: That of a prefix tree.
+        x: The `[local tokens, channels]` input.
+        out: The output so far, in the same shape.
+        halo_size: How far the convolution looks back.
+        run: `_convolve_with_halo` with the layer's weights. Each of those tokens is a chunk for it.
+    """
+    host_tokens, counts, route = plan.branch_halos(halo_size)
+    tokens = upload(host_tokens, x.device)
+    halos = route(x).unflatten(0, (len(tokens), halo_size))
+    corrected = run(x.index_select(0, tokens)[:, None], halos, upload(counts, x.device)[:, None])
+    return out.index_copy(0, tokens, corrected[:, 0])
 
 
 def is_causal_convolution(module: nn.Module) -> bool:

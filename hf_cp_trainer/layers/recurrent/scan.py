@@ -14,12 +14,12 @@ from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.heads import HeadSplit
 from hf_cp_trainer.layers.patch import Function
 from hf_cp_trainer.layers.recurrent.signatures import Scan
+from hf_cp_trainer.layers.recurrent.tree import ScanCall, ScanResult, TreeScan
+from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.plan.batch import Inputs
 from hf_cp_trainer.plan.route import Route
 from hf_cp_trainer.plan.shard_plan import ShardPlan
 from hf_cp_trainer.tensors import dense, linear_map, upload
-
-ScanCall = Callable[[Mapping[str, Tensor]], Tensor]  # runs the scan, with these tensors in place of the model's
 
 INSTALL_COMMANDS = {
     "fla": "pip install '.[fast]', in the checkout",
@@ -57,17 +57,17 @@ def _scan_documents(
     """Scan each document from its start, and return the output for this rank's tokens."""
     function = _choose_function(scan, context, original, arguments)
 
-    def call(replaced: Mapping[str, Tensor]) -> Tensor:
-        keywords = {**arguments, **replaced}
+    def call(tensors: Mapping[str, Tensor], **options: object) -> ScanResult:
+        keywords = {**arguments, **tensors, **options}
         positional = [keywords.pop(name) for name in scan.positional[:num_positional]]
         if function is not original:
             positional.insert(0, context)
         result = function(*positional, **keywords)
-        return result[0] if scan.returns_state else result
+        return ScanResult(*result) if isinstance(result, tuple) else ScanResult(result, None)
 
     has_full_documents = context.plan.layout.cp_size == 1 and not context.plan.segments.is_packed
     if has_full_documents and not _RESTARTS_AT_BOUNDARIES.get((function, context.device.type)):
-        return call({})
+        return call({}).out
     tensors = {name: arguments[name] for name in scan.tensor_names if arguments.get(name) is not None}
     return _scan_by_heads(scan, context, function, tensors, call)
 
@@ -111,7 +111,7 @@ def _scan_by_heads(
     to_heads = partial(_send_to_heads, route)
     to_tokens = partial(_send_to_tokens, route, cp.size)
 
-    parameters = {name: heads.split(tensors.pop(name)[None])[cp.rank, 0] for name in scan.per_head if name in tensors}
+    per_head = {name: heads.split(tensors.pop(name)[None])[cp.rank, 0] for name in scan.per_head if name in tensors}
     inputs = {}  # [1, the tokens of all sequences, local heads, ...]
     for name, x in tensors.items():
         x = to_our_layout(x).flatten(0, 1)
@@ -120,17 +120,23 @@ def _scan_by_heads(
         else:
             inputs[name] = linear_map(heads.split(x), to_heads, to_tokens)[None]
 
-    def run(token_inputs: Mapping[str, Tensor], **boundaries: Tensor) -> Tensor:
-        in_model_layout = {name: to_model_layout(x) for name, x in token_inputs.items()}
-        return to_our_layout(call(in_model_layout | parameters | boundaries))
+    def run(tensors: Mapping[str, Tensor], **options: object) -> ScanResult:
+        in_model_layout = {name: to_model_layout(x) for name, x in tensors.items()}
+        out, state = call(in_model_layout | per_head, **options)
+        return ScanResult(to_our_layout(out), state)
 
-    out = _restart_at_documents(scan, context, function, inputs, run)
+    if context.plan.tree is None:
+        out = _restart_at_documents(scan, context, function, inputs, run)
+    else:
+        takes_state = scan.initial_state in parameters(function)
+        tree_scan = context.once(("tree scan", takes_state), partial(TreeScan, context.plan, takes_state))
+        out = tree_scan.run(scan, inputs, run)
     out = linear_map(out.flatten(0, 1), to_tokens, to_heads)
     return to_model_layout(heads.join(out, num_heads).unflatten(0, (context.plan.layout.batch_size, -1)))
 
 
 def _restart_at_documents(
-    scan: Scan, context: ShardContext, function: Function, inputs: Mapping[str, Tensor], run: Callable[..., Tensor]
+    scan: Scan, context: ShardContext, function: Function, inputs: Mapping[str, Tensor], run: ScanCall
 ) -> Tensor:
     """Scan `[1, all tokens, ...]` inputs so that no state passes between documents, in as few calls as possible."""
     plan = context.plan
@@ -139,7 +145,7 @@ def _restart_at_documents(
     def run_with_boundaries(token_inputs: Mapping[str, Tensor]) -> Tensor:
         assert scan.boundaries is not None
         boundaries = context.once(scan.boundaries, partial(_make_boundaries, scan.boundaries, lengths, context.device))
-        return run(token_inputs, **{scan.boundaries: boundaries})
+        return run(token_inputs, **{scan.boundaries: boundaries}).out
 
     key = (function, context.device.type)
     if plan.segments.is_packed and scan.boundaries and key not in _RESTARTS_AT_BOUNDARIES:
@@ -147,9 +153,9 @@ def _restart_at_documents(
     if _RESTARTS_AT_BOUNDARIES.get(key):  # also without packing, or the kernels would tune themselves again for that
         return run_with_boundaries(inputs)
     if not plan.segments.is_packed:
-        return run({name: x[0].unflatten(0, (plan.layout.batch_size, -1)) for name, x in inputs.items()})
+        return run({name: x[0].unflatten(0, (plan.layout.batch_size, -1)) for name, x in inputs.items()}).out
     documents = zip(*(x.split(lengths, 1) for x in inputs.values()), strict=True)
-    return torch.cat([run(dict(zip(inputs, document, strict=True))) for document in documents], 1)
+    return torch.cat([run(dict(zip(inputs, document, strict=True))).out for document in documents], 1)
 
 
 def _make_boundaries(argument: str, lengths: list[int], device: torch.device) -> Tensor:
@@ -162,7 +168,9 @@ def _make_boundaries(argument: str, lengths: list[int], device: torch.device) ->
 
 
 @torch.no_grad()
-def _test_restart(scan: Scan, inputs: Mapping[str, Tensor], boundary: int, run: ScanCall) -> bool:
+def _test_restart(
+    scan: Scan, inputs: Mapping[str, Tensor], boundary: int, run: Callable[[Mapping[str, Tensor]], Tensor]
+) -> bool:
     """Whether `run` resets its state at token `boundary`. Fused kernels do; plain PyTorch raises, or ignores it.
 
     Every scan is linear in its value, so a value before the boundary must leave only zeros after it. The test has the

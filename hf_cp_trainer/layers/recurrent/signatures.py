@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from hf_cp_trainer.layers.recurrent.ssd import ssd_scan
 
 
@@ -20,6 +18,8 @@ class Scan:
         shared: The tensors of shape `[batch, length, ...]`, which all heads share.
         tokens_last: The token axis is the last one, not the second.
         returns_state: The function returns its output and a final state.
+        initial_state: The argument that takes the state to continue from, if there is one.
+        final_state_flag: The argument that makes the function also return its final state.
         boundaries: The argument that tells a fused kernel where documents start: `cu_seqlens` or `seq_idx`.
         package: The package whose fused kernel transformers runs, if it is installed.
         fallback: Our own fast form, for a GPU without that package. It also takes the context, first.
@@ -32,9 +32,11 @@ class Scan:
     shared: tuple[str, ...] = ()
     tokens_last: bool = False
     returns_state: bool = False
+    initial_state: str | None = None
+    final_state_flag: str | None = None
     boundaries: str | None = None
     package: str | None = None
-    fallback: Callable[..., Tensor] | None = None
+    fallback: Callable[..., object] | None = None
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
@@ -46,6 +48,8 @@ _DELTA_RULE = Scan(
     value="value",
     per_token=("query", "key", "value", "g", "beta"),
     returns_state=True,
+    initial_state="initial_state",
+    final_state_flag="output_final_state",
     boundaries="cu_seqlens",
     package="fla",
 )
@@ -57,6 +61,8 @@ SCANS = {
         value="hidden_states",
         per_token=("hidden_states", "dt", "B", "C", "z"),
         per_head=("A", "D", "dt_bias"),
+        initial_state="initial_states",
+        final_state_flag="return_final_states",
         boundaries="seq_idx",
         package="mamba_ssm",
         fallback=ssd_scan,

@@ -32,10 +32,12 @@ def ssd_scan(
     dt_limit: tuple[float, float] = (0.0, float("inf")),
     seq_idx: Tensor | None = None,
     *,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
     chunk_tokens: int = CHUNK_TOKENS,
     max_span_chunks: int = MAX_SPAN_CHUNKS,
     **_: object,
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Return the output of transformers' `mamba2_chunk_scan`, from the same arguments.
 
     Args:
@@ -50,6 +52,8 @@ def ssd_scan(
         dt_softplus: Whether to apply softplus to that sum.
         dt_limit: The range to which the step sizes are then clamped.
         seq_idx: `[batch, length]`: the number of each token's document, in rising order.
+        initial_states: `[batch, heads, dim, state size]`: the state to continue from.
+        return_final_states: Whether to also return the state after the last token. It needs `seq_idx` to be `None`.
         chunk_tokens: The length of a chunk. The model's own `chunk_size` is ignored.
         max_span_chunks: The most chunks in a span.
     """
@@ -63,6 +67,8 @@ def ssd_scan(
         D = torch.zeros_like(A)
 
     state = hidden_states.new_zeros(batch_size, 1, num_heads, B.shape[3], head_dim)
+    if initial_states is not None:
+        state = state + initial_states.mT[:, None].to(state.dtype)
     state_document = seq_idx[:, :1].clone(memory_format=torch.contiguous_format)
     chunks_that_fit = MAX_SPAN_TOKENS_TIMES_HEADS // (chunk_tokens * batch_size * num_heads)
     span_chunks = min(max_span_chunks, max(1, chunks_that_fit))
@@ -76,7 +82,9 @@ def ssd_scan(
         state_document = documents[:, -1, -1:].clone(memory_format=torch.contiguous_format)
         outputs.append(out.flatten(1, 2))
     out = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
-    return out if out.shape[1] == length else out[:, :length]
+    if out.shape[1] > length:
+        out = out[:, :length]
+    return (out, state[:, 0].mT) if return_final_states else out
 
 
 def _split_into_chunks(x: Tensor, chunk_tokens: int) -> Tensor:

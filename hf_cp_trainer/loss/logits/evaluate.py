@@ -9,6 +9,7 @@ from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.loss.logits.assignment import TokenAssignment, gather_hidden_states, take_tokens
 from hf_cp_trainer.loss.logits.chunks import ChunkedProgram, RunInChunks
+from hf_cp_trainer.loss.logits.distinct import find_distinct_tokens
 from hf_cp_trainer.loss.logits.graph import Lazy, Map, Replicated, Selection, Shard, number_tokens
 from hf_cp_trainer.loss.logits.program import Instruction, Values, linearize, run_instructions, run_with_heads
 from hf_cp_trainer.tensors import free_bytes
@@ -22,6 +23,9 @@ def evaluate(node: Map, num_tokens: int) -> Tensor:
     If the node's function returns several tensors, as `topk` does, so does this.
     """
     assignment = TokenAssignment(Selection(node, number_tokens([num_tokens])))
+    distinct = find_distinct_tokens(assignment.program)
+    if distinct is not None:
+        assignment = TokenAssignment(Selection(node, distinct.tokens))
     assignment.begin_custom_use()
     leaves = assignment.local_leaves()
     chunked_program = ChunkedProgram(assignment.program, assignment.num_local_tokens, assignment.context.config)
@@ -35,7 +39,10 @@ def evaluate(node: Map, num_tokens: int) -> Tensor:
     with torch.set_grad_enabled(any(x.requires_grad for x in prototypes)):
         with together(assignment.cp):
             local_results = run_with_heads(assignment.program, run, leaves)
-        return structure.unflatten([assignment.all_gather(x) for x in local_results])
+        results = [assignment.all_gather(x) for x in local_results]
+        if distinct is not None:
+            results = [take_tokens(x, distinct.copies) for x in results]
+        return structure.unflatten(results)
 
 
 def compute_full(lazy: Lazy, operation: str) -> Tensor:

@@ -77,7 +77,7 @@ class Shard(Node):
 
     def slots(self, tokens: Tensor) -> Tensor:
         """Return each token's slot in the plan's layout."""
-        return self.context.plan.layout.slots[tokens]
+        return self.context.plan.batch_slots[tokens]
 
     def ranks_of(self, tokens: Tensor) -> Tensor:
         """Return the rank that holds each token."""

@@ -1,0 +1,202 @@
+"""Sequences that share prefixes give one process's loss and gradients, and the prefixes are computed once."""
+
+import random
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from harness import FUSED, check, on_ranks, repeat, run, with_lora, world_size
+from long_context import LONG_CONTEXT, SPARSE
+from scenarios import CHECKPOINTING, flatten, make_engine
+from trees import LinearWork, asked_twice, packed, padded, random_documents, two_levels
+from zoo import FAMILIES
+
+from hf_cp_trainer import ContextParallelConfig
+from hf_cp_trainer.engine import decoder, prefixes
+
+ALL = FAMILIES | LONG_CONTEXT
+CANNOT_SHARE = {*SPARSE, "inkling"}
+MEDIA = [name for name, family in FAMILIES.items() if family.media]
+
+
+@contextmanager
+def watching():
+    """Yield the trees that run, and the reasons that are logged for running none."""
+    trees, reasons = [], []
+    with (
+        mock.patch.object(decoder, "log_first_saving", lambda _, tree: trees.append(tree)),
+        mock.patch.object(prefixes, "warn_once", reasons.append),
+    ):
+        yield trees, reasons
+
+
+def cases(names, kinds, quick):
+    return [
+        (name, kind) if f"{name}:{kind}" in quick.split() else repeat(name, kind) for name in names for kind in kinds
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    cases(
+        ALL,
+        ["padded", "left", "packed"],
+        "qwen3_moe:padded gemma2:left gpt_oss:packed llama4_text:left phi3:packed nemotron_h:left qwen3_next:packed "
+        "zaya:padded recurrent_gemma:packed deepseek_v32:padded",
+    ),
+)
+@on_ranks(2)
+def test_text(name, kind):
+    documents = two_levels(random.Random(0))
+    batch, apart = packed(documents) if kind == "packed" else (padded(documents, left=5 * (kind == "left")), None)
+    with watching() as (trees, reasons):
+        check(ALL[name].build, [batch], apart)
+    if name in CANNOT_SHARE:
+        assert not trees and "each runs in full, because the model has" in reasons[0]
+    else:
+        assert trees[0].saved_share > 0.3, reasons
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    cases(
+        MEDIA,
+        ["same", "packed", "other"],
+        "qwen3_vl:packed qwen3_vl:other gemma3:same smolvlm:same nemotron_h_omni:same nemotron_h_omni:other",
+    ),
+)
+@on_ranks(2)
+def test_media(name, kind):
+    batch = asked_twice(FAMILIES[name], other_media=kind == "other")
+    with watching() as (trees, reasons):
+        check(name, [flatten(batch) if kind == "packed" else batch], [batch])
+    saved = trees[0].saved_share if trees else 0
+    assert saved < 0.25 if kind == "other" else saved > 0.35, (saved, reasons)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])
+@on_ranks(1)
+def test_media_on_one_rank(name):
+    with watching() as (trees, reasons):
+        check(name, [asked_twice(FAMILIES[name])])
+    assert trees[0].saved_share > 0.35, reasons
+
+
+@on_ranks(2)
+def test_other_pixels_that_give_equal_features_are_not_shared():
+    def build(attention):
+        model = FAMILIES["llava"].build(attention)
+        torch.nn.init.zeros_(model.model.multi_modal_projector.linear_2.weight)
+        model.model.vision_tower.register_forward_hook(lambda *_: None)  # so that the merge has values, and no ids
+        return model
+
+    check(build, [asked_twice(FAMILIES["llava"], other_media=True)])
+
+
+def random_case(seed):
+    draw = random.Random(seed)
+    name = draw.choice(["llama", "mistral", "gpt_oss", "gemma2", "bamba", "qwen3_next", "lfm2", "llama4_text", "zaya"])
+    dp = 2 if world_size() == 4 and draw.random() < 0.5 else 1
+    options = {"strategy": draw.choice(["auto", "all_to_all", "ring"]), "shard_logits": draw.random() < 0.8}
+    is_packed = draw.random() < 0.5
+    batches, apart = [], []
+    for _ in range(dp):
+        documents = random_documents(draw, draw.randint(2, 7))
+        unlabelled = draw.choice([1, 25])
+        if is_packed:
+            batch, parts = packed(documents, unlabelled)
+        else:
+            batch = padded(documents, unlabelled, left=draw.choice([0, 4]))
+            parts = [batch]
+        batches.append(batch)
+        apart += parts
+    has_lora = draw.random() < 0.3
+    args = draw.choice([{}, CHECKPOINTING["transformers"]])
+    with watching() as (trees, _):
+        build = ALL[name].build
+        check(
+            lambda x: with_lora(build(x)) if has_lora else build(x), batches, apart, dp=dp, options=options, args=args
+        )
+    return len(trees)
+
+
+def random_cases(seeds):
+    return sum(map(random_case, seeds))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "first_seed"),
+    [(1, 0), (3, 3), *(repeat(ranks, 100 * ranks + 3 * seed) for ranks in (1, 2, 3, 4) for seed in range(4))],
+)
+def test_random_trees(ranks, first_seed):
+    assert any(run(ranks, random_cases, range(first_seed, first_seed + 3)))
+
+
+@pytest.mark.parametrize("name", [repeat("llama"), "nemotron_h"])
+@on_ranks(2)
+def test_fused_layers(name):
+    torch.compiler.set_stance("force_eager")
+    with watching() as (trees, _):
+        check(name, [padded(two_levels(random.Random(1)))], options=FUSED)
+    assert trees
+
+
+def work_of(name, batch, loss, share_prefixes):
+    model = FAMILIES[name].build()
+    engine = make_engine(config=ContextParallelConfig(share_prefixes=share_prefixes))
+    for _ in range(2):  # the first call also probes
+        with LinearWork() as work, engine.step(model):
+            loss(model, batch).backward()
+    return work.total
+
+
+def own_loss(model, batch):
+    return model(**batch).loss
+
+
+def custom_loss(model, batch):
+    logits = model(**{key: x for key, x in batch.items() if key != "labels"}).logits[:, :-1]
+    return -logits.log_softmax(-1).gather(-1, batch["input_ids"][:, 1:, None]).mean()
+
+
+@pytest.mark.parametrize(("name", "loss"), [("llama", own_loss), ("llama", custom_loss), ("qwen3_vl", own_loss)])
+@on_ranks(2)
+def test_two_copies_take_half_the_work(name, loss):
+    batch = asked_twice(FAMILIES[name])
+    shared, unshared = (torch.tensor(work_of(name, batch, loss, shares)) for shares in (True, False))
+    for work in (shared, unshared):
+        torch.distributed.all_reduce(work)
+    assert shared < 0.57 * unshared
+
+
+@on_ranks(2)
+def test_the_caller_sees_its_own_batch():
+    batch = padded(two_levels(random.Random(2)))
+    options = {"output_hidden_states": True, "output_router_logits": True}
+    model = FAMILIES["qwen3_moe"].build()
+    want = FAMILIES["qwen3_moe"].build("eager")(**batch, **options)
+    with watching() as (trees, _), make_engine().step(model):
+        got = model(**batch, **options)
+        values = got.logits.topk(3).values, got.hidden_states[1], got.router_logits, got.aux_loss
+    assert trees
+    expected = want.logits.topk(3).values, want.hidden_states[1], want.router_logits, want.aux_loss
+    torch.testing.assert_close(values, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["hook", "bidirectional", "embeddings", "neftune"])
+@on_ranks(1)
+def test_what_a_tree_would_change_runs_in_full(case):
+    batch = padded(two_levels(random.Random(3)))
+    model = FAMILIES["llama"].build(is_causal=case != "bidirectional")
+    if case == "hook":
+        model.model.layers[0].register_forward_hook(lambda *_: None)
+    if case == "neftune":
+        model.model.embed_tokens.neftune_noise_alpha = 0
+    if case == "embeddings":
+        batch["inputs_embeds"] = model.model.embed_tokens(batch.pop("input_ids"))
+    want = model(**batch).loss
+    with watching() as (trees, reasons), make_engine().step(model):
+        got = model(**batch).loss
+    assert not trees and len(reasons) == (case != "embeddings")
+    torch.testing.assert_close(got, want)
