@@ -16,10 +16,7 @@ _STOCK_HANDLERS: dict[Operator, Handler | None] = {}  # for each intercepted ope
 
 
 def view_and_inplace_operators() -> Iterator[Operator]:
-    """Yield each public ATen operator that returns a view of its first argument, or changes that argument.
-
-    Composite operators, such as `narrow`, are left out: torch breaks them into the others before a `DTensor` sees them.
-    """
+    """Yield each public ATen operator that returns a view of its first argument, or changes that argument."""
     registered = set(torch._C._dispatch_get_all_op_names())
     for schema in torch._C._jit_get_all_schemas():
         namespace, name = schema.name.split("::")
@@ -27,9 +24,7 @@ def view_and_inplace_operators() -> Iterator[Operator]:
         if namespace != "aten" or name.startswith("_") or full_name not in registered:
             continue
         if schema.arguments and schema.arguments[0].alias_info is not None:
-            operator = getattr(getattr(torch.ops.aten, name), schema.overload_name or "default")
-            if not is_composite(operator):
-                yield operator
+            yield getattr(getattr(torch.ops.aten, name), schema.overload_name or "default")
 
 
 def is_composite(operator: Operator) -> bool:

@@ -112,10 +112,8 @@ class FeatureAssembler:
             all_lengths = self._exchange_lengths(by_field, division, kind)
         if division.has_repeats and by_field:
             vectors_per_entry = _entries_of(by_field[0][0])[0].shape[1:-1].numel()
-            self.repeats[kind] = Repeats(
-                items=division.repeated_indices([len(run) for runs in division.runs for run in runs]),
-                features=division.repeated_indices([length * vectors_per_entry for length in all_lengths[0].by_run]),
-            )
+            features = division.repeated_indices([length * vectors_per_entry for length in all_lengths[0].by_run])
+            self.repeats[kind] = self.repeats[kind]._replace(features=features)
         lengths = iter(all_lengths)
 
         def assemble(*by_run: Features) -> Features:

@@ -19,11 +19,11 @@ class Repeats(NamedTuple):
 
     Args:
         items: An id for each item.
-        features: An id for each feature, with any padding that the tower returns.
+        features: An id for each feature, with any padding that the tower returns. `None` if all items were encoded.
     """
 
     items: Tensor
-    features: Tensor
+    features: Tensor | None = None
 
 
 def token_sources(input_ids: Tensor, config: PreTrainedConfig, repeats: Mapping[str, Repeats]) -> Tensor | None:
@@ -38,7 +38,7 @@ def token_sources(input_ids: Tensor, config: PreTrainedConfig, repeats: Mapping[
         `None` if the batch has none of those placeholders.
     """
     tokens = input_ids.flatten()
-    placeholder_ids = {kind: getattr(config, f"{kind}_token_id", None) for kind in KINDS}
+    placeholder_ids = {kind: _placeholder_id(config, kind) for kind in KINDS}
     places = {kind: (tokens == x).nonzero()[:, 0] for kind, x in placeholder_ids.items() if x is not None}
     places = {kind: x for kind, x in places.items() if len(x)}
     if not places:
@@ -52,15 +52,22 @@ def token_sources(input_ids: Tensor, config: PreTrainedConfig, repeats: Mapping[
     return sources.view_as(input_ids)
 
 
+def _placeholder_id(config: PreTrainedConfig, kind: str) -> int | None:
+    """Return the token that stands for a kind of media. Some models name it in their tower's config."""
+    configs = [config, *(getattr(config, name) for name in config.sub_configs)]
+    ids = (getattr(x, f"{kind}_token_id", None) for x in configs)
+    return next((x for x in ids if x is not None), None)
+
+
 def _follow(places: Tensor, repeats: Repeats | None) -> Tensor:
     """Return an id for each placeholder of one kind, given their flat indices."""
     numbers = torch.arange(len(places))
     if repeats is None:
         return numbers
-    if len(repeats.features) == len(places):
+    if repeats.features is not None and len(repeats.features) == len(places):
         return repeats.features
     starts_span = places.diff(prepend=places[:1]) != 1
-    if len(repeats.items) == starts_span.sum():  # the features were padded, and each item has one span of placeholders
+    if len(repeats.items) == starts_span.sum():  # each item has one span of placeholders
         offsets = numbers - (numbers * starts_span).cummax(0).values
         return repeats.items[starts_span.cumsum(0) - 1] * len(places) + offsets
     return numbers

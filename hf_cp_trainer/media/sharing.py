@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
 from hf_cp_trainer.distributed.agreement import Rendezvous
@@ -18,6 +19,7 @@ from hf_cp_trainer.media.division import Division, find_originals
 from hf_cp_trainer.media.encoders import Encoder
 from hf_cp_trainer.media.findings import TowerFindings
 from hf_cp_trainer.media.outputs import TowerOutput, map_features, regroup_entries
+from hf_cp_trainer.media.placeholders import Repeats
 from hf_cp_trainer.media.shares import TowerCall, count_chunks, encode_run
 from hf_cp_trainer.model.families import Items
 from hf_cp_trainer.model.probe import changing_hooks
@@ -69,11 +71,14 @@ class WorkSharing:
         encoder = call.encoder
         # BatchNorm needs all of a rank's items at once, and every rank must call an FSDP2 unit equally often.
         needs_one_call = bool(training_batch_norms(encoder.modules())) or any(map(is_sharded, encoder.towers))
-        originals = find_originals(items) if finds_repeats and not needs_one_call else range(len(items.costs))
-        division = Division.of(items.costs, originals, self.cp.size)
+        all_distinct = list(range(len(items.costs)))
+        originals = find_originals(items) if finds_repeats else all_distinct
+        division = Division.of(items.costs, all_distinct if needs_one_call else originals, self.cp.size)
         outputs = self._encode_local_runs(call, items, division, needs_one_call, is_trusted)
         if outputs is None:
             return None
+        if originals != all_distinct:
+            self.assembler.repeats[encoder.kind] = Repeats(torch.tensor(originals))
         if self.cp.size == 1 and not division.has_repeats:
             return map_features(partial(regroup_entries, items), list(outputs.values()), items.outputs)
         if self.assembler.is_lazy and items.proportional and not is_trusted:

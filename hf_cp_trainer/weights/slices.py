@@ -98,9 +98,7 @@ class _GatheredView(DTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Operator, types: tuple, args: tuple = (), kwargs: Any = None) -> object:  # type: ignore[override]
         kwargs = kwargs or {}
-        if is_composite(func):  # which arrives here only in inference mode
-            return func.decompose(*args, **kwargs)
-        if torch.Tag.inplace_view in func.tags:
+        if torch.Tag.inplace_view in func.tags and not is_composite(func):
             raise UnsupportedError(f"`{func}` cannot reshape a slice of a sharded weight in place. Use a view of it.")
         return _dispatch(func, args, kwargs)
 
@@ -119,6 +117,8 @@ def _dispatch(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> object
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if not any(map(_is_editable, tensors)):
         return _run_on_shards(operator, args, kwargs)
+    if is_composite(operator):  # such as `narrow`, which arrives here only in inference mode
+        return operator.decompose(*args, **kwargs)
     if operator.is_view:
         return _take_view(operator, args, kwargs)
     edits_view = any(isinstance(x, _GatheredView) for x in written_arguments(operator, args, kwargs))

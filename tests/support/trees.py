@@ -1,7 +1,6 @@
 """Batches whose sequences share prefixes."""
 
 import torch
-from scenarios import TOKEN_KEYS
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -25,7 +24,7 @@ def random_documents(draw, count, longest_branch=30):
 def two_levels(draw):
     """A prompt of 40 tokens with two questions, one of which has two answers. And a document that shares nothing."""
     prompt, question = words(draw, 40), words(draw, 2)
-    tails = [question + words(draw, 9), words(draw, 14), question + words(draw, 5)]
+    tails = [question + words(draw, 9), words(draw, 14), question + words(draw, 7)]
     return [prompt + tails[0], words(draw, 47), prompt + tails[1], prompt + tails[2]]
 
 
@@ -56,7 +55,7 @@ def asked_twice(family, other_media=False):
     """A family's batch, and the same sequences again with other last tokens. The second time the pixels may differ."""
     first, second = family.batch(0, 71), family.batch(0, 71)
     for key, x in second.items():
-        if other_media and x.is_floating_point() and x.ndim > 1 and key not in TOKEN_KEYS:
+        if other_media and x.is_floating_point() and x.ndim > 1 and "mask" not in key:
             second[key] = x * 1.5
     last = first["attention_mask"].sum(1, keepdim=True) - 1
     for key in ("input_ids", "labels"):

@@ -16,7 +16,8 @@ from hf_cp_trainer import ContextParallelConfig
 from hf_cp_trainer.engine import decoder, prefixes
 
 ALL = FAMILIES | LONG_CONTEXT
-CANNOT_SHARE = {*SPARSE, "inkling"}
+CANNOT_SHARE = {*SPARSE, "inkling", "inkling2"}
+SHARES_NO_MEDIA = {"phi4_multimodal"}  # its towers cannot be divided into items
 MEDIA = [name for name, family in FAMILIES.items() if family.media]
 
 
@@ -72,7 +73,10 @@ def test_media(name, kind):
     with watching() as (trees, reasons):
         check(name, [flatten(batch) if kind == "packed" else batch], [batch])
     saved = trees[0].saved_share if trees else 0
-    assert saved < 0.25 if kind == "other" else saved > 0.35, (saved, reasons)
+    if kind == "other" or name in SHARES_NO_MEDIA:
+        assert saved < 0.25
+    else:
+        assert saved > 0.35, reasons
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])
