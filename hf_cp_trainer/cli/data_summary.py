@@ -32,6 +32,13 @@ def print_survey(data: Data, survey: Survey) -> None:
     num_unread = len(survey.lengths) - len(lengths)
     unread = f", without {num_unread:,} examples with media" if num_unread else ""
     print_field("Tokens", f"{sum(lengths):,}{unread}; {shares}; the longest example has {max(lengths, default=0):,}")
+    if shared := survey.shared_tokens(data.options.pack_length):
+        remedy = (
+            "which packs can compute once" if data.options.pack_length else "which `--pack_length` can compute once"
+        )
+        print_field(
+            "Shared", f"{shared:,} tokens ({shared / sum(lengths):.0%}) repeat another example's start, {remedy}"
+        )
     if survey.counts["video"]:
         print_field("Video", data.collator.videos.describe())
     if survey.ignored:

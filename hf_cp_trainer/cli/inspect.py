@@ -59,6 +59,7 @@ def _as_json(data: Data, survey: Survey, shown: list[ExampleId]) -> dict[str, ob
         "passed_over": data.rows.notes,
         "video": data.collator.videos.describe() if survey.counts["video"] else None,
         "tokens": sum(survey.known_lengths),
+        "shared_tokens": survey.shared_tokens(data.options.pack_length),
         "histogram": _histogram(survey.known_lengths),
         "labelled_share": survey.share("labelled"),
         "media_share": survey.share("media"),

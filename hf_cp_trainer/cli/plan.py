@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,10 +10,13 @@ import yaml
 
 from hf_cp_trainer.cli.flags import positive_int, silence_libraries
 from hf_cp_trainer.integrations.accelerate.launch_config import accelerate_config
+from hf_cp_trainer.layers.recurrent import scans_take_state
+from hf_cp_trainer.layers.sharing import layer_that_cannot_share
 from hf_cp_trainer.memory.splits import FITS, Cluster, Split
 from hf_cp_trainer.model.loading import skeleton
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
+from hf_cp_trainer.plan.branches import MIN_SAVED_SHARE
 
 FLAG_GROUPS: list[type] = []
 HEADER = "# Written by `hf-cp-trainer plan`"
@@ -28,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host-memory", type=float, default=2048, help="Memory of each node, in GiB. Default: 2048.")
     add("--lora", action="store_true", help="Plan for LoRA adapters instead of all the weights.")
     add("--media", type=float, default=0.9, help="The share of tokens that come from images. Default: 0.9.")
+    add("--shared", type=float, default=0, help="The share of tokens that repeat a prefix, as `inspect` shows it.")
     add("--output", type=Path, help="The Accelerate config to write. Default: cpN_dpM.yaml.")
     add("--json", action="store_true", help="Print one JSON object.")
 
@@ -38,6 +43,8 @@ def run(flags: argparse.Namespace) -> int:
     config = flags.model.config()
     if not (0 <= flags.media <= 1 and flags.gpu_memory > 0):
         raise ValueError("Give `--media` between 0 and 1, and a positive `--gpu-memory`.")
+    if not 0 <= flags.shared < 1:
+        raise ValueError(f"`--shared` is {flags.shared:g}. Give at least 0, and less than 1.")
     if flags.gpus > flags.gpus_per_node and flags.gpus % flags.gpus_per_node:
         raise ValueError(f"{flags.gpus} GPUs do not fill nodes of {flags.gpus_per_node}. Set `--gpus-per-node`.")
     if config.is_encoder_decoder:
@@ -45,7 +52,8 @@ def run(flags: argparse.Namespace) -> int:
     parts = ModelParts.of(skeleton(config))
     check_model(parts)
     cluster = Cluster(flags.gpus, flags.gpus_per_node, flags.gpu_memory, flags.host_memory)
-    splits = cluster.splits(parts, flags.length, flags.lora, flags.media)
+    tokens = _computed_tokens(parts, flags.length, flags.shared)
+    splits = cluster.splits(parts, tokens, flags.lora, flags.media)
     best, mode = cluster.best(splits)
 
     if best is None:
@@ -59,11 +67,17 @@ def run(flags: argparse.Namespace) -> int:
         choice = {"cp": best.cp, "dp": best.dp, "mode": mode, "config": str(file)}
         advice = _describe_best(best, mode, file, flags.model.name)
     if flags.json:
-        print(json.dumps({"splits": [asdict(split) for split in splits], "best": choice}))
+        print(json.dumps({"tokens": tokens, "splits": [asdict(split) for split in splits], "best": choice}))
     else:
-        _print_table(splits, flags.length)
+        _print_table(splits, tokens)
         print("\n".join(advice))
     return 1 if best is None else 0
+
+
+def _computed_tokens(parts: ModelParts, length: int, shared: float) -> int:
+    """Return the tokens of a batch that the layers run, which are fewer if it runs as a prefix tree."""
+    is_tree = shared >= MIN_SAVED_SHARE and layer_that_cannot_share(parts) is None and scans_take_state(parts)
+    return math.ceil(length * (1 - shared)) if is_tree else length
 
 
 def _write_config(flags: argparse.Namespace, split: Split, model_type: str) -> Path:

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dp", type=positive_int, default=1, help="Data-parallel replicas. Default: 1.")
     add("--lora", action="store_true", help="Train LoRA adapters instead of all the weights.")
     add("--packed", action="store_true", help="Pack the batch into one sequence.")
+    add("--prefixes", action="store_true", help="Give the examples common prefixes, which are computed once.")
     add("--weights", action="store_true", help="Use the real checkpoint instead of a small random model.")
     add(
         "--no_fused_kernels",
@@ -51,6 +52,7 @@ def _verify_on_cpu(config: PreTrainedConfig, flags: argparse.Namespace) -> str:
         checkpoint=flags.model if flags.weights else None,
         lora=flags.lora,
         packed=(flags.packed,),
+        prefixes=flags.prefixes,
         cp=cp,
         dp=flags.dp,
         cp_config=ContextParallelConfig(fused_kernels=flags.fused_kernels),
@@ -65,16 +67,18 @@ def _verify_on_cpu(config: PreTrainedConfig, flags: argparse.Namespace) -> str:
     has_towers = "vision_config" in config.sub_configs or "audio_config" in config.sub_configs
     if has_towers and not media:
         print("The layout of its media is not known. To check those too, give `verify` a batch in Python.")
+    if flags.prefixes and report and not report.saved_share:
+        print("This model cannot share prefixes, so each sequence ran in full.")
     print(report)
     return report.verdict
 
 
 def _verify_on_gpus(config: PreTrainedConfig, flags: argparse.Namespace) -> str:
     """Check and time each attention strategy in bf16, print the report, and return its verdict."""
-    if flags.weights or flags.packed or flags.dp > 1 or not flags.fused_kernels:
+    if flags.weights or flags.packed or flags.prefixes or flags.dp > 1 or not flags.fused_kernels:
         raise ValueError(
-            "`--gpu` checks one CP group on a small random model. Leave `--weights`, `--packed`, `--dp` and "
-            "`--no_fused_kernels` out."
+            "`--gpu` checks one CP group on a small random model. Leave `--weights`, `--packed`, `--prefixes`, "
+            "`--dp` and `--no_fused_kernels` out."
         )
     report = check_node(config, flags.cp, flags.lora)
     print(json.dumps(asdict(report)) if flags.json else report)

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
+from transformers.generation import utils as generation_utils
 from transformers.integrations import moe
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.utils import ModelOutput
 
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import Context, checkpoints_wrapped, forward_hooks, hooks_filtered
@@ -104,3 +106,13 @@ def without_offload(checkpoint: Callable[..., Any]) -> Callable[..., Any]:
 def full_masks_kept() -> Context:
     """Return a context in which a bidirectional mask is built even with no padding. Else SDPA obeys `is_causal`."""
     return patched(masking_utils, "_ignore_bidirectional_mask_sdpa", lambda *_, **__: False)
+
+
+def prefill_wrapped(model: PreTrainedModel, wrapper: Callable[..., ModelOutput]) -> Context:
+    """Make `generate` call `wrapper(prefill, input_ids, generation_config, model_kwargs)` for its first forward."""
+    return patched(model, "_prefill", partial(wrapper, model._prefill))
+
+
+def take_encoded_features(output: ModelOutput, indices: Tensor) -> ModelOutput:
+    """Return some of the features that `generate` has encoded ahead of its prefill, by their flat indices."""
+    return generation_utils._slice_mm_encoder_output(output, indices)

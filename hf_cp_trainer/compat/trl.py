@@ -1,12 +1,15 @@
 """TRL's private names. TRL is never imported here: a job that has not imported it needs none of this."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
+from transformers import Trainer
 
 from hf_cp_trainer.compat.python import patched
 
@@ -45,9 +48,8 @@ def models_loaded_on_host(trainer_class: type) -> Iterator[None]:
 
     Under FSDP it would use `device_map="auto"`, which spreads the model over all ranks' GPUs.
     """
-    modules = {sys.modules[base.__module__] for base in trainer_class.__mro__ if base.__module__.startswith("trl.")}
     with ExitStack() as stack:
-        for module in modules:
+        for module in _trl_modules(trainer_class):
             if load := vars(module).get("create_model_from_path"):
                 stack.enter_context(patched(module, "create_model_from_path", partial(load, device_map=None)))
         yield
@@ -60,3 +62,45 @@ def completions_sent_by(broadcast: Callable[[list], list]) -> AbstractContextMan
         objects[:] = broadcast(objects)
 
     return patched(sys.modules["trl.generation.vllm_generation"], "broadcast_object_list", broadcast_object_list)
+
+
+def has_loss_by_micro_batch(trainer: Trainer) -> bool:
+    """Whether GRPO's or RLOO's loss has a term that is no sum over completions, such as a mean or a quantile."""
+    return (
+        getattr(trainer, "loss_type", None) == "bnpo"
+        or getattr(trainer, "top_entropy_quantile", 1) < 1
+        or getattr(trainer, "_entropy_bonus_enabled", False)
+        or trainer.aux_loss_enabled
+    )
+
+
+def optimizer_steps_of(trainer: Trainer, num_completions: int) -> Tensor:
+    """Return for each place in the next generation batch a number that is equal for places that train together.
+
+    With `num_iterations`, a place trains several times. Two places must then be in the same optimizer step each time.
+    """
+    args = trainer.args
+    micro_batches = torch.arange(num_completions) // args.per_device_train_batch_size
+    first_micro_step = trainer._step - trainer._step % (args.steps_per_generation * trainer.num_iterations)
+    starts = first_micro_step + args.steps_per_generation * torch.arange(trainer.num_iterations)
+    return ((starts[:, None] + micro_batches) // args.gradient_accumulation_steps).sum(0)
+
+
+@contextmanager
+def completions_reordered(trainer: Trainer, reorder: Callable[[Mapping[str, Any]], Tensor]) -> Iterator[None]:
+    """Make GRPO or RLOO permute a generation batch by `reorder(batch)`, just before it cuts that into micro-batches."""
+
+    def split_after_reordering(module: ModuleType, split: Callable[..., list], batch: dict, count: int) -> list:
+        return split(module.permute_sequence_dict(batch, reorder(batch)), count)
+
+    with ExitStack() as stack:
+        for module in _trl_modules(type(trainer)):
+            if "permute_sequence_dict" in vars(module):
+                split = partial(split_after_reordering, module, module.split_tensor_dict)
+                stack.enter_context(patched(module, "split_tensor_dict", split))
+        yield
+
+
+def _trl_modules(trainer_class: type) -> set[ModuleType]:
+    """Return the modules of TRL that define a trainer's bases."""
+    return {sys.modules[base.__module__] for base in trainer_class.__mro__ if base.__module__.startswith("trl.")}

@@ -11,12 +11,14 @@ from transformers import PreTrainedTokenizerBase
 from hf_cp_trainer.data.clips import Clip
 from hf_cp_trainer.data.control_tokens import ControlTokens
 from hf_cp_trainer.data.conversation import WHOLE, Conversation, Cut, Part, PlainText, Row
+from hf_cp_trainer.data.decoded import DecodedMedia
 from hf_cp_trainer.data.decoding import read_image, read_sound
 from hf_cp_trainer.data.files import ExampleId, Rows, read_chats
 from hf_cp_trainer.data.labels import chat_labels, plain_example
 from hf_cp_trainer.data.layouts import read_row
 from hf_cp_trainer.data.media import MediaRules
 from hf_cp_trainer.data.packing import TOKEN_KEYS, PackingCollator, padded_batch
+from hf_cp_trainer.data.prefixes import prefix_key
 from hf_cp_trainer.data.processing import ProcessorCall, interleaves_sound, media_token_ids
 from hf_cp_trainer.data.rendering import cut_for_reasoning, render
 from hf_cp_trainer.data.template import ChatTemplate, Processor
@@ -53,6 +55,8 @@ class ChatCollator:
         media_first: Media that have no tag or part open the first question, as in TRL. Otherwise they raise.
         video_fps: How many frames to use for each second of a video, in place of `video_frames`.
         video_tokens: The most tokens for each video.
+        share_media: Store the pixels or the sound only once, if several examples of a batch have the same media. The
+            batch then has a tensor that stands for the repetitions, and that cannot be changed in place.
     """
 
     processor: Processor
@@ -63,6 +67,7 @@ class ChatCollator:
     media_first: bool = False
     video_fps: float | None = None
     video_tokens: int | None = None
+    share_media: bool = False
 
     def __post_init__(self) -> None:
         kinds = {kind for kind, name in _READERS.items() if getattr(self.processor, name, None) is not None}
@@ -83,10 +88,13 @@ class ChatCollator:
 
     def __call__(self, rows: Sequence[AnyRow]) -> Inputs:
         """Return the batch of the rows' examples. No rows, as in an empty pack, give two tokens of padding."""
-        examples = [example for row in rows for _, example in self.examples(row)]
+        decoded = DecodedMedia()
+        examples = [example for row in rows for _, example in self.examples(row, decoded=decoded)]
         if not examples:
             examples = [{"input_ids": torch.full((2,), self.pad_id), "labels": torch.full((2,), IGNORE)}]
-        return PackingCollator()(examples) if self.packing else padded_batch(examples, self.pad_id)
+        if self.packing:
+            return PackingCollator(self.share_media)(examples)
+        return padded_batch(examples, self.pad_id, self.share_media)
 
     def encode(self, row: AnyRow) -> Inputs:
         """Return one row's `input_ids`, `labels` and media, with no batch axis on the tokens.
@@ -102,6 +110,14 @@ class ChatCollator:
     def lengths(self, rows: Iterable[AnyRow]) -> list[int]:
         """Count each row's tokens over all its examples, for `PackingSampler`. Media are decoded to check them."""
         return [sum(len(example["input_ids"]) for _, example in self.examples(row, "check")) for row in rows]
+
+    def prefixes(self, rows: Iterable[AnyRow]) -> list[bytes]:
+        """Return a key of how each row begins, for `PackingSampler`. It is empty for a row with several examples."""
+        keys = []
+        for row in rows:
+            (_, first), *others = self.examples(row, "skip")
+            keys.append(b"" if others else prefix_key(first["input_ids"], self.media_ids, self.read(row).media))
+        return keys
 
     def split(self, rows: Rows | Sequence[Mapping[str, object]]) -> Rows:
         """Return the rows with an entry for each example, so that a row's examples may go to different batches."""
@@ -130,13 +146,16 @@ class ChatCollator:
                 render(self.template, read, cut)
             return cuts
 
-    def examples(self, row: AnyRow, videos: Literal["keep", "check", "skip"] = "keep") -> Iterator[tuple[Cut, Inputs]]:
+    def examples(
+        self, row: AnyRow, videos: Literal["keep", "check", "skip"] = "keep", decoded: DecodedMedia | None = None
+    ) -> Iterator[tuple[Cut, Inputs]]:
         """Yield a row's examples.
 
         Args:
             row: Of `read_chats`, or a dict.
             videos: What happens to their frames. With `check` they are decoded once and thrown away, and with `skip`
                 they are only counted. Both give an example's tokens and labels alone.
+            decoded: The media of the batch's earlier rows, which are not decoded again.
         """
         row = _as_row(row)
         read = self.read(row)
@@ -144,9 +163,10 @@ class ChatCollator:
             if isinstance(read, PlainText):
                 yield WHOLE, self._within_limit(plain_example(self._tokenizer_for(read), read))
                 return
-            media = self._load(read.media)
+            decoded = decoded or DecodedMedia()
+            media = decoded.load(read.media, self._load)
             for number, cut in enumerate(self._cuts(row, read)):
-                example = self._chat(read, cut, media, with_pixels=videos == "keep")
+                example = self._chat(read, cut, media, decoded if videos == "keep" else None)
                 if number and self.truncate and not _has_labels(example, self.max_length):
                     break  # the rest of the row lies beyond the limit
                 yield cut, self._within_limit(example)
@@ -174,7 +194,10 @@ class ChatCollator:
                 media.append(media[-1].sound(rate) if part is _SOUND_TRACK else read_sound(item, rate))
         return media
 
-    def _chat(self, conversation: Conversation, cut: Cut, media: Sequence[object], with_pixels: bool) -> Inputs:
+    def _chat(
+        self, conversation: Conversation, cut: Cut, media: Sequence[object], decoded: DecodedMedia | None
+    ) -> Inputs:
+        """Return one example. Without `decoded`, it has only its per-token keys."""
         rendered = render(self.template, conversation, cut)
         tokenizer = self._tokenizer_for(conversation)
         plain = tokenizer(rendered.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -183,9 +206,9 @@ class ChatCollator:
         else:
             processor = copy.copy(self.processor)
             processor.tokenizer = tokenizer
-            num_media = len(replace(conversation, turns=conversation.turns[: cut.stop]).media)
-            call = ProcessorCall(processor, rendered.text, rendered.messages, media[:num_media])
-            example = call.inputs() if with_pixels else call.tokens()
+            parts = replace(conversation, turns=conversation.turns[: cut.stop]).media
+            call = ProcessorCall(processor, rendered.text, rendered.messages, media[: len(parts)])
+            example = call.tokens() if decoded is None else decoded.process(parts, call, self.media_ids)
         return example | {"labels": chat_labels(example["input_ids"], plain, rendered.answers, self.media_ids)}
 
     def _within_limit(self, example: Inputs) -> Inputs:

@@ -77,7 +77,7 @@ class Inventory:
         """A hash of the content alone. Of a media file over 1 MiB, it covers the size and 1 MiB of samples."""
         key = cache.digest("fingerprint", self.stamp)
         if not (fingerprint := cache.load(key)):
-            fingerprint = cache.digest(self.rows_digest, *_map_on_threads(_file_digest, self.files))
+            fingerprint = cache.digest(self.rows_digest, *_map_on_threads(file_digest, self.files))
             cache.store(key, fingerprint)
         return fingerprint
 
@@ -124,7 +124,8 @@ def _stand_in(value: object) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))  # an object's address differs in each process
 
 
-def _file_digest(path: str) -> str:
+def file_digest(path: str) -> str:
+    """Return a hash of a file's size and of samples of its bytes."""
     with open(path, "rb") as file:
         return _sampled_digest(file)
 

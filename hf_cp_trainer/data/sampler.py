@@ -11,7 +11,11 @@ from functools import cached_property
 
 import numpy as np
 
+from hf_cp_trainer.data.prefixes import MAX_EXPANSION, PrefixGroup, group_by_prefix
+from hf_cp_trainer.tensors import ceil_div
+
 ATTENTION_BREAK_EVEN = 53_000  # the document length at which attention costs as much as the rest of an 8B model
+SHARED_PREFIXES = "shared prefixes"  # in the description of packs that charge them once
 
 Pack = list[int]  # the indices of its examples
 
@@ -25,15 +29,17 @@ class PackingSampler:
 
     Args:
         lengths: Each example's number of tokens, including those of its media.
-        budget: The most tokens in a pack.
+        budget: The most tokens in a pack. A prefix that its examples share counts once.
         replicas: How many packs are trained together. `ContextParallelTrainer` sets it to those of an optimizer step.
         seed: The seed of the order.
+        prefixes: Each example's key from `ChatCollator.prefixes`. Examples that begin alike then go into one pack.
     """
 
     lengths: Sequence[int]
     budget: int
     replicas: int = 1
     seed: int = 0
+    prefixes: Sequence[bytes] | None = None
 
     def __post_init__(self) -> None:
         self.epoch = 0
@@ -41,6 +47,8 @@ class PackingSampler:
         longest = self._lengths.max(initial=0)
         if not 0 < longest <= self.budget:
             raise ValueError(f"The longest row has {longest:,} tokens. Give rows, and a budget that holds each.")
+        if self.prefixes is not None and len(self.prefixes) != len(self.lengths):
+            raise ValueError("`prefixes` and `lengths` are of different rows. Give one of each for every row.")
 
     @property
     def sampler(self) -> "PackingSampler":
@@ -53,12 +61,16 @@ class PackingSampler:
     def describe(self) -> str:
         """Return what decides the packs and their order, besides `replicas`."""
         checksum = zlib.crc32(self._lengths.astype("<i8").tobytes())
-        return f"budget {self.budget}, seed {self.seed}, lengths {checksum:08x}"
+        description = f"budget {self.budget}, seed {self.seed}, lengths {checksum:08x}"
+        if self._groups:
+            description += f", {SHARED_PREFIXES} {zlib.crc32(repr([x.examples for x in self._groups]).encode()):08x}"
+        return description
 
     def cost(self, pack: Sequence[int]) -> float:
         """Estimate a pack's compute, in tokens: a linear part, and attention's quadratic part for each document."""
         lengths = self._lengths[list(pack)]
-        return float(lengths.sum() + lengths @ lengths / ATTENTION_BREAK_EVEN)
+        shared = self._shared[list(pack)]
+        return float(lengths.sum() - shared.sum() + (lengths @ lengths - shared @ shared) / ATTENTION_BREAK_EVEN)
 
     def __len__(self) -> int:
         return len(self._packs)
@@ -71,18 +83,40 @@ class PackingSampler:
     @cached_property
     def _packs(self) -> list[Pack]:
         """The packs, from the costliest to the cheapest. Their number is a multiple of `replicas`."""
-        packs = self._pack_best_fit()
+        # A pack of groups alone saves enough for the engine to share. With other examples in it, it might not.
+        is_alone = self._shared == 0
+        is_alone[[group.examples[0] for group in self._groups]] = False
+        alone = np.flatnonzero(is_alone)
+        packs = [alone[pack].tolist() for pack in self._pack_best_fit(self._lengths[alone])]
+        for pack in self._pack_best_fit(np.array([self._room_for(group) for group in self._groups], dtype=np.int64)):
+            packs.append([example for group in pack for example in self._groups[group].examples])
         self._split_to_fill_last_group(packs)
         return sorted(packs, key=self.cost, reverse=True)
 
-    def _pack_best_fit(self) -> list[Pack]:
-        """Pack by best-fit decreasing: from the longest example down, each goes into the fullest pack that has room."""
-        shuffled = np.random.RandomState(self.seed % 2**32).permutation(len(self.lengths))  # orders equal lengths
-        longest_first = shuffled[np.argsort(-self._lengths[shuffled], kind="stable")]
+    @cached_property
+    def _groups(self) -> list[PrefixGroup]:
+        return [] if self.prefixes is None else group_by_prefix(self._lengths.tolist(), self.prefixes, self.budget)
+
+    @cached_property
+    def _shared(self) -> np.ndarray:
+        """For each example, the tokens that an earlier one of its group has already."""
+        shared = np.zeros_like(self._lengths)
+        for group in self._groups:
+            shared[group.examples] = group.shared
+        return shared
+
+    def _room_for(self, group: PrefixGroup) -> int:
+        """Return a group's part of the budget. It is large enough to also keep a pack within `MAX_EXPANSION`."""
+        return max(group.tokens, ceil_div(int(self._lengths[group.examples].sum()), MAX_EXPANSION))
+
+    def _pack_best_fit(self, lengths: np.ndarray) -> list[Pack]:
+        """Pack by best-fit decreasing: from the longest item down, each goes into the fullest pack that has room."""
+        shuffled = np.random.RandomState(self.seed % 2**32).permutation(len(lengths))  # orders equal lengths
+        longest_first = shuffled[np.argsort(-lengths[shuffled], kind="stable")]
         packs: list[Pack] = []
         packs_by_room: defaultdict[int, list[Pack]] = defaultdict(list)  # the room is the number of free tokens
         rooms: list[int] = []  # the keys of `packs_by_room`, sorted
-        for example, length in zip(longest_first.tolist(), self._lengths[longest_first].tolist(), strict=True):
+        for item, length in zip(longest_first.tolist(), lengths[longest_first].tolist(), strict=True):
             position = bisect_left(rooms, length)
             if position == len(rooms):
                 room = self.budget
@@ -94,7 +128,7 @@ class PackingSampler:
                 if not packs_by_room[room]:
                     del rooms[position]
                     del packs_by_room[room]
-            pack.append(example)
+            pack.append(item)
             room -= length
             if not packs_by_room[room]:
                 insort(rooms, room)

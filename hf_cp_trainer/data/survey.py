@@ -1,6 +1,7 @@
 """Checking every row before training, and counting what it holds."""
 
 import re
+from base64 import b64decode, b64encode
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from tqdm import tqdm
 from hf_cp_trainer.data.collator import ChatCollator, TooLongError
 from hf_cp_trainer.data.conversation import Cut, RowError
 from hf_cp_trainer.data.files import ExampleId, Rows
+from hf_cp_trainer.data.prefixes import group_by_prefix, media_key, prefix_key
 from hf_cp_trainer.data.workers import in_spans, map_in_processes
 from hf_cp_trainer.plan.batch import IGNORE
 
@@ -33,6 +35,7 @@ class Survey:
 
     Attributes:
         lengths: The tokens of each example that is kept, in order, or `None` if its media were not decoded.
+        prefixes: The prefix key of each of those examples whose tokens are known.
         dropped: The rows that are over the length limit.
         bad_rows: The rows that cannot be trained on.
         skips_bad_rows: Whether those are left out, or stop the job.
@@ -42,6 +45,7 @@ class Survey:
     """
 
     lengths: dict[ExampleId, int | None] = field(default_factory=dict)
+    prefixes: dict[ExampleId, bytes] = field(default_factory=dict)
     dropped: list[int] = field(default_factory=list)
     bad_rows: dict[int, BadRow] = field(default_factory=dict)
     skips_bad_rows: bool = False
@@ -64,6 +68,7 @@ class Survey:
         self = cls()
         for part in parts:
             self.lengths |= part.lengths
+            self.prefixes |= part.prefixes
             self.dropped += part.dropped
             self.bad_rows |= part.bad_rows
             self.skips_bad_rows |= part.skips_bad_rows
@@ -79,6 +84,7 @@ class Survey:
     def from_json(cls, stored: dict[str, Any], rows: Rows) -> "Survey":
         return cls(
             lengths={ExampleId(row, Cut(start, stop)): length for row, start, stop, length in stored["lengths"]},
+            prefixes={ExampleId(row, Cut(start, stop)): b64decode(key) for row, start, stop, key in stored["prefixes"]},
             dropped=stored["dropped"],
             bad_rows={row: BadRow(rows.where(row), cause) for row, cause in stored["bad_rows"]},
             skips_bad_rows=stored["skips_bad_rows"],
@@ -88,6 +94,7 @@ class Survey:
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {
             "lengths": [[row, *cut, length] for (row, cut), length in self.lengths.items()],
+            "prefixes": [[row, *cut, b64encode(key).decode()] for (row, cut), key in self.prefixes.items()],
             "bad_rows": [[row, bad.cause] for row, bad in self.bad_rows.items()],
         }
 
@@ -102,6 +109,12 @@ class Survey:
     def share(self, kind: str) -> float:
         """Return the fraction of all tokens that are `labelled`, or that are `media`."""
         return self.counts[kind] / max(1, sum(self.known_lengths))
+
+    def shared_tokens(self, budget: int | None) -> int:
+        """Return the tokens that packs of this budget, or of any size, save by computing common prefixes once."""
+        lengths = [self.lengths[example] or 0 for example in self.prefixes]
+        groups = group_by_prefix(lengths, list(self.prefixes.values()), budget or sum(lengths))
+        return sum(sum(lengths[example] for example in group.examples) - group.tokens for group in groups)
 
     def report(self) -> list[str]:
         """Return a line for each cause of bad rows: the first such row with its message, and then the others."""
@@ -139,6 +152,7 @@ class Surveyor:
     decodes_media: bool = True
     drops_long_rows: bool = False
     skips_bad_rows: bool = False
+    _checked_media: set[bytes] = field(default_factory=set, init=False)  # the keys of the videos that have been decoded
 
     def survey(self, indices: range, has_media: bool, shows_progress: bool) -> Survey:
         """Check these rows in worker processes."""
@@ -173,10 +187,15 @@ class Surveyor:
         if read.media and not self.decodes_media:
             found.lengths = {ExampleId(index, cut): None for cut in collator.cuts(row)}
             return found
-        for cut, example in collator.examples(row, "check"):
+        with row.named_in_errors():
+            media = media_key(read.media)
+        for cut, example in collator.examples(row, "skip" if media in self._checked_media else "check"):
             ids = example["input_ids"]
             found.lengths[ExampleId(index, cut)] = len(ids)
+            found.prefixes[ExampleId(index, cut)] = prefix_key(ids, collator.media_ids, read.media)
             found.counts["labelled"] += int((example["labels"] != IGNORE).sum())
             found.counts["media"] += int(torch.isin(ids, collator.media_ids).sum())
             found.counts["cut"] += collator.truncate and len(ids) == collator.max_length
+        if found.counts["video"]:
+            self._checked_media.add(media)
         return found

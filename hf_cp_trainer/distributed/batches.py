@@ -45,9 +45,9 @@ def fingerprint(batches: list[T], samples: bool = False) -> int:
     digest = hashlib.blake2b(digest_size=7)
     for leaf in tree_leaves(_as_builtins(batches, sorts_keys=True)):
         if isinstance(leaf, Tensor):
-            values = leaf.host if isinstance(leaf, OnHost) else leaf.detach()
             digest.update(repr((leaf.shape, leaf.dtype)).encode())
-            digest.update(_checksums(_sample(values) if samples else values))
+            for values in leaf.stored if isinstance(leaf, OnHost) else [leaf.detach()]:
+                digest.update(_checksums(_sample(values) if samples else values))
         elif isinstance(leaf, np.ndarray) and leaf.dtype != object:
             digest.update(leaf.tobytes())
         elif isinstance(leaf, str | bytes | int | float):

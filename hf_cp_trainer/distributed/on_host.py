@@ -47,6 +47,7 @@ class OnHost(Tensor):
         return cls._new(storage, host, device, dtype or host.dtype)
 
     @classmethod
+    @torch.inference_mode(False)  # a view of an ordinary tensor must be ordinary too
     def _new(cls, storage: _Storage, view: Tensor, device: torch.device, dtype: torch.dtype) -> "OnHost":
         offset = view.storage_offset() - storage.values.storage_offset()
         self = hollow_tensor(cls, view.shape, dtype, device, strides=view.stride(), storage_offset=offset)
@@ -58,6 +59,11 @@ class OnHost(Tensor):
         """The values, as an ordinary host tensor of the stored dtype."""
         values = self._storage.values
         return values.as_strided(self.shape, self.stride(), values.storage_offset() + self.storage_offset())
+
+    @property
+    def stored(self) -> list[Tensor]:
+        """The ordinary host tensors that determine the values."""
+        return [self.host]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

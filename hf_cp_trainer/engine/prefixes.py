@@ -9,12 +9,15 @@ from torch import Tensor
 
 from hf_cp_trainer.compat.torch import tree_leaves
 from hf_cp_trainer.engine.call import Call
+from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.shards import batch_positions, token_axis
 from hf_cp_trainer.errors import UnsupportedError, announce, warn_once
 from hf_cp_trainer.layers.attention.masks import Mask
+from hf_cp_trainer.layers.recurrent import scans_take_state
 from hf_cp_trainer.layers.rope import largest_position_by_token, long_ropes
 from hf_cp_trainer.layers.sharing import layer_that_cannot_share
 from hf_cp_trainer.media.lazy_embeddings import LazyEmbeddings
+from hf_cp_trainer.media.merge_hook import has_merge_hook
 from hf_cp_trainer.media.placeholders import token_sources
 from hf_cp_trainer.model.introspection import is_custom
 from hf_cp_trainer.model.users_code import has_users_code_inside
@@ -64,31 +67,50 @@ def without_sharing(plan: ShardPlan, reason: str) -> ShardPlan:
 def log_first_saving(call: Call, tree: PrefixTree) -> None:
     """Say what the trained model's first tree has saved."""
     findings = call.model.findings
-    if not findings.has_shared_prefixes and call.parts.model is call.step.trained:
-        findings.has_shared_prefixes = True
+    if not findings.saved_share and call.parts.model is call.step.trained:
+        findings.saved_share = tree.saved_share
         announce(
             f"Shared prefixes are computed once. This batch has {len(tree.indices):,} tokens, of which "
             f"{len(tree.sources):,} are distinct: {tree.saved_share:.0%} are saved."
         )
 
 
+def can_count_on_sharing(model: ShardedModel) -> bool:
+    """Whether a pack's common prefixes are sure to take memory only once, so that a packer may charge them once."""
+    parts = model.parts
+    if not model.job.config.share_prefixes or _obstacle(model) is not None:
+        return False
+    merges_itself = parts.family.embed is not None or bool(parts.custom) or any(map(has_merge_hook, parts.chain))
+    return parts.find(scans_take_state) and not (merges_itself or parts.find(long_ropes))
+
+
+def _obstacle(model: ShardedModel) -> str | None:
+    """Return why the model or the options rule a tree out for every batch, if they do."""
+    parts = model.parts
+    if layer := parts.find(layer_that_cannot_share):
+        return f"the model has {layer}"
+    if model.findings.looks_ahead:
+        return LOOKS_AHEAD
+    if model.job.config.strategy == "transformer_engine":
+        return "Transformer Engine's ring cannot attend in a tree"
+    if model.job.mesh.cp.size == 1 and has_users_code_inside(parts):  # with more ranks, such code sees shards anyway
+        return "a hook or a module of yours inside the model would not see all the tokens"
+    return None
+
+
 def _check_can_share(call: Call, inputs: Inputs, segments: Segments) -> None:
     """Raise if the model, the options or the kind of batch rule a tree out."""
     parts = call.parts
-    if layer := parts.find(layer_that_cannot_share):
-        raise _CannotShare(f"the model has {layer}")
-    if call.model.findings.looks_ahead or inputs.get("is_causal") is False:
+    if obstacle := _obstacle(call.model):
+        raise _CannotShare(obstacle)
+    if inputs.get("is_causal") is False:
         raise _CannotShare(LOOKS_AHEAD)
     if inputs.get(MEDIA_STATES) is not None:
         raise _CannotShare("each sequence cross-attends to its own media")
-    if call.job.config.strategy == "transformer_engine":
-        raise _CannotShare("Transformer Engine's ring cannot attend in a tree")
     if parts.embedding is not None and parts.embedding.training and hasattr(parts.embedding, "neftune_noise_alpha"):
         raise _CannotShare("NEFTune gives each its own noise")
     if segments.is_packed and not segments.non_padding[:, 0].all():
         raise _CannotShare("a pack is padded on the left")
-    if call.job.mesh.cp.size == 1 and has_users_code_inside(parts):  # with more ranks, such code sees shards anyway
-        raise _CannotShare("a hook or a module of yours inside the model would not see all the tokens")
 
 
 def _token_identities(call: Call, inputs: Inputs, plan: ShardPlan) -> Iterator[Tensor]:

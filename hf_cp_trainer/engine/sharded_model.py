@@ -46,7 +46,7 @@ class Findings:
         users_code_sees_shards: Some rank has had code of the user's inside a decoder or a tower of this model's steps.
         kernels: Names those that each kind of layer has run.
         reads_only_targets: For its own loss, the model reads no token that has no target.
-        has_shared_prefixes: A call has run as a prefix tree.
+        saved_share: The share of its tokens that the first call with a prefix tree has saved.
     """
 
     positions_skip_padding: bool | None = None
@@ -55,7 +55,7 @@ class Findings:
     users_code_sees_shards: bool = False
     kernels: str = ""
     reads_only_targets: bool = False
-    has_shared_prefixes: bool = False
+    saved_share: float = 0.0
 
 
 class ShardedModel:

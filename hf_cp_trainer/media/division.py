@@ -70,7 +70,8 @@ def find_originals(items: Items) -> list[int]:
         for start, stop in pairwise(bounds):
             taken = items.take(start, stop)
             arguments = {name: stored_values(x) if isinstance(x, Tensor) else x for name, x in taken.items()}
-            first, first_arguments = seen.setdefault(fingerprint([stop - start, arguments]), (start, arguments))
+            key = fingerprint([stop - start, arguments], samples=True)
+            first, first_arguments = seen.setdefault(key, (start, arguments))
             if first != start and not all(_is_same(x, first_arguments[name]) for name, x in arguments.items()):
                 first = start
             originals += range(first, first + stop - start)
@@ -80,7 +81,7 @@ def find_originals(items: Items) -> list[int]:
 def _is_same(x: object, other: object) -> bool:
     """Whether an argument can stand in for another. One that needs its own gradient cannot."""
     if isinstance(x, Tensor) and isinstance(other, Tensor):
-        return not x.requires_grad and x.equal(other)
+        return not x.requires_grad and (x.is_set_to(other) or x.equal(other))
     if isinstance(x, list | tuple) and isinstance(other, list | tuple):
         return len(x) == len(other) and all(map(_is_same, x, other))
     return x is other or (isinstance(x, int | float | str) and x == other)

@@ -21,6 +21,7 @@ from hf_cp_trainer.tuning.options import ExtendOverDefault, Options, flag
 from hf_cp_trainer.tuning.processor import load_processor
 
 MAX_DEFAULT_EVAL_ROWS = 64
+SURVEY_FORMAT = 1  # a cached check of another format is made again
 # The result of the data check depends on their versions.
 _LIBRARIES = ("hf-cp-trainer", "transformers", "tokenizers", "jinja2", "av", "pillow", "datasets")
 # The fingerprints of the data and the template cover these options, or they change no example.
@@ -95,6 +96,7 @@ class Data:
             video_frames=options.video_frames,
             video_fps=options.video_fps,
             video_tokens=options.video_tokens,
+            share_media=True,
         )
         return cls(rows, collator, options)
 
@@ -114,7 +116,7 @@ class Data:
 
         Bad rows raise once all are known: here if there is one rank, and otherwise in `Survey.joined`.
         """
-        key = cache.digest("survey", self._inventory.stamp, self._settings_digest, rank, ranks)
+        key = cache.digest("survey", SURVEY_FORMAT, self._inventory.stamp, self._settings_digest, rank, ranks)
         if stored := cache.load(key):
             share = Survey.from_json(stored, self.rows)
         else:

@@ -56,6 +56,9 @@ class RunOptions(Options):
     fused_kernels: bool = flag(
         True, "Fused kernels are on by default. Without them, layers run the model's own code, which is slower."
     )
+    share_prefixes: bool = flag(
+        True, "By default, examples that begin alike go into one pack, and what they have in common is computed once."
+    )
     eval_rows: int | None = flag(None, "Hold out this many last rows for evaluation. Default: a tenth, at most 64.")
     resume: bool = flag(False, "Resume from the last complete checkpoint in --output_dir, if there is one.")
     lora: bool = flag(False, "Train LoRA adapters instead of all the weights.")

@@ -105,7 +105,9 @@ class Run:
             eval_dataset=self.data.rows.select(eval_examples) or None,
             processing_class=collator.processor,
             packs=self._packing_sampler(train_examples),
-            cp_config=ContextParallelConfig(fused_kernels=self.options.fused_kernels),
+            cp_config=ContextParallelConfig(
+                fused_kernels=self.options.fused_kernels, share_prefixes=self.options.share_prefixes
+            ),
         )
         trainer.remove_callback(PrinterCallback)
         if self.chooses_workers:
@@ -128,7 +130,8 @@ class Run:
             return None
         lengths = [self.survey.lengths[example] or 0 for example in examples]
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return PackingSampler(lengths, self.data.options.pack_length, seed=seed)
+        prefixes = [self.survey.prefixes[example] for example in examples]
+        return PackingSampler(lengths, self.data.options.pack_length, seed=seed, prefixes=prefixes)
 
     def _find_checkpoint(self) -> str | None:
         """Return the checkpoint to resume. Unlike `--resume`, `--resume_from_checkpoint true` requires one."""

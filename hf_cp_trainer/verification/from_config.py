@@ -19,6 +19,7 @@ def verify_config(
     checkpoint: Pretrained | None = None,
     lora: bool = False,
     packed: tuple[bool, ...] = (False,),
+    prefixes: bool = False,
     **options: Any,
 ) -> tuple[list[Report], list[str]]:
     """Build a model and a random batch, and `verify` them.
@@ -28,6 +29,7 @@ def verify_config(
         checkpoint: Its real weights. Without them, the model is small and random.
         lora: Whether to train LoRA adapters instead of all the weights.
         packed: For each run, whether the batch's examples are packed or padded.
+        prefixes: Whether the batch's examples have common prefixes, so that it runs as a tree.
         **options: Those of `verify`.
 
     Returns:
@@ -42,6 +44,8 @@ def verify_config(
     except Exception as error:
         failure = Report("not checkable", f"The model could not be built. {summarize(error)}")
         return [failure] * len(packed), []
+    if prefixes:
+        sample = sample.with_common_prefixes()
     if lora:
         model = with_random_lora(model)
 

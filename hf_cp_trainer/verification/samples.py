@@ -10,7 +10,7 @@ No processor is needed. Each candidate from `sample_media.py` is given to the mo
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -32,6 +32,7 @@ from hf_cp_trainer.verification.sample_media import (
 TEXT_LENGTHS = (61, 50)  # of the two examples
 MEDIA_OFFSET = 30  # so the media lie across the middle, which is a boundary between chunks in every layout
 NUM_UNLABELLED_TOKENS = 3
+NUM_OWN_TOKENS = 11  # of an example that has a prefix in common with another
 DEFAULT_DELIMITER = 20  # an ordinary token, for a model that names none around its media
 
 _CANDIDATES: dict[str, Callable[[PreTrainedConfig], Iterator[Inputs]]] = {
@@ -47,7 +48,7 @@ class Sample:
     """A batch for `verify`.
 
     Args:
-        batch: Two padded examples.
+        batch: Padded examples.
         media: The kinds of media in it.
         per_token_keys: Its keys that have a value for each token.
     """
@@ -56,8 +57,17 @@ class Sample:
     media: list[str]
     per_token_keys: tuple[str, ...]
 
+    def with_common_prefixes(self) -> "Sample":
+        """Return the examples twice, with the same media. The second time, their last tokens differ."""
+        again = dict(self.batch)
+        non_padding = self.batch["attention_mask"].bool()
+        is_ending = non_padding & (non_padding.flip(1).cumsum(1).flip(1) <= NUM_OWN_TOKENS)
+        for key in ("input_ids", "labels"):
+            again[key] = self.batch[key].masked_fill(is_ending, DEFAULT_DELIMITER + 1)
+        return replace(self, batch={key: torch.cat([x, again[key]]) for key, x in self.batch.items()})
+
     def packed(self) -> Inputs:
-        """Return the two examples as one packed sequence."""
+        """Return the examples as one packed sequence."""
         non_padding = self.batch["attention_mask"].bool()
         pack = {key: x[non_padding][None] if key in self.per_token_keys else x for key, x in self.batch.items()}
         del pack["attention_mask"]

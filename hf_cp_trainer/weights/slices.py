@@ -138,9 +138,11 @@ def _take_view(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> objec
     """Run a view operator. Each result that does not share the base's shard becomes a `_GatheredView`."""
     source = args[0]
     other_args = args[1:]
-    try:
-        result = _run_on_shards(operator, args, kwargs)
-    except RuntimeError:  # some views, such as `unbind`, refuse to cut the sharded axis
+    result = None
+    if not isinstance(source, _GatheredView):  # whose uneven shards could make a reshape fail on one rank alone
+        with suppress(RuntimeError):  # some views, such as `unbind`, refuse to cut the sharded axis
+            result = _run_on_shards(operator, args, kwargs)
+    if result is None:
         views = operator(gather_dtensor(source), *other_args, **kwargs)
         result = tree_map_only(Tensor, lambda view: _replicated(view, source.device_mesh), views)
     origin = _origin_of(source)

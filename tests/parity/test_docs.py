@@ -11,7 +11,7 @@ import tiny
 import torch
 import transformers
 from accelerate import ParallelismConfig
-from harness import arguments, examples_of, pad_examples, rank, repeat, run, with_lora
+from harness import arguments, examples_of, pad_examples, rank, repeat, run, with_lora, world_size
 from zoo import FAMILIES
 
 import hf_cp_trainer
@@ -19,7 +19,7 @@ import hf_cp_trainer
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-RANKS = {"api.md": 2, "loops.md": 2, "training.md": 2, "scaling.md": 8}  # the others run on one process
+RANKS = {"api.md": [1, 2], "loops.md": [2], "training.md": [2], "scaling.md": [8]}  # the others run on one process
 
 
 def write_what_the_snippets_read():
@@ -48,13 +48,15 @@ def names_that_a_reader_has():
 
 def names_that_the_api_page_imports():
     same_length = [{"input_ids": list(range(1, 20)), "labels": list(range(1, 20))}] * 2
+    model = FAMILIES["llama"].build(vocab_size=1024)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     exported = {name: getattr(hf_cp_trainer, name) for name in hf_cp_trainer.__all__}
     libraries = {
         "torch": torch,
         "ParallelismConfig": ParallelismConfig,
         "TrainingArguments": transformers.TrainingArguments,
     }
-    return exported | libraries | {"dataset": same_length}
+    return exported | libraries | {"dataset": same_length, "model": model, "optimizer": optimizer}
 
 
 def run_snippets(page, folder):
@@ -65,6 +67,8 @@ def run_snippets(page, folder):
     if page.name == "api.md":
         names |= names_that_the_api_page_imports()
     for snippet in SNIPPET.findall(page.read_text()):
+        if page.name == "api.md" and ("verify(" in snippet) == (world_size() > 1):  # `verify` starts its own ranks
+            continue
         exec(compile(snippet, f"{page.name}, on rank {rank()}", "exec"), names)
     return True
 
@@ -77,7 +81,8 @@ def run_snippets(page, folder):
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_what_the_snippets_read()
-    assert all(run(RANKS.get(page.name, 1), run_snippets, page, tmp_path))
+    for ranks in RANKS.get(page.name, [1]):
+        assert all(run(ranks, run_snippets, page, tmp_path))
 
 
 def anchors_of(page):

@@ -1,8 +1,13 @@
 """Batches whose sequences share prefixes."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from hf_cp_trainer.engine import decoder, prefixes
 
 
 def words(draw, count):
@@ -61,6 +66,17 @@ def asked_twice(family, other_media=False):
     for key in ("input_ids", "labels"):
         second[key] = second[key].scatter(1, last, 5)
     return {key: torch.cat([x, second[key]]) for key, x in first.items()}
+
+
+@contextmanager
+def watching():
+    """Yield the trees that run, and the reasons that are logged for running none."""
+    trees, reasons = [], []
+    with (
+        mock.patch.object(decoder, "log_first_saving", lambda _, tree: trees.append(tree)),
+        mock.patch.object(prefixes, "warn_once", reasons.append),
+    ):
+        yield trees, reasons
 
 
 class LinearWork(TorchDispatchMode):

@@ -11,6 +11,7 @@ from transformers.trainer_utils import TrainOutput
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import loaders_batched_by
 from hf_cp_trainer.data.sampler import PackingSampler
+from hf_cp_trainer.engine.prefixes import can_count_on_sharing
 from hf_cp_trainer.integrations.accelerate.loaders import (
     Dispatcher,
     Loader,
@@ -29,10 +30,22 @@ class ReplicaLoaders(Trainer):
 
     _cp_needs_even_batches = False  # whether every replica's batches must have the same size
     _cp_pack_group: int | None = None  # how many packs are dealt together, if not those of an optimizer step
+    _cp_packs_may_share = True  # false if the run is resumed, and began with packs that charged every token
 
     def _cp_batches_per_step(self) -> int:
         """Return the number of micro-batches in an optimizer step, over all replicas."""
         return self.accelerator.mesh.replicas.size * self.args.gradient_accumulation_steps
+
+    def _cp_training_packs(self) -> PackingSampler:
+        """Return the `packs` for this run. They charge a common prefix once only if it will be computed once."""
+        packs = self._cp_packs
+        assert packs is not None
+        if packs.prefixes is None:
+            return packs
+        model = self.accelerator.engine.prepare(self.model)
+        if self._cp_packs_may_share and self.args.neftune_noise_alpha is None and can_count_on_sharing(model):
+            return packs
+        return replace(packs, prefixes=None)
 
     def get_train_dataloader(self) -> Loader:
         """Return this replica's training loader. If the trainer was given `packs`, each batch is one of them."""
@@ -41,7 +54,7 @@ class ReplicaLoaders(Trainer):
         if len(self._cp_packs.lengths) != len(self.train_dataset):
             raise ValueError("`packs` has the lengths of other rows than `train_dataset`. Give one for each row.")
         # A step then holds the same packs however it is divided into replicas and micro-batches.
-        packs = replace(self._cp_packs, replicas=self._cp_pack_group or self._cp_batches_per_step())
+        packs = replace(self._cp_training_packs(), replicas=self._cp_pack_group or self._cp_batches_per_step())
         with loaders_batched_by(packs), patched(self.accelerator.dataloader_config, "even_batches", False):
             return super().get_train_dataloader()
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainerState
 
 from hf_cp_trainer.compat.trainer import METRIC_SCHEDULES, intervals_not_compared
+from hf_cp_trainer.data.sampler import SHARED_PREFIXES
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.randomness import share_random_state
 from hf_cp_trainer.errors import warn_once
@@ -38,11 +39,13 @@ class ExactResume(RunSettings):
         self._cp_fingerprint = None
         self._cp_best_weights_step = None
         self._cp_pack_group = None
+        self._cp_packs_may_share = True
         with together(mesh.world):
             if resume_from_checkpoint:
                 record = self._cp_resumed_record = RunRecord.read(Path(resume_from_checkpoint))
                 # A run without a record grouped its packs by the number of replicas.
                 self._cp_pack_group = record.pack_group if record else mesh.replicas.size
+                self._cp_packs_may_share = record is not None and SHARED_PREFIXES in str(record.data.get("packs"))
                 if mesh.world.rank == 0:
                     self._cp_check_settings(Path(resume_from_checkpoint))
             if self.args.should_save and saves_checkpoints(self.args):

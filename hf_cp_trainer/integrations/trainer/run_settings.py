@@ -48,7 +48,10 @@ class RunSettings(ReplicaLoaders):
         if hasattr(self.train_dataset, "__len__"):
             settings["len(train_dataset)"] = len(self.train_dataset)
         if self._cp_packs is not None:
-            return settings | {STEP_BATCH_SIZE: self._cp_batches_per_step(), "packs": self._cp_packs.describe()}
+            return settings | {
+                STEP_BATCH_SIZE: self._cp_batches_per_step(),
+                "packs": self._cp_training_packs().describe(),
+            }
         settings.update(self._cp_sampling_settings())
         if isinstance(self.train_dataset, IterableDataset):
             settings.update(self._cp_stream_settings())

@@ -5,7 +5,7 @@ log-probability passes are split as in any trainer.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,13 +13,15 @@ from torch import Tensor, nn
 
 from hf_cp_trainer.compat.fsdp import fsdp_units
 from hf_cp_trainer.compat.torch import calls_replaced
-from hf_cp_trainer.compat.trl import completions_sent_by
+from hf_cp_trainer.compat.trl import completions_sent_by, has_loss_by_micro_batch
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.batches import broadcast_keeping_devices
 from hf_cp_trainer.distributed.randomness import share_random_state
 from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.integrations.accelerate.loaders import Loader
 from hf_cp_trainer.integrations.trl.base import TrlSupport
+from hf_cp_trainer.integrations.trl.groups import completions_grouped
+from hf_cp_trainer.integrations.trl.prefill import prompts_prefilled_once
 from hf_cp_trainer.plan.batch import Inputs
 from hf_cp_trainer.weights.usable import gathered_if_it_fits, reshard
 
@@ -64,8 +66,15 @@ class RolloutSupport(TrlSupport):
 
     def _generate(self, *args: Any, **kwargs: Any) -> tuple:
         """Generate on the group's first rank, with the sequences not split."""
-        generate = partial(super()._generate, *args, **kwargs)
+        stock_generate = super()._generate
+        engine = self.accelerator.engine
         mesh = self.accelerator.mesh
+
+        def generate() -> tuple:
+            policy = engine.prepare(self.model).parts.outer
+            with prompts_prefilled_once(policy) if engine.job.config.share_prefixes else nullcontext():
+                return stock_generate(*args, **kwargs)
+
         if mesh.cp.size == 1:
             return generate()
         with self.accelerator.engine.paused():
@@ -116,7 +125,7 @@ class RolloutSupport(TrlSupport):
 
 
 class PolicyGradientSupport(RolloutSupport):
-    """For GRPO and RLOO: counts the generations by replica, and computes each reward once."""
+    """For GRPO and RLOO: counts completions by replica, groups them by prompt, and computes each reward once."""
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -137,6 +146,19 @@ class PolicyGradientSupport(RolloutSupport):
             eval_batch_size = args.per_device_eval_batch_size * mesh.replicas.size
             eval_generations = args.num_generations_eval or args.num_generations
             _check_divisible("evaluation", eval_batch_size, eval_generations, "per_device_eval_batch_size")
+
+    def _prepare_inputs(self, generation_batch: Inputs) -> Inputs:
+        """Return a micro-batch. The completions of one prompt go into the same ones, so that they share it."""
+        if not (self.accelerator.engine.job.config.share_prefixes and self._cp_sums_over_completions()):
+            return super()._prepare_inputs(generation_batch)
+        with completions_grouped(self):
+            return super()._prepare_inputs(generation_batch)
+
+    def _cp_sums_over_completions(self) -> bool:
+        """Whether the update is the same however an optimizer step's completions are divided into micro-batches."""
+        owners = [base for base in type(self).__mro__ if {"_compute_loss", "compute_loss"} & vars(base).keys()]
+        known_modules = ("hf_cp_trainer.", "transformers.", "trl.trainer.")
+        return all(base.__module__.startswith(known_modules) for base in owners) and not has_loss_by_micro_batch(self)
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
         """Return the rewards that the group's first rank computes."""

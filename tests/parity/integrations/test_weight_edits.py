@@ -61,7 +61,8 @@ def test_each_edit_reaches_the_shards_and_the_next_forward(cp):
         for weight in (model.lm_head.weight, plain.lm_head.weight):
             exec(edit, {"w": weight, "torch": torch})
         assert torch.allclose(gathered(model.lm_head.weight), plain.lm_head.weight, atol=1e-6), edit
-    torch.testing.assert_close(model(**text(9)).logits, plain(**text(9)).logits)
+    with torch.no_grad():
+        torch.testing.assert_close(model(**text(9)).logits, plain(**text(9)).logits)
     fit(Job(ours=True), model, max_steps=1)
     assert not torch.allclose(gathered(model.lm_head.weight), plain.lm_head.weight, atol=1e-6)
 

@@ -1,35 +1,21 @@
 """Sequences that share prefixes give one process's loss and gradients, and the prefixes are computed once."""
 
 import random
-from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
 from harness import FUSED, check, on_ranks, repeat, run, with_lora, world_size
 from long_context import LONG_CONTEXT, SPARSE
 from scenarios import CHECKPOINTING, flatten, make_engine
-from trees import LinearWork, asked_twice, packed, padded, random_documents, two_levels
+from trees import LinearWork, asked_twice, packed, padded, random_documents, two_levels, watching
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelConfig
-from hf_cp_trainer.engine import decoder, prefixes
 
 ALL = FAMILIES | LONG_CONTEXT
 CANNOT_SHARE = {*SPARSE, "inkling", "inkling2"}
 SHARES_NO_MEDIA = {"phi4_multimodal"}  # its towers cannot be divided into items
 MEDIA = [name for name, family in FAMILIES.items() if family.media]
-
-
-@contextmanager
-def watching():
-    """Yield the trees that run, and the reasons that are logged for running none."""
-    trees, reasons = [], []
-    with (
-        mock.patch.object(decoder, "log_first_saving", lambda _, tree: trees.append(tree)),
-        mock.patch.object(prefixes, "warn_once", reasons.append),
-    ):
-        yield trees, reasons
 
 
 def cases(names, kinds, quick):
