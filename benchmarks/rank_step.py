@@ -99,6 +99,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--wire", action="store_true", help="make each transfer take its modelled time")
     parser.add_argument("--trace", help="run one more step, list its longest kernels, and write its Chrome trace here")
     parser.add_argument("--no-keep", action="store_true", help="the lean mode: recompute everything")
+    parser.add_argument("--no-share", action="store_true", help="compute common prefixes once for each sequence")
     parser.add_argument("--gpu-memory", type=float, help="leave only this many GiB of a larger GPU free")
     parser.add_argument("--shrink", type=int, default=1, help="divide the model's widths, to try this on a CPU")
     return parser.parse_args(words)
@@ -175,8 +176,13 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
     )
 
     model = in_nf4(model) if cli.nf4 else model
-    watch, keep = Stopwatch(cli.trace), False if cli.no_keep else None
-    options = ContextParallelConfig(strategy=cli.strategy, keep_attention=keep, head_groups=cli.head_groups)
+    watch = Stopwatch(cli.trace)
+    options = ContextParallelConfig(
+        strategy=cli.strategy,
+        keep_attention=False if cli.no_keep else None,
+        head_groups=cli.head_groups,
+        share_prefixes=not cli.no_share,
+    )
     own_loss = {"compute_loss": staticmethod(LOSSES[cli.loss])} if cli.loss in LOSSES else {}
     type("Job", (transformers.Trainer if cli.stock else ContextParallelTrainer,), own_loss)(
         model=with_lora(model) if cli.lora else model,
@@ -187,7 +193,7 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
         **({} if cli.stock else {"cp_config": options}),
     ).train()
     seconds = statistics.mean(watch.steps[::runs][first_timed:])
-    is_other_work = cli.workload == "window" or cli.model or cli.lora or cli.accumulate > 1
+    is_other_work = cli.workload in ("window", "shared") or cli.model or cli.lora or cli.accumulate > 1
     return {
         "step_s": round(seconds, 3),
         "again_s": round(statistics.mean(watch.steps[1::2][first_timed:]), 3) if cli.again else None,

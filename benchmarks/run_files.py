@@ -14,7 +14,9 @@ import torch
 import transformers
 
 PACK_LENGTH = 32768
-CHATS, VIDEOS = 600, 12
+CHATS = 600
+VIDEOS = 12
+QUESTIONS = 8  # on each video, in the data set that has several
 MEDIA_TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
     "vision_end_token_id": "<|vision_end|>",
@@ -47,7 +49,7 @@ def write_files(folder: Path, kind: str, shrink: int) -> None:
         rows = _chats(text, PACK_LENGTH // shrink)
     else:
         processor, config = _video_model(tokenizer, decoder, shrink)
-        rows = _videos(folder, text, shrink)
+        rows = _videos(folder, text, shrink, QUESTIONS if kind == "questions" else 1)
     auto = transformers.AutoModelForCausalLM if kind == "text" else transformers.AutoModelForImageTextToText
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         auto.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
@@ -94,7 +96,7 @@ def _video_model(tokenizer: Any, decoder: dict[str, Any], shrink: int) -> tuple[
     return processor, transformers.Qwen3VLConfig(text_config=decoder, vision_config=tower, **ids)
 
 
-def _videos(folder: Path, text: str, shrink: int) -> list[dict[str, Any]]:
+def _videos(folder: Path, text: str, shrink: int, questions: int) -> list[dict[str, Any]]:
     """Each row has two minutes of 720p H.264 at 30 frames a second, with a key frame every two seconds."""
     scene = np.random.default_rng(0).integers(0, 255, (120, 400, 3), np.uint8).repeat(8, 0).repeat(8, 1)
     with av.open(folder / "0.mp4", "w") as file:
@@ -108,7 +110,9 @@ def _videos(folder: Path, text: str, shrink: int) -> list[dict[str, Any]]:
     for number in range(VIDEOS):
         if number:
             shutil.copy(folder / "0.mp4", folder / f"{number}.mp4")
-        question = {"role": "user", "content": "<video>What moves?"}
-        answer = {"role": "assistant", "content": text[400 * number :][:400]}
-        rows.append({"messages": [question, answer], "videos": [f"{number}.mp4"]})
+        for asked in range(questions):
+            start = 400 * (number * questions + asked)
+            question = {"role": "user", "content": f"Video {number}: <video>{asked}. What moves?"}
+            answer = {"role": "assistant", "content": text[start : start + max(40, 400 // shrink)]}
+            rows.append({"messages": [question, answer], "videos": [f"{number}.mp4"]})
     return rows

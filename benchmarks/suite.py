@@ -37,6 +37,11 @@ GROUPS = {
         "--model gemma3 --liger --steps 4",
         "--model gpt_oss --lora --liger",
     ],
+    "prefixes": [
+        f"--workload shared --lora --length 262144 {model}{flag}"
+        for model in ("--liger", "--model nemotron_h")
+        for flag in ("", " --no-share")
+    ],
     "qlora": [f"{PACKED} --lora --no-keep", f"{PACKED} --lora --no-keep --nf4"],
     "windows": [f"--model gemma3 --liger --layers 5 --strategy {name}" for name in ("auto", "all_to_all")],
     "losses": [

@@ -2,6 +2,7 @@
 
     python benchmarks/whole_run.py text
     python benchmarks/whole_run.py video
+    python benchmarks/whole_run.py questions
 
 The first call writes the files (run_files.py). Flags that this script does not know go to `train`.
 
@@ -25,7 +26,7 @@ import transformers.trainer
 from hf_cp_trainer.cli import main as command
 
 WARM_UP = 2  # steps
-STEPS = {"text": 16, "video": 6}
+STEPS = {"text": 16, "video": 6, "questions": 6}
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -65,7 +66,10 @@ def main() -> None:
 
     words = ["train", folder / "model", folder / "data.jsonl", "--lora", "--eval_rows", 0]
     words += ["--max_steps", STEPS[cli.kind], "--num_processes", 1]
-    words += ["--pack_length", PACK_LENGTH // cli.shrink] if cli.kind == "text" else []
+    if cli.kind == "text":
+        words += ["--pack_length", PACK_LENGTH // cli.shrink]
+    elif cli.kind == "questions":  # room for one video, and its questions
+        words += ["--pack_length", 3 * PACK_LENGTH // (2 * cli.shrink)]
     transformers.trainer.DEFAULT_CALLBACKS.append(Stopwatch)
     with tempfile.TemporaryDirectory() as output:
         if status := command([*map(str, words), "--output_dir", output, *flags]):

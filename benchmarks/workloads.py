@@ -10,6 +10,7 @@ WORKLOADS = {
     "dense": "Llama, one document",
     "packed": "Llama, packed documents with log-normal lengths",
     "mixed": "Llama, by turns: packed documents, one document, and two padded sequences",
+    "shared": "Llama, eight sequences whose first 94% are the same, and not labelled",
     "window": "Gemma 3 layers: five with a window of 1,024 tokens, then one with full attention",
     "frames": "Qwen3-VL, with 90% of the sequence taken by 512-pixel images",
     "video": "Qwen3-VL, the same frames as one video",
@@ -32,7 +33,10 @@ MODELS = {
     "deepseek_v32": (transformers.DeepseekV32Config, {"num_hidden_layers": 61}),
     "qwen4": (transformers.Qwen4TextConfig, {"num_hidden_layers": 40}),
 }  # fmt: skip
-FRAME_PATCHES, PATCH_VALUES = 32 * 32, 3 * 2 * 16 * 16
+FRAME_PATCHES = 32 * 32
+PATCH_VALUES = 3 * 2 * 16 * 16
+SIBLINGS = 8
+PREFIX_SHARE = 0.94
 
 
 def model_config(model: str, layers: int | None = None) -> transformers.PreTrainedConfig:
@@ -71,6 +75,8 @@ def document_lengths(workload: str, length: int, step: int) -> list[int]:
     shape = _shape(workload, step)
     if shape == "padded":
         return [length // 2, length // 3]
+    if shape == "shared":
+        return [length // SIBLINGS] * SIBLINGS
     if shape != "packed":
         return [length]
     rng = torch.Generator().manual_seed(step)
@@ -94,6 +100,11 @@ def make_batch(workload: str, config: transformers.PreTrainedConfig, length: int
         ids = ids[0, : 2 * documents[0]].view(2, -1)
         mask = torch.arange(documents[0]) < torch.tensor(documents)[:, None]
         batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+    if workload == "shared":
+        ids = ids[0, : sum(documents)].view(SIBLINGS, -1)
+        is_prefix = torch.arange(documents[0]) < PREFIX_SHARE * documents[0]
+        ids = torch.where(is_prefix, ids[:1], ids)
+        batch = {"input_ids": ids, "labels": ids.masked_fill(is_prefix, -100)}
     if workload in ("frames", "video"):
         is_video = workload == "video"
         token = config.video_token_id if is_video else config.image_token_id

@@ -1,6 +1,7 @@
 """Media that stay in host memory until a tower reads them, so that a rank uploads only the items that it encodes."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, SupportsIndex, TypeVar
 
@@ -86,8 +87,9 @@ class OnHost(Tensor):
             if result is not NotImplemented:
                 return result
 
-        args, kwargs = tree_map_only(cls, lambda x: upload(x.host, x.device).to(x.dtype), (args, kwargs))
-        return func(*args, **kwargs)
+        with torch.inference_mode(False) if func.is_view else nullcontext():  # as in `_new`
+            args, kwargs = tree_map_only(cls, lambda x: upload(x.host, x.device).to(x.dtype), (args, kwargs))
+            return func(*args, **kwargs)
 
     def _run_on_host(self, func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         """Return the result of an operation that needs no upload, or else `NotImplemented`."""

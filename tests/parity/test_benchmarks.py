@@ -20,7 +20,7 @@ def test_the_suite_records_each_run(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kind", ["text", "video"])
+@pytest.mark.parametrize("kind", ["text", "video", "questions"])
 def test_a_whole_run_from_files(tmp_path, kind):
     command = [sys.executable, BENCHMARKS / "whole_run.py", kind, "--shrink", "64", "--max_steps", "4"]
     printed = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout

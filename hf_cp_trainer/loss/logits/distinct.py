@@ -29,7 +29,7 @@ def find_distinct_tokens(program: Program, *others: Tensor) -> DistinctTokens | 
 
     Args:
         program: Every rank gets the same answer for it.
-        others: `[tokens]` integers on the host that the result also depends on, such as the targets.
+        others: `[tokens, ...]` tensors that the result also depends on, such as the targets.
     """
     shards = [(x.node, x.tokens) for x in program if isinstance(x.node, Shard)]
     if any(shard.context.plan.tree is None for shard, _ in shards):
@@ -37,15 +37,14 @@ def find_distinct_tokens(program: Program, *others: Tensor) -> DistinctTokens | 
     columns = [shard.slots(tokens) for shard, tokens in shards]
     if len(columns[0]) == 0 or columns[0].bincount().max() == 1:
         return None
-    for instruction in program:
-        if isinstance(instruction.node, Replicated):
-            values = instruction.node.matrix()
-            if values.requires_grad or values.shape[1] > MAX_COMPARED_WIDTH:
-                return None
-            exact = values.cpu().double().view(torch.long) if values.is_floating_point() else values.cpu().long()
-            columns += exact[instruction.tokens].unbind(1)
+    replicated = [(x.node.matrix(), x.tokens) for x in program if isinstance(x.node, Replicated)]
+    for values, tokens in [*replicated, *((x.reshape(len(x), -1), slice(None)) for x in others)]:
+        if values.requires_grad or values.shape[1] > MAX_COMPARED_WIDTH:
+            return None
+        exact = values.cpu().double().view(torch.long) if values.is_floating_point() else values.cpu().long()
+        columns += exact[tokens].unbind(1)
 
-    keys = np.stack([x.numpy() for x in (*columns, *others)])
+    keys = np.stack([x.numpy() for x in columns])
     order = np.lexsort(keys)
     is_new = np.concatenate([[True], np.diff(keys[:, order]).any(0)])
     copies = np.empty_like(order)

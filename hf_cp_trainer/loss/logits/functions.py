@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from hf_cp_trainer.compat.torch import autograd_functions_wrapped
 from hf_cp_trainer.layers.chunks import MOST_NARROW_SUMS
-from hf_cp_trainer.loss.logits.assignment import TokenAssignment
-from hf_cp_trainer.loss.logits.graph import Shard
+from hf_cp_trainer.loss.logits.assignment import TokenAssignment, take_tokens
+from hf_cp_trainer.loss.logits.distinct import find_distinct_tokens
+from hf_cp_trainer.loss.logits.graph import Selection, Shard
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits, gather_logits
 from hf_cp_trainer.plan.batch import Inputs
 from hf_cp_trainer.tensors import ceil_div, pad_first_axis
@@ -53,15 +54,23 @@ def _apply_to_local_tokens(apply: Callable[..., Results], args: tuple, per_token
         per_token: The positions of those that have the tokens on their first axis.
     """
     sharded = [position for position, x in enumerate(args) if isinstance(x, ShardedLogits)]
-    assignment = TokenAssignment(*(args[position].lazy.selection for position in sharded))
+    selections = [args[position].lazy.selection for position in sharded]
+    ordinary = {position: x for position, x in enumerate(args) if isinstance(x, Tensor) and position not in sharded}
+    assignment = TokenAssignment(*selections)
+    distinct = find_distinct_tokens(
+        assignment.program, *(x for position, x in ordinary.items() if position in per_token)
+    )
+    if distinct is not None:
+        assignment = TokenAssignment(*(Selection(x.node, x.tokens[distinct.tokens]) for x in selections))
     assignment.begin_custom_use()
     leaves = assignment.local_leaves()
     local = {position: leaves[index] for position, index in zip(sharded, assignment.result_indices, strict=True)}
-    for position, x in enumerate(args):
-        if isinstance(x, Tensor) and position not in local:
-            if not isinstance(x, nn.Parameter):  # FSDP2 averages the gradient of a model's own weight
-                x = assignment.cp.mark_replicated(x)
-            local[position] = assignment.take_local(x) if position in per_token else x
+    for position, x in ordinary.items():
+        if not isinstance(x, nn.Parameter):  # FSDP2 averages the gradient of a model's own weight
+            x = assignment.cp.mark_replicated(x)
+        if position in per_token:
+            x = assignment.take_local(x if distinct is None else take_tokens(x, distinct.tokens))
+        local[position] = x
 
     # Each call makes a gradient of the head's full weight, and autograd sums those in 16 bits. So there must be few.
     num_tokens = assignment.num_local_tokens
@@ -75,7 +84,9 @@ def _apply_to_local_tokens(apply: Callable[..., Results], args: tuple, per_token
     for chunk_tensors in zip(*chunks.values(), strict=True):
         chunk_args = local | dict(zip(chunks, chunk_tensors, strict=True))
         chunk_results.append(apply(*(chunk_args.get(position, x) for position, x in enumerate(args))))
-    return tuple(
-        None if parts[0] is None else assignment.all_gather(torch.cat(parts)[:num_tokens])
-        for parts in zip(*chunk_results, strict=True)
-    )
+
+    def for_all_tokens(parts: Sequence[Tensor]) -> Tensor:
+        result = assignment.all_gather(torch.cat(tuple(parts))[:num_tokens])
+        return result if distinct is None else take_tokens(result, distinct.copies)
+
+    return tuple(None if parts[0] is None else for_all_tokens(parts) for parts in zip(*chunk_results, strict=True))
