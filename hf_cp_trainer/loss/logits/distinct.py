@@ -37,8 +37,9 @@ def find_distinct_tokens(program: Program, *others: Tensor) -> DistinctTokens | 
     columns = [shard.slots(tokens) for shard, tokens in shards]
     if len(columns[0]) == 0 or columns[0].bincount().max() == 1:
         return None
-    replicated = [(x.node.matrix(), x.tokens) for x in program if isinstance(x.node, Replicated)]
-    for values, tokens in [*replicated, *((x.reshape(len(x), -1), slice(None)) for x in others)]:
+    inputs = [(x.node.matrix(), x.tokens) for x in program if isinstance(x.node, Replicated)]
+    inputs += [(x.reshape(len(x), -1), torch.arange(len(x))) for x in others]
+    for values, tokens in inputs:
         if values.requires_grad or values.shape[1] > MAX_COMPARED_WIDTH:
             return None
         exact = values.cpu().double().view(torch.long) if values.is_floating_point() else values.cpu().long()
