@@ -36,7 +36,7 @@ MODELS = {
 FRAME_PATCHES = 32 * 32
 PATCH_VALUES = 3 * 2 * 16 * 16
 SIBLINGS = 8
-PREFIX_SHARE = 0.94
+PREFIX_FRACTION = 0.94
 
 
 def model_config(model: str, layers: int | None = None) -> transformers.PreTrainedConfig:
@@ -102,7 +102,7 @@ def make_batch(workload: str, config: transformers.PreTrainedConfig, length: int
         batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
     if workload == "shared":
         ids = ids[0, : sum(documents)].view(SIBLINGS, -1)
-        is_prefix = torch.arange(documents[0]) < PREFIX_SHARE * documents[0]
+        is_prefix = torch.arange(documents[0]) < PREFIX_FRACTION * documents[0]
         ids = torch.where(is_prefix, ids[:1], ids)
         batch = {"input_ids": ids, "labels": ids.masked_fill(is_prefix, -100)}
     if workload in ("frames", "video"):

@@ -15,7 +15,7 @@ class UnsupportedError(ValueError):
     """
 
 
-def is_shareable(error: BaseException) -> bool:
+def can_tell_other_ranks(error: BaseException) -> bool:
     """Whether a rank that has caught `error` can still tell the others.
 
     If it cannot, it must exit, so that the launcher ends the job.

@@ -16,7 +16,7 @@ from hf_cp_trainer.memory.splits import FITS, Cluster, Split
 from hf_cp_trainer.model.loading import skeleton
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
-from hf_cp_trainer.plan.branches import MIN_SAVED_SHARE
+from hf_cp_trainer.plan.branches import MIN_SAVED_FRACTION
 
 FLAG_GROUPS: list[type] = []
 HEADER = "# Written by `hf-cp-trainer plan`"
@@ -76,7 +76,7 @@ def run(flags: argparse.Namespace) -> int:
 
 def _computed_tokens(parts: ModelParts, length: int, shared: float) -> int:
     """Return the tokens of a batch that the layers run, which are fewer if it runs as a prefix tree."""
-    is_tree = shared >= MIN_SAVED_SHARE and layer_that_cannot_share(parts) is None and scans_take_state(parts)
+    is_tree = shared >= MIN_SAVED_FRACTION and layer_that_cannot_share(parts) is None and scans_take_state(parts)
     return math.ceil(length * (1 - shared)) if is_tree else length
 
 

@@ -24,7 +24,7 @@ from hf_cp_trainer.tuning.dataset import Data, DataOptions, held_out
 from hf_cp_trainer.tuning.launcher import is_launched, is_our_rank, join_launcher, launch
 from hf_cp_trainer.tuning.lora import check_adapter_folders, check_lora_targets
 from hf_cp_trainer.tuning.options import RunOptions
-from hf_cp_trainer.tuning.output import check_inputs_stay, check_users_files_stay
+from hf_cp_trainer.tuning.output import check_inputs_not_replaced, check_users_files_not_replaced
 from hf_cp_trainer.tuning.progress import print_field
 from hf_cp_trainer.tuning.ranks import count_ranks, nccl_environment
 from hf_cp_trainer.tuning.run import Run
@@ -100,8 +100,8 @@ def _check_folders(flags: argparse.Namespace, options: RunOptions) -> None:
     }
     folder = Path(flags.output_dir)
     names_checkpoint = str(flags.resume_from_checkpoint or "false").lower() != "false"
-    check_inputs_stay(folder, inputs, keeps_checkpoints=names_checkpoint)
-    check_users_files_stay(folder, merges=options.merge, pushes=flags.push_to_hub)
+    check_inputs_not_replaced(folder, inputs, keeps_checkpoints=names_checkpoint)
+    check_users_files_not_replaced(folder, merges=options.merge, pushes=flags.push_to_hub)
 
 
 def _print_data_summary(data: Data, survey: Survey, options: RunOptions) -> None:

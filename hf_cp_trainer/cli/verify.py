@@ -67,7 +67,7 @@ def _verify_on_cpu(config: PreTrainedConfig, flags: argparse.Namespace) -> str:
     has_towers = "vision_config" in config.sub_configs or "audio_config" in config.sub_configs
     if has_towers and not media:
         print("The layout of its media is not known. To check those too, give `verify` a batch in Python.")
-    if flags.prefixes and report and not report.saved_share:
+    if flags.prefixes and report and not report.saved_fraction:
         print("This model cannot share prefixes, so each sequence ran in full.")
     print(report)
     return report.verdict

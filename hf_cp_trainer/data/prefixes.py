@@ -18,7 +18,7 @@ from torch import Tensor
 from hf_cp_trainer.data.conversation import Part
 from hf_cp_trainer.data.decoding import media_files
 from hf_cp_trainer.data.inventory import file_digest
-from hf_cp_trainer.plan.branches import MIN_SAVED_SHARE, cut_into_branches, min_fork_saving, sort_by_prefix
+from hf_cp_trainer.plan.branches import MIN_SAVED_FRACTION, cut_into_branches, min_fork_saving, sort_by_prefix
 
 CHECKSUM_BYTES = 2
 MIN_BLOCK_TOKENS = 16
@@ -105,7 +105,7 @@ def group_by_prefix(lengths: Sequence[int], keys: Sequence[bytes], budget: int) 
     for example, blocks in zip(order, [0, *common_blocks], strict=False):
         length = lengths[example]
         common = _block_stops()[blocks]
-        saves_enough = common >= max(MIN_PREFIX_TOKENS, MIN_SAVED_SHARE * length)
+        saves_enough = common >= max(MIN_PREFIX_TOKENS, MIN_SAVED_FRACTION * length)
         fits = distinct_tokens + length - common <= budget and all_tokens + length <= MAX_EXPANSION * budget
         if not (saves_enough and fits):
             groups += _groups_that_hold(examples, shared, lengths, budget)
@@ -132,5 +132,5 @@ def _groups_that_hold(
         half = len(examples) // 2
         yield from _groups_that_hold(examples[:half], shared[:half], lengths, budget)
         yield from _groups_that_hold(examples[half:], [0, *shared[half + 1 :]], lengths, budget)
-    elif tokens <= (1 - MIN_SAVED_SHARE) * sum(own_lengths):
+    elif tokens <= (1 - MIN_SAVED_FRACTION) * sum(own_lengths):
         yield PrefixGroup(examples, shared, tokens)

@@ -15,7 +15,6 @@ from hf_cp_trainer.data.prefixes import MAX_EXPANSION, PrefixGroup, group_by_pre
 from hf_cp_trainer.tensors import ceil_div
 
 ATTENTION_BREAK_EVEN = 53_000  # the document length at which attention costs as much as the rest of an 8B model
-SHARED_PREFIXES = "shared prefixes"  # in the description of packs that charge them once
 
 Pack = list[int]  # the indices of its examples
 
@@ -55,6 +54,11 @@ class PackingSampler:
         """This object, under the name at which Accelerate looks for `set_epoch`."""
         return self
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether any examples are in one pack for their common prefix."""
+        return bool(self._groups)
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
@@ -63,7 +67,7 @@ class PackingSampler:
         checksum = zlib.crc32(self._lengths.astype("<i8").tobytes())
         description = f"budget {self.budget}, seed {self.seed}, lengths {checksum:08x}"
         if self._groups:
-            description += f", {SHARED_PREFIXES} {zlib.crc32(repr([x.examples for x in self._groups]).encode()):08x}"
+            description += f", groups {zlib.crc32(repr([x.examples for x in self._groups]).encode()):08x}"
         return description
 
     def cost(self, pack: Sequence[int]) -> float:

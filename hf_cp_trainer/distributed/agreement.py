@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Self, TypeVar
 
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.errors import is_shareable
+from hf_cp_trainer.errors import can_tell_other_ranks
 
 Record = TypeVar("Record", bound=tuple[int, ...])  # a `NamedTuple` of integers and booleans
 MAX_FIELDS = 7
@@ -45,7 +45,7 @@ class Rendezvous:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if error is not None and not self.has_exchanged and is_shareable(error):
+        if error is not None and not self.has_exchanged and can_tell_other_ranks(error):
             _exchange(self.group, (), error)
 
 

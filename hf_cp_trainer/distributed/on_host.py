@@ -146,6 +146,8 @@ def _host_value(x: Tensor) -> Tensor:
 
 def stays_on_host(key: object, x: object, device: torch.device) -> bool:
     """Whether this entry of a batch is a large media tensor that should not be uploaded with the rest."""
+    if isinstance(x, OnHost):
+        return True
     if device.type == "cpu" or type(x) is not Tensor:
         return False
     is_media = x.is_floating_point() and any(word in str(key) for word in MEDIA_WORDS)
@@ -154,7 +156,8 @@ def stays_on_host(key: object, x: object, device: torch.device) -> bool:
 
 def media_left_on_host(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """Return the batch with each large media tensor as an `OnHost`."""
-    return {key: OnHost.of(x, device) if stays_on_host(key, x, device) else x for key, x in batch.items()}
+    large = [key for key, x in batch.items() if type(x) is Tensor and stays_on_host(key, x, device)]
+    return {**batch, **{key: OnHost.of(batch[key], device) for key in large}}
 
 
 def uploaded(values: T) -> T:

@@ -70,10 +70,12 @@ class RepeatedMedia(OnHost):
         return NotImplemented
 
     def _view(self, shape: torch.Size) -> object:
-        """Return a view whose last axes still make up one entry, or else `NotImplemented`."""
+        """Return a view whose last axes make up an entry or an equal part of one, or else `NotImplemented`."""
         for split in range(1, len(shape)):
-            if math.prod(shape[:split]) == self.order.numel():
-                return self._with(self.distinct.view(-1, *shape[split:]), self.order.reshape(shape[:split]))
+            num_parts, remainder = divmod(math.prod(shape[:split]), max(1, self.order.numel()))
+            if num_parts and not remainder:  # as when the frames of `[videos, frames, ...]` become the entries
+                order = self.order[..., None] * num_parts + torch.arange(num_parts)
+                return self._with(self.distinct.view(-1, *shape[split:]), order.reshape(shape[:split]))
         return NotImplemented
 
     def _with(self, distinct: Tensor, index: Tensor) -> "RepeatedMedia":

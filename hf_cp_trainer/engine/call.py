@@ -12,6 +12,7 @@ from hf_cp_trainer.distributed.batches import broadcast_batches, fingerprint
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine.checks import check_no_cache
 from hf_cp_trainer.engine.sharded_model import ShardedModel
+from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.loss.standard import StandardLoss
 from hf_cp_trainer.media.merge import Merge
@@ -19,7 +20,7 @@ from hf_cp_trainer.media.merge_hook import merge_media
 from hf_cp_trainer.media.mrope import prepare_mrope
 from hf_cp_trainer.media.towers import SharedTowers
 from hf_cp_trainer.memory.planner import MemoryPlan
-from hf_cp_trainer.model.introspection import accepts, is_custom
+from hf_cp_trainer.model.introspection import accepts, has_active_dropout, is_custom
 from hf_cp_trainer.model.parts import vocabulary
 from hf_cp_trainer.model.users_code import UsersCode, has_users_code_inside
 from hf_cp_trainer.plan.batch import OWN_KEYS, Batch, Inputs, media_keys, parse_batch
@@ -40,6 +41,7 @@ class CallRecord(NamedTuple):
     media_keys: int  # a hash of the kinds of media in the batch
     users_code: int  # a hash of where the user's code is around the towers
     users_code_sees_shards: bool  # inside a decoder or a tower of the step
+    users_code_would_see_tree: bool  # inside those of this model, on a batch with common prefixes
 
 
 class Call:
@@ -89,7 +91,6 @@ class Call:
             self.batch = _with_full_gradients(self.batch, self.job.mesh.cp)
 
         input_ids = self.batch.inputs.get("input_ids")
-        self.has_common_prefixes = self.job.config.share_prefixes and _has_common_prefixes(self.batch)
         self.merge = Merge(
             self.parts, self.modules, self.users_code, self.job.mesh.cp, input_ids, self.has_common_prefixes
         )
@@ -115,6 +116,7 @@ class Call:
         with Rendezvous(self.lockstep) as rendezvous:
             check_no_cache(inputs, self.step, parts)
             batch = parse_batch(inputs, parts.conventions, self.step.segments)
+            self.has_common_prefixes = self._finds_common_prefixes(batch)
             users_code = UsersCode.on_this_rank(around_towers)
             records = rendezvous.all_gather(self._record(inputs, users_code.digest(around_towers)))
 
@@ -132,7 +134,25 @@ class Call:
         if len({record.users_code for record in records}) > 1:  # such as logging on the first rank alone
             users_code = UsersCode.on_any_rank(around_towers, self.lockstep)
         self.model.findings.users_code_sees_shards |= any(record.users_code_sees_shards for record in records)
+        if self.has_common_prefixes and any(record.users_code_would_see_tree for record in records):
+            self.has_common_prefixes = False
+            warn_not_shared("a hook or a module of yours inside the model would get all the sequences as one")
         return batch, users_code
+
+    def _finds_common_prefixes(self, batch: Batch) -> bool:
+        """Whether enough of the batch's documents begin with the same token ids. Their media may still differ."""
+        input_ids = batch.inputs.get("input_ids")
+        has_one_document = batch.segments.shape[0] == 1 and not batch.segments.is_packed
+        if input_ids is None or has_one_document or not self.job.config.share_prefixes:
+            return False
+        tree = PrefixTree.find(batch.segments, [input_ids.cpu()])
+        if tree is None:
+            return False
+        # A loss such as R-Drop's or SimCSE's compares two copies of each sequence, which only dropout makes differ.
+        if tree.repeats_every_token and not self.returns_only_loss and has_active_dropout(self.parts.model):
+            warn_not_shared("the batch has copies of each, which must draw their own dropout")
+            return False
+        return True
 
     def differs_within_a_group(self, values: list[int]) -> bool:
         """Whether two ranks that share a batch have different values, given one for each rank of `lockstep`."""
@@ -148,6 +168,7 @@ class Call:
             media_keys=zlib.crc32(repr(media_keys(inputs)).encode()),
             users_code=users_code,
             users_code_sees_shards=looks_inside and any(map(has_users_code_inside, self.step.models)),
+            users_code_would_see_tree=self.has_common_prefixes and has_users_code_inside(self.parts),
         )
 
     def _modules_around_towers(self) -> list[nn.Module]:
@@ -186,12 +207,9 @@ class Call:
         self.frees_gathered_inputs = self.returns_only_loss and owns_embeddings
 
 
-def _has_common_prefixes(batch: Batch) -> bool:
-    """Whether enough of the batch's documents begin with the same token ids. Their media may still differ."""
-    input_ids = batch.inputs.get("input_ids")
-    if input_ids is None or (len(input_ids) == 1 and not batch.segments.is_packed):
-        return False
-    return PrefixTree.find(batch.segments, [input_ids.cpu()]) is not None
+def warn_not_shared(reason: str) -> None:
+    """Log once why a batch with common prefixes does not run as a tree."""
+    warn_once(f"The sequences of a batch have common prefixes, but each runs in full, because {reason}.")
 
 
 def own_keys_taken(modules: list[nn.Module]) -> set[str]:

@@ -90,6 +90,7 @@ def run_decoder(call: Call, forward: Function, inputs: Inputs) -> Any:
             plan = without_sharing(plan, LOOKS_AHEAD)
         positions = batch_positions(inputs.get("position_ids"), plan, positions_skip_padding)
         inputs = with_defaults(forward, inputs, plan.batch, positions)
+        batch_inputs = inputs
         if plan.tree is not None:
             log_first_saving(call, plan.tree)
             inputs = distinct_inputs(inputs, plan.tree, plan.cp.device)
@@ -99,7 +100,7 @@ def run_decoder(call: Call, forward: Function, inputs: Inputs) -> Any:
         local_inputs = _with_features_requiring_grad(parts, shard_inputs(inputs, plan, call.job, step.exits))
         call.merge.has_ended = True
         if call.frees_gathered_inputs:
-            _free_gathered_inputs(call, inputs)
+            _free_gathered_inputs(call, batch_inputs, inputs)
         with model.applying(model.patches.decoder, call), context.active(), step.randomness.own(parts.decoder.training):
             prepare_schedules(local_inputs.get("attention_mask"), context)
             output = forward(**local_inputs)
@@ -221,13 +222,18 @@ def _with_features_requiring_grad(parts: ModelParts, inputs: Inputs) -> Inputs:
     return inputs | {key: x.detach().requires_grad_() for key, x in frozen.items()}
 
 
-def _free_gathered_inputs(call: Call, inputs: Inputs) -> None:
-    """Free the full batch's features and embeddings.
+def _free_gathered_inputs(call: Call, batch_inputs: Inputs, unsharded_inputs: Inputs) -> None:
+    """Free the features and embeddings of the full batch, and of the full tree if it runs as one.
 
     The model's local variables still refer to them, but a family that we know does not read them again.
     """
     call.merge.table.sources.clear()
-    if call.parts.family.towers and call.model.findings.towers.shared and call.job.mesh.cp.size > 1:
+    if not (call.parts.family.towers and call.model.findings.towers.shared):
+        return
+    unused = [] if unsharded_inputs is batch_inputs else [batch_inputs]
+    if call.job.mesh.cp.size > 1:  # on one rank these are the layers' own inputs
+        unused.append(unsharded_inputs)
+    for inputs in unused:
         tensors = (inputs.get("inputs_embeds"), *(inputs.get("deepstack_visual_embeds") or ()))
         release(x for x in tensors if type(x) is Tensor)
 

@@ -23,7 +23,7 @@ from hf_cp_trainer.media.lazy_embeddings import gather_embeddings
 from hf_cp_trainer.media.merge_hook import has_merge_hook
 from hf_cp_trainer.model.introspection import named
 from hf_cp_trainer.plan.batch import Inputs, has_tokens
-from hf_cp_trainer.weights.units import inside_root
+from hf_cp_trainer.weights.units import inside_fsdp_root
 
 
 def run_call(model: ShardedModel, module: nn.Module, inputs: Inputs) -> Any:
@@ -85,7 +85,7 @@ def begin_calls_at(module: nn.Module, model: ShardedModel) -> Undoable:
                 model.step.take_hints(model.parts.model)
             return forward(*args, **kwargs)
         assert inputs is not None
-        return inside_root(model.parts.model, module, partial(_run_or_fall_back, model, module, inputs))
+        return inside_fsdp_root(model.parts.model, module, partial(_run_or_fall_back, model, module, inputs))
 
     return patched(module, "forward", wraps(forward)(torch.compiler.disable(entry_point)))
 
@@ -95,7 +95,7 @@ def call_inside_root(encoder: nn.Module, model: ShardedModel) -> Undoable:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         run = partial(call_with_hooks, encoder, *args, **kwargs)
-        return run() if in_backward() else inside_root(model.parts.model, encoder, run)
+        return run() if in_backward() else inside_fsdp_root(model.parts.model, encoder, run)
 
     return calls_replaced(encoder, call)
 

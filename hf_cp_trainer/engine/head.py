@@ -1,6 +1,7 @@
 """Makes the language-model head return sharded logits during a step.
 
-Such logits are computed only when they are read. So each call of the head records what it would have used.
+Such logits are computed only when they are read.
+So each call of the head records its weights, adapters and dropout masks.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ from hf_cp_trainer.loss.logits.graph import Shard
 from hf_cp_trainer.loss.logits.head import Head, parameter_places
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits, gather_logits
 from hf_cp_trainer.model.parts import vocabulary
-from hf_cp_trainer.weights.units import inside_root
+from hf_cp_trainer.weights.units import inside_fsdp_root
 from hf_cp_trainer.weights.usable import is_sharded_by_us, kept_gathered
 
 # For each recorded call whose logits are still in use: how to copy its weights before an update changes them.
@@ -68,7 +69,7 @@ def _record_head(model: ShardedModel, module: nn.Module, is_training: bool) -> H
 
     def enter(run: Callable[[], Any]) -> Any:
         with kept_gathered(root):
-            return inside_root(root, module, run)
+            return inside_fsdp_root(root, module, run)
 
     head = Head(module, enter, model.job.dtype)
     weights = parameter_places(module)

@@ -7,19 +7,22 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
-from hf_cp_trainer.compat.torch import tree_leaves
-from hf_cp_trainer.engine.call import Call
+from hf_cp_trainer.compat.torch import BatchNorm, tree_leaves
+from hf_cp_trainer.engine.call import Call, warn_not_shared
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.engine.shards import batch_positions, token_axis
-from hf_cp_trainer.errors import UnsupportedError, announce, warn_once
+from hf_cp_trainer.errors import UnsupportedError, announce
 from hf_cp_trainer.layers.attention.masks import Mask
+from hf_cp_trainer.layers.attention.schedule import KeyRanges
 from hf_cp_trainer.layers.recurrent import scans_take_state
 from hf_cp_trainer.layers.rope import largest_position_by_token, long_ropes
 from hf_cp_trainer.layers.sharing import layer_that_cannot_share
+from hf_cp_trainer.media.encoders import find_encoders
 from hf_cp_trainer.media.lazy_embeddings import LazyEmbeddings
 from hf_cp_trainer.media.merge_hook import has_merge_hook
 from hf_cp_trainer.media.placeholders import token_sources
 from hf_cp_trainer.model.introspection import is_custom
+from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.users_code import has_users_code_inside
 from hf_cp_trainer.plan.batch import LABEL_KEYS, MEDIA_STATES, Inputs, media_keys
 from hf_cp_trainer.plan.segments import Segments
@@ -50,15 +53,16 @@ def plan_with_shared_prefixes(call: Call, inputs: Inputs, plan: ShardPlan) -> Sh
         identities = list(_token_identities(call, inputs, plan))
     except _CannotShare as reason:
         return without_sharing(plan, str(reason))
-    lookaheads = list(_lookaheads(inputs, plan))
-    farthest = torch.stack(lookaheads).amax(0) if lookaheads else None
-    tree = PrefixTree.find(plan.segments, [*identities, *lookaheads], farthest)
+    masks = list(_relative_key_ranges(inputs, plan))
+    identities += [bound for ranges in masks for bound in ranges]
+    lookahead = torch.stack([ranges.high for ranges in masks]).amax(0) - 1 if masks else None
+    tree = PrefixTree.find(plan.segments, identities, lookahead)
     return plan if tree is None else plan.sharing(tree)
 
 
 def without_sharing(plan: ShardPlan, reason: str) -> ShardPlan:
     """Return the plan that runs every sequence in full, and log why."""
-    warn_once(f"The sequences of a batch have common prefixes, but each runs in full, because {reason}.")
+    warn_not_shared(reason)
     if plan.tree is None:
         return plan
     return ShardPlan.of(plan.cp, plan.batch, type(plan.layout), plan.targets, plan.scale)
@@ -67,11 +71,11 @@ def without_sharing(plan: ShardPlan, reason: str) -> ShardPlan:
 def log_first_saving(call: Call, tree: PrefixTree) -> None:
     """Say what the trained model's first tree has saved."""
     findings = call.model.findings
-    if not findings.saved_share and call.parts.model is call.step.trained:
-        findings.saved_share = tree.saved_share
+    if not findings.saved_fraction and call.parts.model is call.step.trained:
+        findings.saved_fraction = tree.saved_fraction
         announce(
             f"Shared prefixes are computed once. This batch has {len(tree.indices):,} tokens, of which "
-            f"{len(tree.sources):,} are distinct: {tree.saved_share:.0%} are saved."
+            f"{len(tree.sources):,} are distinct: {tree.saved_fraction:.0%} are saved."
         )
 
 
@@ -80,8 +84,18 @@ def can_count_on_sharing(model: ShardedModel) -> bool:
     parts = model.parts
     if not model.job.config.share_prefixes or _obstacle(model) is not None:
         return False
-    merges_itself = parts.family.embed is not None or bool(parts.custom) or any(map(has_merge_hook, parts.chain))
-    return parts.find(scans_take_state) and not (merges_itself or parts.find(long_ropes))
+    has_users_code = bool(parts.custom) or any(map(has_merge_hook, parts.chain)) or has_users_code_inside(parts)
+    depends_on_length = bool(parts.find(long_ropes))
+    return (
+        parts.find(scans_take_state) and _is_known_to_share_media(parts) and not (has_users_code or depends_on_length)
+    )
+
+
+def _is_known_to_share_media(parts: ModelParts) -> bool:
+    """Whether equal pixels are sure to be recognised. A tower without a registered splitter may fail its trial."""
+    encoders = parts.find(find_encoders)
+    vision_modules = [module for encoder in encoders if encoder.kind != "audio" for module in encoder.modules()]
+    return not encoders or (bool(parts.family.towers) and not any(isinstance(x, BatchNorm) for x in vision_modules))
 
 
 def _obstacle(model: ShardedModel) -> str | None:
@@ -93,8 +107,6 @@ def _obstacle(model: ShardedModel) -> str | None:
         return LOOKS_AHEAD
     if model.job.config.strategy == "transformer_engine":
         return "Transformer Engine's ring cannot attend in a tree"
-    if model.job.mesh.cp.size == 1 and has_users_code_inside(parts):  # with more ranks, such code sees shards anyway
-        return "a hook or a module of yours inside the model would not see all the tokens"
     return None
 
 
@@ -109,8 +121,20 @@ def _check_can_share(call: Call, inputs: Inputs, segments: Segments) -> None:
         raise _CannotShare("each sequence cross-attends to its own media")
     if parts.embedding is not None and parts.embedding.training and hasattr(parts.embedding, "neftune_noise_alpha"):
         raise _CannotShare("NEFTune gives each its own noise")
+    if names := [name for name, x in call.batch.inputs.items() if _names_each_sequence(x, segments)]:
+        raise _CannotShare(f"`{names[0]}` treats each in its own way")
+    wants_states = inputs.get("output_hidden_states") or getattr(parts.config, "output_hidden_states", False)
+    if (
+        wants_states and call.job.mesh.cp.size == 1 and torch.is_grad_enabled()
+    ):  # with more ranks they are copies anyway
+        raise _CannotShare("the hidden states that you asked for would be copies, which get no gradient")
     if segments.is_packed and not segments.non_padding[:, 0].all():
         raise _CannotShare("a pack is padded on the left")
+
+
+def _names_each_sequence(x: object, segments: Segments) -> bool:
+    """Whether an argument is a list with a name for each sequence, as PEFT's `adapter_names` is."""
+    return isinstance(x, list | tuple) and len(x) == segments.shape[0] and all(isinstance(name, str) for name in x)
 
 
 def _token_identities(call: Call, inputs: Inputs, plan: ShardPlan) -> Iterator[Tensor]:
@@ -168,12 +192,14 @@ def _checksums(x: Tensor) -> Tensor:
     return words.sum(-1, dtype=torch.int16).cpu()
 
 
-def _lookaheads(inputs: Inputs, plan: ShardPlan) -> Iterator[Tensor]:
-    """Yield how many later tokens each token sees, for each mask that the model has made ahead of its decoder."""
+def _relative_key_ranges(inputs: Inputs, plan: ShardPlan) -> Iterator[KeyRanges]:
+    """Yield each mask that the model has made ahead of its decoder, with the keys counted from their query."""
+    queries = torch.arange(plan.segments.shape[1])
     for mask in tree_leaves(inputs):
         if isinstance(mask, Mask):
             with suppress(UnsupportedError):  # a mask is refused only if a layer uses it
-                yield mask.lookahead(plan.segments, plan.cp.device)
+                low, high = mask.key_ranges(plan.segments, plan.cp.device)
+                yield KeyRanges(low - queries, high - queries)
 
 
 def distinct_inputs(inputs: Inputs, tree: PrefixTree, device: torch.device) -> Inputs:

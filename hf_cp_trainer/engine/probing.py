@@ -11,7 +11,7 @@ from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.layers.attention.masks import Mask
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.patch import Function
-from hf_cp_trainer.model.probe import PROBE_ROWS, PROBE_TOKENS, changing_hooks, probe
+from hf_cp_trainer.model.probe import PROBE_SEQUENCES, PROBE_TOKENS, changing_hooks, probe
 from hf_cp_trainer.plan.segments import Segments
 from hf_cp_trainer.plan.shard_plan import ShardPlan
 
@@ -26,7 +26,7 @@ def probed(model: ShardedModel, forward: Function) -> Iterator[bool]:
     skips_padding = _probe(model, forward, hooks=())
     with changing_hooks(parts.decoder.modules() if mesh.cp.size > 1 else ()) as hooks:
         yield skips_padding
-    if not mesh.lockstep(parts.model).all_true(not hooks):  # they are a part of the model, so probe again with them
+    if not mesh.lockstep(parts.model).all_true(not hooks):  # hooks that change values count as the model's code
         skips_padding = _probe(model, forward, hooks)
     findings.positions_skip_padding = skips_padding
 
@@ -34,7 +34,7 @@ def probed(model: ShardedModel, forward: Function) -> Iterator[bool]:
 def _probe(model: ShardedModel, forward: Function, hooks: Container[Function]) -> bool:
     device = model.job.mesh.device
     alone = Group(device)
-    plan = ShardPlan.of(alone, Segments.unpacked(torch.ones(PROBE_ROWS, PROBE_TOKENS, dtype=torch.bool)))
+    plan = ShardPlan.of(alone, Segments.unpacked(torch.ones(PROBE_SEQUENCES, PROBE_TOKENS, dtype=torch.bool)))
     query_scale = model.parts.family.query_scale
     context = ShardContext(plan, alone, alone, model.job.config, query_scale=query_scale, probing=True)
     with context.active(), rng_forked(device):

@@ -13,7 +13,7 @@ from hf_cp_trainer.compat.hub_kernels import turn_hub_kernels_off
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.engine.job import Job
 from hf_cp_trainer.engine.step import Step
-from hf_cp_trainer.errors import is_shareable
+from hf_cp_trainer.errors import can_tell_other_ranks
 from hf_cp_trainer.layers.patch import Function, Patch, apply_patches
 from hf_cp_trainer.media.towers import TowerFindings
 from hf_cp_trainer.model.parts import ModelParts
@@ -46,7 +46,7 @@ class Findings:
         users_code_sees_shards: Some rank has had code of the user's inside a decoder or a tower of this model's steps.
         kernels: Names those that each kind of layer has run.
         reads_only_targets: For its own loss, the model reads no token that has no target.
-        saved_share: The share of its tokens that the first call with a prefix tree has saved.
+        saved_fraction: The fraction of its tokens that the first call with a prefix tree has saved.
     """
 
     positions_skip_padding: bool | None = None
@@ -55,7 +55,7 @@ class Findings:
     users_code_sees_shards: bool = False
     kernels: str = ""
     reads_only_targets: bool = False
-    saved_share: float = 0.0
+    saved_fraction: float = 0.0
 
 
 class ShardedModel:
@@ -140,7 +140,7 @@ class ShardedModel:
             try:
                 yield
             except Exception as error:
-                if is_shareable(error):
+                if can_tell_other_ranks(error):
                     recover_fsdp(self.parts.model)
                 raise
 

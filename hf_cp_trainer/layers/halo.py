@@ -85,9 +85,13 @@ def _halos_of_pieces(plan: ShardPlan, x: Tensor, halo_size: int) -> list[Tensor]
     for index, piece in enumerate(pieces):
         if (number := numbers.get(piece.local.start)) is not None:
             halos[index] = of_branches[number, halo_size - int(counts[number]) :]
-    # Every rank's backward must run both routes, even if it has used nothing of one.
-    halos[0] = torch.cat([halos[0], of_chunks[0, :0], of_branches.flatten(0, 1)[:0]])
+    halos[0] = _depending_on(halos[0], of_chunks, of_branches)
     return halos
+
+
+def _depending_on(halo: Tensor, *fetched: Tensor) -> Tensor:
+    """Return the halo, such that backward runs the routes of all that was fetched. Every rank must, used or not."""
+    return torch.cat([halo, *(x.flatten(0, 1)[:0] for x in fetched)])
 
 
 def _drop_halo(piece_size: int, output: Tensor) -> Tensor:

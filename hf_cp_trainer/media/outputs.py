@@ -1,5 +1,8 @@
 """Working on the features in a tower's output, whatever class that has.
 
+A tower is a vision or audio encoder. It encodes *items*, such as images or frames, a *run* of consecutive ones at a
+time. An item's *cost* is its relative size.
+
 *Features* are a tensor with the items' vectors in order along its first axis, or a tuple of such tensors, called
 *entries*: one for each image or video. An output is features, or a mapping with features in some of its fields:
 

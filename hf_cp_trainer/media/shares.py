@@ -71,16 +71,17 @@ def count_media_values(arguments: Arguments) -> int:
     return sum(x.numel() for x in arguments.values() if isinstance(x, Tensor) and x.is_floating_point())
 
 
-def count_chunks(call: TowerCall, items: Items, run: range, chunk_values: int) -> int:
-    """Return the number of chunks in which to encode a run, so that each has about `chunk_values` input values."""
-    run_values = count_media_values(call.arguments) * cost_of(items, run) // max(1, sum(items.costs))
-    return max(1, min(len(run), ceil_div(run_values, chunk_values)))
+def count_chunks(call: TowerCall, items: Items, runs: Sequence[range], chunk_values: int) -> int:
+    """Return the number of chunks in which to encode some runs, so that each has about `chunk_values` input values."""
+    cost = sum(cost_of(items, run) for run in runs)
+    num_values = count_media_values(call.arguments) * cost // max(1, sum(items.costs))
+    return max(1, min(sum(map(len, runs)), ceil_div(num_values, chunk_values)))
 
 
-def encode_run(call: TowerCall, items: Items, run: range, num_chunks: int) -> TowerOutput:
+def encode_run(call: TowerCall, items: Items, run: range, num_chunks: int, saves_memory: bool) -> TowerOutput:
     """Return the tower's output for a run of the items, and upload only those.
 
-    If there are several chunks, a trainable tower keeps no activations, and backward recomputes each chunk.
+    With `saves_memory`, a trainable tower keeps no activations, and backward recomputes each chunk.
     """
     towers = call.encoder.towers
 
@@ -95,7 +96,7 @@ def encode_run(call: TowerCall, items: Items, run: range, num_chunks: int) -> To
         with settings.restored() if in_backward() else nullcontext():
             return encode_chunk(start, stop)
 
-    if num_chunks == 1:
+    if num_chunks == 1 and not saves_memory:
         return encode_chunk(run.start, run.stop)
     chunks = split_evenly(items.costs[run.start : run.stop], num_chunks)
     bounds = [(run.start + chunk.start, run.start + chunk.stop) for chunk in chunks]

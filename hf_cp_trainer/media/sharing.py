@@ -97,11 +97,12 @@ class WorkSharing:
         runs = division.runs[self.cp.rank] or [_cheapest_item(items)]
 
         def encode_runs() -> dict[range, TowerOutput]:
-            if needs_one_call:
-                return {run: encode_run(call, items, run, num_chunks=1) for run in runs}
-            return {
-                run: encode_run(call, items, run, count_chunks(call, items, run, self.chunk_values)) for run in runs
-            }
+            saves_memory = not needs_one_call and count_chunks(call, items, runs, self.chunk_values) > 1
+            outputs = {}
+            for run in runs:
+                num_chunks = count_chunks(call, items, [run], self.chunk_values) if saves_memory else 1
+                outputs[run] = encode_run(call, items, run, num_chunks, saves_memory)
+            return outputs
 
         syncs_norms = bool(norms) and self.cp.size > 1
         if syncs_norms:

@@ -247,8 +247,12 @@ class SharedTowers:
     # Messages
 
     def _warn_of_full_run(self, kind: str, reason: str) -> None:
+        model_name = type(self.parts.outer).__name__.removeprefix("FSDP")
+        if self.has_common_prefixes:
+            warn_once(
+                f"A shared prefix ends at its first {kind}, since that tower of {model_name} runs in full: {reason}."
+            )
         if self.table.cp.size > 1:
-            model_name = type(self.parts.outer).__name__.removeprefix("FSDP")
             warn_once(
                 f"The {kind} tower of {model_name} runs in full on every rank, because {reason}. "
                 "That is exact, but it saves no time or memory there."

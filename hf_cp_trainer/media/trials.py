@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import forward_hooks, hooks_filtered, rng_forked
 from hf_cp_trainer.distributed.on_host import uploaded
-from hf_cp_trainer.errors import is_shareable
+from hf_cp_trainer.errors import can_tell_other_ranks
 from hf_cp_trainer.media.outputs import TowerOutput, as_tensor, concatenate_features, list_features, map_features
 from hf_cp_trainer.model import tolerances
 from hf_cp_trainer.model.families.registry import Arguments, Items, Splitter
@@ -139,7 +139,7 @@ def try_splitter(
         try:
             outputs = _TrialOutputs(*[encode(**{**arguments, **run}) for run in (together, poisoned, first, rest)])
         except Exception as error:
-            if not is_shareable(error):
+            if not can_tell_other_ranks(error):
                 raise
             return None
 

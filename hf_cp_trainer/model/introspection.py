@@ -73,3 +73,14 @@ def is_peft_code(module: nn.Module) -> bool:
 def is_peft_tuner(module: nn.Module) -> bool:
     """Whether the module is the wrapper with which PEFT injects adapters into a model, such as `LoraModel`."""
     return is_peft_code(module) and hasattr(type(module), "inject_adapter")
+
+
+def has_active_dropout(model: nn.Module) -> bool:
+    """Whether a module in training mode is a dropout, or holds a rate of one, such as `attention_dropout`."""
+    for module in model.modules():
+        rates = [x for name, x in vars(module).items() if "drop" in name]
+        if "Dropout" in type(module).__name__:
+            rates.append(vars(module).get("p"))
+        if module.training and any(isinstance(rate, float) and rate > 0 for rate in rates):
+            return True
+    return False

@@ -1,7 +1,7 @@
 """Refusing, before the first update, a model that would not train exactly.
 
 A rank sees only its own tokens, except in attention, convolutions and scans, for which the ranks communicate. So all
-else in the decoder must treat each token alone, and learn its place only from `position_ids`.
+else in the decoder must treat each token alone, and learn its position only from `position_ids`.
 
 `probe` tests that on the model itself, and so needs no list of models. It runs in a context where the layers that
 communicate treat each token alone too. The decoder as a whole must then pass two tests:
@@ -29,7 +29,7 @@ from hf_cp_trainer.compat.torch import (
     tensor_version,
     tree_leaves,
 )
-from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError, is_shareable
+from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError, can_tell_other_ranks
 from hf_cp_trainer.model import tolerances
 from hf_cp_trainer.model.introspection import accepts, is_custom, is_library_code, parameters
 from hf_cp_trainer.model.parts import ModelParts
@@ -45,7 +45,7 @@ EXACT_LAYER_KINDS = frozenset({
 })  # fmt: skip
 
 # The probe's batch. Its first sequence is plain, its second has padding on the left, and its third gets the NaN.
-PROBE_ROWS = 3
+PROBE_SEQUENCES = 3
 PROBE_TOKENS = 7
 _PADDED_SEQUENCE = 1
 _NUM_PADDING_TOKENS = 2
@@ -96,7 +96,7 @@ def probe(parts: ModelParts, forward: DecoderForward, device: torch.device, hook
         except UnsupportedError:
             raise
         except Exception as error:
-            if not is_shareable(error):
+            if not can_tell_other_ranks(error):
                 raise
             culprit = tracker.running[-1] if tracker.running else name
             raise UnsupportedError(
@@ -154,10 +154,10 @@ class _ProbeOutputs:
 def _run_probe(parts: ModelParts, forward: DecoderForward, device: torch.device) -> _ProbeOutputs:
     """Run the decoder three times, and once more in training mode if it has modules of the user's."""
     indices = torch.arange(PROBE_TOKENS, device=device)
-    ids = ((indices * 5 + 11) % parts.config.vocab_size).repeat(PROBE_ROWS, 1)
+    ids = ((indices * 5 + 11) % parts.config.vocab_size).repeat(PROBE_SEQUENCES, 1)
     mask = torch.ones_like(ids)
     mask[_PADDED_SEQUENCE, :_NUM_PADDING_TOKENS] = 0
-    positions_counting_padding = indices.repeat(PROBE_ROWS, 1)
+    positions_counting_padding = indices.repeat(PROBE_SEQUENCES, 1)
     positions_skipping_padding = torch.stack([indices, (indices - _NUM_PADDING_TOKENS).clamp(min=0), indices])
 
     def run_shuffled(positions: Tensor) -> Tensor:
@@ -221,7 +221,7 @@ class _ModuleTracker:
 
 def _has_nan_in_several_tokens(x: object) -> bool:
     """Whether a module's output has NaN at several tokens. Its token axis is recognized by its length."""
-    if not (isinstance(x, Tensor) and x.shape[:1] == (PROBE_ROWS,) and PROBE_TOKENS in x.shape[1:]):
+    if not (isinstance(x, Tensor) and x.shape[:1] == (PROBE_SEQUENCES,) and PROBE_TOKENS in x.shape[1:]):
         return False
     token_axis = x.shape.index(PROBE_TOKENS, 1)
     has_nan = x.isnan().movedim(token_axis, 0).reshape(PROBE_TOKENS, -1).any(1)

@@ -15,10 +15,10 @@ import numpy as np
 
 from hf_cp_trainer.plan.segments import NONE
 
-MIN_SAVED_SHARE = 0.1  # of a batch's tokens. A batch that would save less runs as it is.
-# A fork costs each layer a few kernel launches. So it must save this many tokens, or this share of a small batch.
+MIN_SAVED_FRACTION = 0.1  # of a batch's tokens. A batch that would save less runs as it is.
+# A fork costs each layer a few kernel launches. So it must save this many tokens, or this fraction of a small batch.
 FORK_TOKENS = 512
-FORK_SHARE = 0.01
+FORK_FRACTION = 0.01
 
 
 class Branch(NamedTuple):
@@ -61,7 +61,7 @@ def count_common_bytes(first: bytes, second: bytes) -> int:
 
 def min_fork_saving(num_tokens: int) -> float:
     """Return the tokens that a fork must save, in a batch of this size."""
-    return min(FORK_TOKENS, FORK_SHARE * num_tokens)
+    return min(FORK_TOKENS, FORK_FRACTION * num_tokens)
 
 
 def cut_into_branches(lengths: Sequence[int], common: Sequence[int], min_saving: float) -> list[Branch]:

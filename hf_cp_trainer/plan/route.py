@@ -1,7 +1,7 @@
 """Routes: the one way in which tokens move between ranks.
 
-A route is a gather, an all-to-all and another gather, along the first axis of a tensor.
-It is a linear map, so it also has an adjoint, which carries gradients back.
+A route is a local gather (`index_select`), an all-to-all and another local gather, along the first axis of a tensor.
+It is a linear map, so it also has an adjoint (its transpose), which carries gradients back.
 """
 
 from collections.abc import Sequence
@@ -33,15 +33,15 @@ class Gather:
     device: torch.device
 
     def apply(self, x: Tensor) -> Tensor:
-        if self._prefix_length is not None:
-            return x[: self._prefix_length]
+        if self._identity_length is not None:
+            return x[: self._identity_length]
         if self._has_gaps:
             x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
         return x.index_select(0, self._device_index)
 
     def adjoint(self, y: Tensor) -> Tensor:
         """Return for each input the sum of the outputs that came from it."""
-        if self._prefix_length is not None:
+        if self._identity_length is not None:
             return pad_first_axis(y, self.num_inputs)
         if self._inverse is not None:  # a gather is faster than a scatter, and deterministic
             return self._inverse.apply(y)
@@ -58,7 +58,7 @@ class Gather:
         return np.arange(self.num_inputs) if self.index is None else self.index.numpy()
 
     @cached_property
-    def _prefix_length(self) -> int | None:
+    def _identity_length(self) -> int | None:
         if self.index is None:
             return self.num_inputs
         return len(self.index) if np.array_equal(self._numbers, np.arange(len(self.index))) else None

@@ -64,9 +64,9 @@ class LossScale:
         return LossScale(float(max(1, after)))
 
     def from_sum(self, total: Tensor, scored: Tensor) -> Tensor:
-        """Scale the summed loss of `scored` tokens."""
+        """Scale a summed loss. `scored` is the number of labelled tokens in it."""
         return total / (scored if self.tokens is None else self.tokens)
 
     def from_mean(self, mean: Tensor, scored: Tensor) -> Tensor:
-        """Scale the mean loss of `scored` tokens, which is NaN if there are none."""
+        """Scale a mean loss over `scored` labelled tokens, which is NaN if there are none."""
         return mean if self.tokens is None else mean.where(scored > 0, 0) * (scored / self.tokens)

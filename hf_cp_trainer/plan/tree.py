@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_cp_trainer.errors import UnsupportedError
-from hf_cp_trainer.plan.branches import MIN_SAVED_SHARE, Branch, cut_into_branches, min_fork_saving, sort_by_prefix
+from hf_cp_trainer.plan.branches import MIN_SAVED_FRACTION, Branch, cut_into_branches, min_fork_saving, sort_by_prefix
 from hf_cp_trainer.plan.segments import Segments
 
 
@@ -49,17 +49,17 @@ class PrefixTree:
         values = torch.stack([x.long() for x in (batch.non_padding, *identities)], -1).flatten(0, 1).numpy()
         documents = [values[start:stop].tobytes() for start, stop in pairwise(firsts)]
         order, common = sort_by_prefix(documents, token_bytes=values[0].nbytes)
-        min_saved = MIN_SAVED_SHARE * len(values)
+        min_saved = MIN_SAVED_FRACTION * len(values)
         if sum(common) < min_saved:
             return None
 
         last_forks = _last_possible_forks(batch, lookahead)
         starts = [firsts[document] for document in order]
-        common = [
-            int(last_forks[start + count - 1]) if count else 0 for start, count in zip(starts, common, strict=False)
+        shareable = [
+            int(last_forks[start + count - 1]) if count else 0 for start, count in zip(starts[:-1], common, strict=True)
         ]
         lengths = [firsts[document + 1] - firsts[document] for document in order]
-        branches = cut_into_branches(lengths, common, min_fork_saving(len(values)))
+        branches = cut_into_branches(lengths, shareable, min_fork_saving(len(values)))
         if len(values) - sum(branch.size for branch in branches) < min_saved:
             return None
         return cls._of_branches(batch, starts, branches)
@@ -75,7 +75,8 @@ class PrefixTree:
             for document in branch.documents:
                 first = document_starts[document] + branch.start
                 indices[first : first + branch.size] = in_tree
-            sources[start:stop] = in_tree - start + first
+            source_start = document_starts[branch.documents[0]] + branch.start
+            sources[start:stop] = source_start + np.arange(branch.size)
         starts = torch.zeros(1, len(sources), dtype=torch.bool)
         starts[0, bounds[1:-1]] = True
         non_padding = batch.non_padding.flatten()[None, sources]
@@ -83,9 +84,14 @@ class PrefixTree:
         return cls(batch, segments, torch.from_numpy(indices), torch.from_numpy(sources))
 
     @property
-    def saved_share(self) -> float:
-        """The share of the batch's tokens that are not computed, because they repeat others."""
+    def saved_fraction(self) -> float:
+        """The fraction of the batch's tokens that are not computed, because they repeat others."""
         return 1 - len(self.sources) / len(self.indices)
+
+    @property
+    def repeats_every_token(self) -> bool:
+        """Whether the batch has each of the tree's tokens at least twice, as if it were joined with itself."""
+        return bool(self.indices.bincount().min() > 1)
 
     @cached_property
     def offsets(self) -> Tensor:

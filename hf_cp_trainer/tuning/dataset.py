@@ -96,7 +96,6 @@ class Data:
             video_frames=options.video_frames,
             video_fps=options.video_fps,
             video_tokens=options.video_tokens,
-            share_media=True,
         )
         return cls(rows, collator, options)
 

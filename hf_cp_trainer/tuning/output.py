@@ -39,7 +39,7 @@ def find_resume_point(folder: Path) -> Path | None:
     return checkpoint
 
 
-def check_inputs_stay(folder: Path, inputs: Mapping[str, str | Path | None], keeps_checkpoints: bool) -> None:
+def check_inputs_not_replaced(folder: Path, inputs: Mapping[str, str | Path | None], keeps_checkpoints: bool) -> None:
     """Refuse an output folder in which the run would move or write over one of its own inputs.
 
     Args:
@@ -59,7 +59,7 @@ def check_inputs_stay(folder: Path, inputs: Mapping[str, str | Path | None], kee
             raise ValueError(f"The run would replace its {name}, {given}. Give another `--output_dir` than {folder}.")
 
 
-def check_users_files_stay(folder: Path, merges: bool, pushes: bool) -> None:
+def check_users_files_not_replaced(folder: Path, merges: bool, pushes: bool) -> None:
     """Refuse a folder with a file of the user's own that the save would write over, or that would load as the model's.
 
     Args:

@@ -94,6 +94,7 @@ class Run:
         """Load the model, and return its trainer."""
         CHOICES.disabled = True  # the summary says what was chosen
         collator = self.data.collator
+        collator.share_media = self.options.share_prefixes
         model = load_model(self.source, collator.processor, self.args, is_frozen=bool(self.options.lora))
         trainer = TuningTrainer(
             data_settings={**self.data.settings, "eval_rows": len({example.row for example in eval_examples})},

@@ -1,4 +1,4 @@
-"""The command's trainer, which knows more about its data and its model than a script's trainer does."""
+"""The command's trainer. It also records the command's options, names a failed step's rows, and evaluates by token."""
 
 import shlex
 import time
@@ -80,7 +80,7 @@ class TuningTrainer(ContextParallelTrainer):
     def save_final_model(self) -> None:
         """Save the model to `output_dir`, unless a finished run was resumed and these weights are there already."""
         folder = Path(self.args.output_dir)
-        # A final model of any other run, or of other steps after a checkpoint, was moved aside as training began.
+        # Any final model that this run would not reproduce was moved aside as training began.
         is_saved = (
             is_complete(folder)
             and step_of(folder) == self.state.global_step
@@ -131,6 +131,6 @@ class TuningTrainer(ContextParallelTrainer):
         output.metrics[f"{metric_key_prefix}_loss"] = total_loss / num_targets
         return output
 
-    def _cp_head_is_called(self) -> bool:
+    def _cp_only_own_loss_reads_logits(self) -> bool:
         """Whether only the model's own loss reads the logits. This class's `prediction_step` does not read them."""
         return self._cp_uses_models_loss()

@@ -51,7 +51,7 @@ class Report:
         reference_loss: The loss on one process, or `None` for the last two verdicts.
         errors: The relative error of each trainable parameter's gradient, by its name, with the worst first.
         shared: The kinds of media whose tower's work the ranks shared: `"audio"`, `"image"` or `"video"`.
-        saved_share: The share of the batch's tokens that were not computed, because they repeat a prefix.
+        saved_fraction: The fraction of the batch's tokens that were not computed, because they repeat a prefix.
     """
 
     verdict: str
@@ -60,7 +60,7 @@ class Report:
     reference_loss: float | None = None
     errors: dict[str, float] = field(default_factory=dict)
     shared: tuple[str, ...] = ()
-    saved_share: float = 0.0
+    saved_fraction: float = 0.0
 
     def __bool__(self) -> bool:
         return self.verdict == "exact"
@@ -75,8 +75,8 @@ class Report:
             *(f"  {error:.1e}  {name}" for name, error in worst),
             self.verdict.upper(),
         ]
-        if self.saved_share:
-            lines.insert(0, f"Shared prefixes saved {self.saved_share:.0%} of the tokens.")
+        if self.saved_fraction:
+            lines.insert(0, f"Shared prefixes saved {self.saved_fraction:.0%} of the tokens.")
         return "\n".join(lines)
 
 
@@ -213,5 +213,5 @@ def _train_and_compare(
         reference_loss=expected.loss,
         errors=dict(sorted(errors.items(), key=lambda item: item[1], reverse=True)),
         shared=tuple(sorted(trainer.sharded_model.findings.towers.shared)),
-        saved_share=trainer.sharded_model.findings.saved_share,
+        saved_fraction=trainer.sharded_model.findings.saved_fraction,
     )

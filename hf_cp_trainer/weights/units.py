@@ -125,7 +125,7 @@ def _materialize(x: Tensor, world: Group) -> None:
     torch.utils.swap_tensors(x, zeros)
 
 
-def inside_root(root: nn.Module, module: nn.Module, run: Callable[[], T]) -> T:
+def inside_fsdp_root(root: nn.Module, module: nn.Module, run: Callable[[], T]) -> T:
     """Return `run()`, which does the work of `module`, as a part of a call of the root.
 
     FSDP2 must see every call begin at the root, which also holds the towers' weights.

@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_cp_trainer.engine import decoder, prefixes
+from hf_cp_trainer.engine import call, decoder
 
 
 def words(draw, count):
@@ -74,7 +74,7 @@ def watching():
     trees, reasons = [], []
     with (
         mock.patch.object(decoder, "log_first_saving", lambda _, tree: trees.append(tree)),
-        mock.patch.object(prefixes, "warn_once", reasons.append),
+        mock.patch.object(call, "warn_once", reasons.append),
     ):
         yield trees, reasons
 

@@ -52,7 +52,7 @@ class EngineSetup(Trainer):
                 parallelism,
                 self.cp_config,
                 weights_are_sharded=bool(loaded_sharding),
-                head_is_called=self._cp_head_is_called,
+                head_is_called=self._cp_only_own_loss_reads_logits,
                 timeout=timedelta(seconds=args.ddp_timeout),
                 **arguments,
             )
@@ -61,7 +61,7 @@ class EngineSetup(Trainer):
         with accelerator_built_by(build), patched(args, "parallelism_config", None):
             super().create_accelerator_and_postprocess()
 
-    def _cp_head_is_called(self) -> bool:
+    def _cp_only_own_loss_reads_logits(self) -> bool:
         """Whether nothing but the model's own loss reads the logits, so that the head can be an FSDP2 unit."""
         return False
 

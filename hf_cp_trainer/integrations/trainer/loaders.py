@@ -30,22 +30,23 @@ class ReplicaLoaders(Trainer):
 
     _cp_needs_even_batches = False  # whether every replica's batches must have the same size
     _cp_pack_group: int | None = None  # how many packs are dealt together, if not those of an optimizer step
-    _cp_packs_may_share = True  # false if the run is resumed, and began with packs that charged every token
+    _cp_packs_share: bool | None = None  # whether they charge a common prefix once, as the ranks agree in `train()`
 
     def _cp_batches_per_step(self) -> int:
         """Return the number of micro-batches in an optimizer step, over all replicas."""
         return self.accelerator.mesh.replicas.size * self.args.gradient_accumulation_steps
 
+    def _cp_can_count_on_sharing(self) -> bool:
+        """Whether this rank finds that the packs' common prefixes will be computed once."""
+        if self._cp_packs is None or self._cp_packs.prefixes is None or self.args.neftune_noise_alpha is not None:
+            return False
+        return can_count_on_sharing(self.accelerator.engine.prepare(self.model))
+
     def _cp_training_packs(self) -> PackingSampler:
         """Return the `packs` for this run. They charge a common prefix once only if it will be computed once."""
-        packs = self._cp_packs
-        assert packs is not None
-        if packs.prefixes is None:
-            return packs
-        model = self.accelerator.engine.prepare(self.model)
-        if self._cp_packs_may_share and self.args.neftune_noise_alpha is None and can_count_on_sharing(model):
-            return packs
-        return replace(packs, prefixes=None)
+        assert self._cp_packs is not None
+        shares = self._cp_can_count_on_sharing() if self._cp_packs_share is None else self._cp_packs_share
+        return self._cp_packs if shares else replace(self._cp_packs, prefixes=None)
 
     def get_train_dataloader(self) -> Loader:
         """Return this replica's training loader. If the trainer was given `packs`, each batch is one of them."""

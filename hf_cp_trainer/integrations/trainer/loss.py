@@ -104,7 +104,7 @@ class ScaledLoss(EngineSetup, FilledSteps):
         is_stock = type(self).training_step is Trainer.training_step and self._cp_has_stock_compute_loss()
         return not is_stock or self.compute_loss_func is not None
 
-    def _cp_head_is_called(self) -> bool:
+    def _cp_only_own_loss_reads_logits(self) -> bool:
         return (
             not self._cp_runs_custom_loss()
             and self._cp_uses_models_loss()

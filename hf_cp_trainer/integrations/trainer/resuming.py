@@ -13,14 +13,13 @@ from torch.utils.data import DataLoader
 from transformers import TrainerState
 
 from hf_cp_trainer.compat.trainer import METRIC_SCHEDULES, intervals_not_compared
-from hf_cp_trainer.data.sampler import SHARED_PREFIXES
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.randomness import share_random_state
 from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.integrations.trainer.checkpoint_folder import read_state
 from hf_cp_trainer.integrations.trainer.earlier_runs import saves_checkpoints
 from hf_cp_trainer.integrations.trainer.run_record import RECORD_KEY, DataPosition, RunRecord
-from hf_cp_trainer.integrations.trainer.run_settings import RunSettings
+from hf_cp_trainer.integrations.trainer.run_settings import PACKS_SHARE, RunSettings
 from hf_cp_trainer.weights.checkpoint_files import OPTIMIZER_STATE, newest_file
 
 
@@ -39,13 +38,14 @@ class ExactResume(RunSettings):
         self._cp_fingerprint = None
         self._cp_best_weights_step = None
         self._cp_pack_group = None
-        self._cp_packs_may_share = True
+        self._cp_packs_share = mesh.world.all_true(self._cp_can_count_on_sharing())
         with together(mesh.world):
             if resume_from_checkpoint:
                 record = self._cp_resumed_record = RunRecord.read(Path(resume_from_checkpoint))
                 # A run without a record grouped its packs by the number of replicas.
                 self._cp_pack_group = record.pack_group if record else mesh.replicas.size
-                self._cp_packs_may_share = record is not None and SHARED_PREFIXES in str(record.data.get("packs"))
+                # A run that began with packs that charged every token keeps those.
+                self._cp_packs_share &= bool(record and record.data.get(PACKS_SHARE))
                 if mesh.world.rank == 0:
                     self._cp_check_settings(Path(resume_from_checkpoint))
             if self.args.should_save and saves_checkpoints(self.args):

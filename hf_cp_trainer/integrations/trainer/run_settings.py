@@ -16,6 +16,7 @@ from hf_cp_trainer.integrations.trainer.loaders import ReplicaLoaders
 from hf_cp_trainer.integrations.trainer.run_record import RunRecord, Settings, describe_changes
 
 FINGERPRINT_DIGITS = 16
+PACKS_SHARE = "packs share prefixes"
 STEP_BATCH_SIZE = "batch size of an optimizer step"
 # The optimizer's saved state would silently overrule new values of these.
 OPTIMIZER_ARGUMENTS = ("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
@@ -48,10 +49,9 @@ class RunSettings(ReplicaLoaders):
         if hasattr(self.train_dataset, "__len__"):
             settings["len(train_dataset)"] = len(self.train_dataset)
         if self._cp_packs is not None:
-            return settings | {
-                STEP_BATCH_SIZE: self._cp_batches_per_step(),
-                "packs": self._cp_training_packs().describe(),
-            }
+            packs = self._cp_training_packs()
+            settings[PACKS_SHARE] = packs.shares_prefixes
+            return settings | {STEP_BATCH_SIZE: self._cp_batches_per_step(), "packs": packs.describe()}
         settings.update(self._cp_sampling_settings())
         if isinstance(self.train_dataset, IterableDataset):
             settings.update(self._cp_stream_settings())

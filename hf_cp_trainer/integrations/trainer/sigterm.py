@@ -67,7 +67,7 @@ class _SaveAndStopOnSigterm(JITCheckpointCallback):
 
 
 def _start_worker(initialize: Callable[[int], None] | None, worker_id: int) -> None:
-    """Start a loader's worker so that it ignores SIGTERM from any process but its rank.
+    """Start a loader's worker so that it ignores SIGTERM from any process but its parent.
 
     A scheduler signals every process of a job, and the rank still needs the batches of its step.
     """

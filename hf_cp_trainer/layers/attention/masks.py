@@ -87,10 +87,6 @@ class Mask:
             )
         return KeyRanges(low.cpu(), high.cpu())
 
-    def lookahead(self, segments: Segments, device: torch.device) -> Tensor:
-        """Return `[batch, length]`: how many later tokens each token sees, as the tokens of an image may."""
-        return self.key_ranges(segments, device).high - torch.arange(1, segments.shape[1] + 1)
-
     def looks_ahead(self, device: torch.device) -> bool:
         """Whether any token of the first sequence sees a later one. It tries all pairs, so the mask must be small."""
         query, key = torch.triu_indices(self.shape[2], self.shape[3], offset=1, device=device)

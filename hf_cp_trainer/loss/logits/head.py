@@ -32,15 +32,15 @@ class Head:
 
     Args:
         module: The head.
-        inside_root: Runs a function as a call of the model would, with the weights of FSDP2's root unit gathered.
+        inside_fsdp_root: Runs a function as a call of the model would, with the weights of FSDP2's root unit gathered.
         dtype: What FSDP2 casts gathered weights to.
     """
 
     def __init__(
-        self, module: nn.Module, inside_root: Callable[[Callable[[], Any]], Any], dtype: torch.dtype | None
+        self, module: nn.Module, inside_fsdp_root: Callable[[Callable[[], Any]], Any], dtype: torch.dtype | None
     ) -> None:
         self.module = module
-        self._inside_root = inside_root
+        self._inside_root = inside_fsdp_root
         self._dtype = dtype
         self._settings = Settings(module.modules())
         self._dropouts = [x for x in module.modules() if isinstance(x, nn.Dropout) and x.training and x.p]

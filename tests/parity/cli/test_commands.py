@@ -33,7 +33,7 @@ def command(config, line):
 def test_verify_shrinks_a_full_size_config_and_shows_it_media():
     status, report = command(transformers.Qwen3_5Config(), "verify model --json --lora --packed --prefixes")
     assert (status, report["verdict"], report["media"]) == (0, "exact", ["image", "video"]), report
-    assert report["saved_share"] > 0.3
+    assert report["saved_fraction"] > 0.3
     assert all(any(kind in name for name in report["errors"]) for kind in ("linear_attn", "self_attn", "visual"))
 
 

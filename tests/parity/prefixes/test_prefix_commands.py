@@ -52,7 +52,7 @@ def test_the_questions_on_a_video_are_one_pack_with_one_decoding():
     VideoFile.read = lambda *args: reads.append(read(*args))
     with watching() as (trees, _):
         assert cli.main(f"train model rows.jsonl {FLAGS} --pack_length 300 --output_dir shared".split()) == 0
-    assert len(trees) == 1 and trees[0].saved_share > 0.75 and len(trees[0].indices) > 300
+    assert len(trees) == 1 and trees[0].saved_fraction > 0.75 and len(trees[0].indices) > 300
     assert len(reads) <= 2  # in the check, unless a worker has made that, and for the step
 
     one_step = "--no_share_prefixes --gradient_accumulation_steps 6"

@@ -34,7 +34,7 @@ def grouped_rollouts(job, name, changes, num_trees):
     with watching() as (trees, _):
         trainer.train()
     if job.ours and num_trees:
-        assert sum(tree.saved_share > 0.6 for tree in trees) >= num_trees, [tree.saved_share for tree in trees]
+        assert sum(tree.saved_fraction > 0.6 for tree in trees) >= num_trees, [tree.saved_fraction for tree in trees]
     return weights(trainer.model)
 
 

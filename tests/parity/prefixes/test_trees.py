@@ -1,16 +1,18 @@
 """Sequences that share prefixes give one process's loss and gradients, and the prefixes are computed once."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
-from harness import FUSED, check, on_ranks, repeat, run, with_lora, world_size
+from harness import FUSED, check, on_ranks, repeat, run, text, thresholds, with_lora, world_size
 from long_context import LONG_CONTEXT, SPARSE
 from scenarios import CHECKPOINTING, flatten, make_engine
 from trees import LinearWork, asked_twice, packed, padded, random_documents, two_levels, watching
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelConfig
+from hf_cp_trainer.media import shares
 
 ALL = FAMILIES | LONG_CONTEXT
 CANNOT_SHARE = {*SPARSE, "inkling", "inkling2"}
@@ -42,7 +44,7 @@ def test_text(name, kind):
     if name in CANNOT_SHARE:
         assert not trees and "each runs in full, because the model has" in reasons[0]
     else:
-        assert trees[0].saved_share > 0.3, reasons
+        assert trees[0].saved_fraction > 0.3, reasons
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ def test_media(name, kind):
     batch = asked_twice(FAMILIES[name], other_media=kind == "other")
     with watching() as (trees, reasons):
         check(name, [flatten(batch) if kind == "packed" else batch], [batch])
-    saved = trees[0].saved_share if trees else 0
+    saved = trees[0].saved_fraction if trees else 0
     if kind == "other" or name in SHARES_NO_MEDIA:
         assert saved < 0.25
     else:
@@ -70,18 +72,42 @@ def test_media(name, kind):
 def test_media_on_one_rank(name):
     with watching() as (trees, reasons):
         check(name, [asked_twice(FAMILIES[name])])
-    assert trees[0].saved_share > 0.35, reasons
+    assert trees[0].saved_fraction > 0.35, reasons
 
 
 @on_ranks(2)
 def test_other_pixels_that_give_equal_features_are_not_shared():
+    """Gemma 4 merges values, and not ids."""
+
     def build(attention):
-        model = FAMILIES["llava"].build(attention)
-        torch.nn.init.zeros_(model.model.multi_modal_projector.linear_2.weight)
-        model.model.vision_tower.register_forward_hook(lambda *_: None)  # so that the merge has values, and no ids
+        model = FAMILIES["gemma4"].build(attention)
+        for projector in (model.model.embed_vision, model.model.embed_audio):
+            torch.nn.init.zeros_(projector.embedding_projection.weight)
         return model
 
-    check(build, [asked_twice(FAMILIES["llava"], other_media=True)])
+    check(build, [asked_twice(FAMILIES["gemma4"], other_media=True)])
+
+
+@on_ranks(2)
+def test_a_hook_on_one_sequence_changes_only_that_one():
+    def steer(module, args, output):
+        return torch.cat([output[:1] + 1, output[1:]])
+
+    def build(attention):
+        model = FAMILIES["llama"].build(attention)
+        model.model.layers[0].mlp.register_forward_hook(steer)
+        return model
+
+    check(build, [padded(two_levels(random.Random(0)))])
+
+
+@on_ranks(1)
+def test_a_trainable_tower_recomputes_its_repeated_images_when_they_are_many():
+    batch = {key: x[[0, 0, 1, 1]] for key, x in FAMILIES["llava"].batch(0, 61).items()}
+    batch["pixel_values"] = FAMILIES["llava"].batch(0, 61)["pixel_values"][[0, 1, 0, 1, 2, 2]]
+    with mock.patch.object(shares, "checkpoint", wraps=shares.checkpoint) as checkpoint:
+        check("llava", [batch], options=thresholds(tower_chunk_values=2 * 3 * 12 * 12))
+    assert checkpoint.call_count == 2
 
 
 def random_case(seed):
@@ -174,19 +200,33 @@ def test_the_caller_sees_its_own_batch():
     torch.testing.assert_close(values, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("case", ["hook", "bidirectional", "embeddings", "neftune"])
+@pytest.mark.parametrize("case", ["bidirectional", "embeddings", "neftune", "hidden states", "adapter names"])
 @on_ranks(1)
 def test_what_a_tree_would_change_runs_in_full(case):
     batch = padded(two_levels(random.Random(3)))
     model = FAMILIES["llama"].build(is_causal=case != "bidirectional")
-    if case == "hook":
-        model.model.layers[0].register_forward_hook(lambda *_: None)
+    engine = make_engine()
     if case == "neftune":
         model.model.embed_tokens.neftune_noise_alpha = 0
-    if case == "embeddings":
+    elif case == "embeddings":
         batch["inputs_embeds"] = model.model.embed_tokens(batch.pop("input_ids"))
+    elif case == "hidden states":
+        batch["output_hidden_states"] = True
+    elif case == "adapter names":
+        model = with_lora(model).eval()
+        with engine.step(model):  # the probe runs without the names
+            model(**text(9))
+        batch["adapter_names"] = ["default", "default", "__base__", "default"]
     want = model(**batch).loss
-    with watching() as (trees, reasons), make_engine().step(model):
+    with watching() as (trees, reasons), engine.step(model):
         got = model(**batch).loss
     assert not trees and len(reasons) == (case != "embeddings")
     torch.testing.assert_close(got, want)
+
+
+@on_ranks(1)
+def test_two_copies_of_each_sequence_draw_their_own_dropout():
+    model = FAMILIES["llama"].build(attention_dropout=0.3)
+    with make_engine().step(model):
+        first, second = model(text(40, rows=2)["input_ids"].repeat(2, 1)).logits.logsumexp(-1).chunk(2)
+    assert not torch.allclose(first, second)

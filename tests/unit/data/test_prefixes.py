@@ -99,6 +99,7 @@ OPERATIONS = [
     lambda x: x[:, 1],
     lambda x: x.transpose(0, 2),
     lambda x: x.view(-1),
+    lambda x: x.flatten(0, 1)[None, 4:11],
     lambda x: x[x[:, 0, 0] > 0],
     lambda x: torch.cat(x.split(4)[::-1]) * 2,
 ]
@@ -115,5 +116,6 @@ def test_repeated_media_behave_as_the_tensor_that_they_stand_for(is_inference):
         for operation in OPERATIONS:
             torch.testing.assert_close(operation(media).clone(), operation(full))
         assert isinstance(media[None].flatten(0, 1)[torch.tensor([6, 0])].to(torch.bfloat16), RepeatedMedia)
+        assert isinstance(media.flatten(0, 1)[None, 4:11], RepeatedMedia)
     with pytest.raises(ValueError, match="Change a copy"):
         media[1:].mul_(2)

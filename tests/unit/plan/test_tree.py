@@ -55,7 +55,7 @@ def test_a_saving_under_a_tenth_makes_no_tree():
     draw = random.Random(0)
     prefix = words(draw, 19)
     assert tree_of(padded([prefix + [1] * 81, prefix + [2] * 81])) is None
-    assert tree_of(padded([[*prefix, 5] + [1] * 80, [*prefix, 5] + [2] * 80])).saved_share == pytest.approx(0.1)
+    assert tree_of(padded([[*prefix, 5] + [1] * 80, [*prefix, 5] + [2] * 80])).saved_fraction == pytest.approx(0.1)
 
 
 def test_common_padding_alone_makes_no_tree():
