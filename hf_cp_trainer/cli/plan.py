@@ -69,6 +69,8 @@ def run(flags: argparse.Namespace) -> int:
     if flags.json:
         print(json.dumps({"tokens": tokens, "splits": [asdict(split) for split in splits], "best": choice}))
     else:
+        if flags.shared and tokens == flags.length:
+            print("`--shared` saves no memory here: it is under a tenth, or this model cannot share its prefixes.")
         _print_table(splits, tokens)
         print("\n".join(advice))
     return 1 if best is None else 0

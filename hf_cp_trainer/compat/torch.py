@@ -152,6 +152,11 @@ def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return nn.Module._call_impl(module, *args, **kwargs)
 
 
+def backward_hooks(module: nn.Module) -> list[Callable[..., object]]:
+    """Return a module's backward hooks and backward pre-hooks."""
+    return [*module._backward_hooks.values(), *module._backward_pre_hooks.values()]
+
+
 def forward_hooks(module: nn.Module) -> dict[str, dict[int, Callable]]:
     """Return the module's live tables of forward hooks and pre-hooks, by their attributes' names."""
     return {name: getattr(module, name) for name in ("_forward_pre_hooks", "_forward_hooks")}

@@ -5,6 +5,7 @@ each block of its tokens. Two examples have a common prefix for as long as their
 """
 
 import hashlib
+import math
 import pickle
 import zlib
 from bisect import bisect_right
@@ -97,8 +98,19 @@ def _block_stops() -> list[int]:
 
 def group_by_prefix(lengths: Sequence[int], keys: Sequence[bytes], budget: int) -> list[PrefixGroup]:
     """Return the groups of examples that each save a tenth of their tokens, and need at most `budget`."""
-    order, common_blocks = sort_by_prefix(keys, CHECKSUM_BYTES)
+    candidates = [group for group in _neighbours_that_fit(lengths, keys, budget) if len(group.examples) > 1]
+    # The engine leaves out the forks that are small for their batch. No pack of these groups is larger than this.
+    expansion = max((sum(lengths[x] for x in group.examples) / group.tokens for group in candidates), default=1)
+    min_saving = min_fork_saving(math.ceil(expansion * budget))
     groups: list[PrefixGroup] = []
+    for group in candidates:
+        groups += _recount(group.examples, group.shared, lengths, budget, min_saving)
+    return groups
+
+
+def _neighbours_that_fit(lengths: Sequence[int], keys: Sequence[bytes], budget: int) -> Iterator[PrefixGroup]:
+    """Sort the examples by prefix, and cut them into groups that would fit if every common token were shared."""
+    order, common_blocks = sort_by_prefix(keys, CHECKSUM_BYTES)
     examples: list[int] = []
     shared: list[int] = []
     distinct_tokens = all_tokens = 0
@@ -108,7 +120,7 @@ def group_by_prefix(lengths: Sequence[int], keys: Sequence[bytes], budget: int) 
         saves_enough = common >= max(MIN_PREFIX_TOKENS, MIN_SAVED_FRACTION * length)
         fits = distinct_tokens + length - common <= budget and all_tokens + length <= MAX_EXPANSION * budget
         if not (saves_enough and fits):
-            groups += _groups_that_hold(examples, shared, lengths, budget)
+            yield PrefixGroup(examples, shared, distinct_tokens)
             examples = []
             shared = []
             common = distinct_tokens = all_tokens = 0
@@ -116,21 +128,20 @@ def group_by_prefix(lengths: Sequence[int], keys: Sequence[bytes], budget: int) 
         shared.append(common)
         distinct_tokens += length - common
         all_tokens += length
-    return groups + list(_groups_that_hold(examples, shared, lengths, budget))
+    yield PrefixGroup(examples, shared, distinct_tokens)
 
 
-def _groups_that_hold(
-    examples: list[int], shared: list[int], lengths: Sequence[int], budget: int
+def _recount(
+    examples: list[int], shared: list[int], lengths: Sequence[int], budget: int, min_saving: float
 ) -> Iterator[PrefixGroup]:
-    """Yield sorted examples as one group, or as several if the engine, which leaves out small forks, needs more."""
+    """Count sorted examples' tokens as the engine does. Yield them as one group, or as several if they need more."""
     if len(examples) < 2:
         return
     own_lengths = [lengths[example] for example in examples]
-    branches = cut_into_branches(own_lengths, shared[1:], min_fork_saving(MAX_EXPANSION * budget))
-    tokens = sum(branch.size for branch in branches)
+    tokens = sum(branch.size for branch in cut_into_branches(own_lengths, shared[1:], min_saving))
     if tokens > budget:
         half = len(examples) // 2
-        yield from _groups_that_hold(examples[:half], shared[:half], lengths, budget)
-        yield from _groups_that_hold(examples[half:], [0, *shared[half + 1 :]], lengths, budget)
+        yield from _recount(examples[:half], shared[:half], lengths, budget, min_saving)
+        yield from _recount(examples[half:], [0, *shared[half + 1 :]], lengths, budget, min_saving)
     elif tokens <= (1 - MIN_SAVED_FRACTION) * sum(own_lengths):
         yield PrefixGroup(examples, shared, tokens)

@@ -111,9 +111,9 @@ class Survey:
         return self.counts[kind] / max(1, sum(self.known_lengths))
 
     def shared_tokens(self, budget: int | None) -> int:
-        """Return the tokens that packs of this budget, or of any size, save by computing common prefixes once."""
+        """Return the tokens that packs save on common prefixes. The default `budget` is twice the longest example."""
         lengths = [self.lengths[example] or 0 for example in self.prefixes]
-        groups = group_by_prefix(lengths, list(self.prefixes.values()), budget or sum(lengths))
+        groups = group_by_prefix(lengths, list(self.prefixes.values()), budget or 2 * max(lengths, default=1))
         return sum(sum(lengths[example] for example in group.examples) - group.tokens for group in groups)
 
     def report(self) -> list[str]:

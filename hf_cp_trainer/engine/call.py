@@ -22,7 +22,7 @@ from hf_cp_trainer.media.towers import SharedTowers
 from hf_cp_trainer.memory.planner import MemoryPlan
 from hf_cp_trainer.model.introspection import accepts, has_active_dropout, is_custom
 from hf_cp_trainer.model.parts import vocabulary
-from hf_cp_trainer.model.users_code import UsersCode, has_users_code_inside
+from hf_cp_trainer.model.users_code import UsersCode, has_backward_hooks_inside, has_users_code_inside
 from hf_cp_trainer.plan.batch import OWN_KEYS, Batch, Inputs, media_keys, parse_batch
 from hf_cp_trainer.plan.scale import COUNT, LossScale, count_targets
 from hf_cp_trainer.plan.shard_plan import ShardPlan
@@ -168,7 +168,8 @@ class Call:
             media_keys=zlib.crc32(repr(media_keys(inputs)).encode()),
             users_code=users_code,
             users_code_sees_shards=looks_inside and any(map(has_users_code_inside, self.step.models)),
-            users_code_would_see_tree=self.has_common_prefixes and has_users_code_inside(self.parts),
+            users_code_would_see_tree=self.has_common_prefixes
+            and (has_users_code_inside(self.parts) or has_backward_hooks_inside(self.parts)),
         )
 
     def _modules_around_towers(self) -> list[nn.Module]:

@@ -79,16 +79,18 @@ def log_first_saving(call: Call, tree: PrefixTree) -> None:
         )
 
 
-def can_count_on_sharing(model: ShardedModel) -> bool:
-    """Whether a pack's common prefixes are sure to take memory only once, so that a packer may charge them once."""
+def doubt_about_sharing(model: ShardedModel) -> str | None:
+    """Return why a pack's common prefixes might take their memory more than once, or `None` if they will not."""
     parts = model.parts
-    if not model.job.config.share_prefixes or _obstacle(model) is not None:
-        return False
-    has_users_code = bool(parts.custom) or any(map(has_merge_hook, parts.chain)) or has_users_code_inside(parts)
-    depends_on_length = bool(parts.find(long_ropes))
-    return (
-        parts.find(scans_take_state) and _is_known_to_share_media(parts) and not (has_users_code or depends_on_length)
-    )
+    if parts.custom or any(map(has_merge_hook, parts.chain)) or has_users_code_inside(parts):
+        return "the model has a hook or a module of yours"
+    if parts.find(long_ropes):
+        return "the model's RoPE depends on each document's length"
+    if not parts.find(scans_take_state):
+        return "the model's scans repeat each prefix"
+    if not _is_known_to_share_media(parts):
+        return "the model's tower has BatchNorm, or no registered splitter"
+    return _obstacle(model)
 
 
 def _is_known_to_share_media(parts: ModelParts) -> bool:

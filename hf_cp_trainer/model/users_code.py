@@ -13,7 +13,7 @@ from functools import partial
 
 from torch import nn
 
-from hf_cp_trainer.compat.torch import forward_hooks
+from hf_cp_trainer.compat.torch import backward_hooks, forward_hooks
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.model.introspection import LIBRARIES, is_custom
 from hf_cp_trainer.model.parts import ModelParts, decoder_modules
@@ -85,6 +85,11 @@ def has_users_code_inside(parts: ModelParts) -> bool:
     """Whether this rank has a hook, an assigned `forward` or a class of the user's in the decoder or a tower."""
     modules = [*parts.find(decoder_modules), *parts.find(ModelParts.tower_modules)]
     return any(has_hook(module) or _has_assigned_forward(module) or is_custom(module) for module in modules)
+
+
+def has_backward_hooks_inside(parts: ModelParts) -> bool:
+    """Whether this rank has a backward hook of the user's on a module of the decoder."""
+    return any(runs_users_code(hook) for module in parts.find(decoder_modules) for hook in backward_hooks(module))
 
 
 def has_hook(module: nn.Module) -> bool:

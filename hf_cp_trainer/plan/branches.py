@@ -17,7 +17,7 @@ from hf_cp_trainer.plan.segments import NONE
 
 MIN_SAVED_FRACTION = 0.1  # of a batch's tokens. A batch that would save less runs as it is.
 # A fork costs each layer a few kernel launches. So it must save this many tokens, or this fraction of a small batch.
-FORK_TOKENS = 512
+FORK_TOKENS = 256
 FORK_FRACTION = 0.01
 
 

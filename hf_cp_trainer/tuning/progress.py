@@ -39,6 +39,7 @@ class ProgressPrinter(TrainerCallback):
         self.model = trainer.sharded_model
         self.resumed_from = resumed_from
         self._has_printed_findings = False
+        self._has_printed_saving = False
         mesh = self.model.job.mesh
         num_weights = sum(weight.numel() for weight in trainer.model.parameters())
         num_trainable = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
@@ -69,6 +70,7 @@ class ProgressPrinter(TrainerCallback):
             print(f"Evaluation loss {logs['eval_loss']:.4f}", flush=True)
         elif "loss" in logs:
             self._print_findings_once()
+            self._print_saving_once()
             self._print_step(state, logs["loss"])
 
     def _print_step(self, state: TrainerState, loss: float) -> None:
@@ -82,6 +84,13 @@ class ProgressPrinter(TrainerCallback):
         step = f"Step {state.global_step}/{state.max_steps}"
         print(f"{step}: loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, {time_left} left", flush=True)
 
+    def _print_saving_once(self) -> None:
+        """Print what the first batch that ran as a prefix tree has saved."""
+        saved = self.model.findings.saved_fraction
+        if saved and not self._has_printed_saving:
+            self._has_printed_saving = True
+            print_field("Prefixes", f"computed once, which saved {saved:.0%} of this batch's tokens")
+
     def _print_findings_once(self) -> None:
         """Print the kernels and the towers that the first forward pass has found."""
         if self._has_printed_findings:
@@ -89,7 +98,7 @@ class ProgressPrinter(TrainerCallback):
         self._has_printed_findings = True
         findings = self.model.findings
         towers = ", ".join(type(tower).__name__ for tower in self.model.parts.towers().values()) or "none"
-        if findings.towers.shared:
+        if findings.towers.shared and self.model.job.mesh.cp.size > 1:
             towers += f"; the ranks share the work on {', '.join(sorted(findings.towers.shared))}"
         print_field("Kernels", findings.kernels)
         print_field("Towers", towers)

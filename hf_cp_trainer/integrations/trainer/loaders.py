@@ -11,7 +11,8 @@ from transformers.trainer_utils import TrainOutput
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import loaders_batched_by
 from hf_cp_trainer.data.sampler import PackingSampler
-from hf_cp_trainer.engine.prefixes import can_count_on_sharing
+from hf_cp_trainer.engine.prefixes import doubt_about_sharing
+from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.integrations.accelerate.loaders import (
     Dispatcher,
     Loader,
@@ -37,10 +38,16 @@ class ReplicaLoaders(Trainer):
         return self.accelerator.mesh.replicas.size * self.args.gradient_accumulation_steps
 
     def _cp_can_count_on_sharing(self) -> bool:
-        """Whether this rank finds that the packs' common prefixes will be computed once."""
-        if self._cp_packs is None or self._cp_packs.prefixes is None or self.args.neftune_noise_alpha is not None:
+        """Whether this rank finds that the packs' common prefixes will be computed once. If not, it logs why."""
+        engine = self.accelerator.engine
+        if self._cp_packs is None or not (engine.job.config.share_prefixes and self._cp_packs.shares_prefixes):
             return False
-        return can_count_on_sharing(self.accelerator.engine.prepare(self.model))
+        doubt = doubt_about_sharing(engine.prepare(self.model))
+        if self.args.neftune_noise_alpha is not None:
+            doubt = "NEFTune gives each example its own noise"
+        if doubt and self.is_world_process_zero():
+            warn_once(f"The examples have common prefixes, but the packs charge every token, because {doubt}.")
+        return doubt is None
 
     def _cp_training_packs(self) -> PackingSampler:
         """Return the `packs` for this run. They charge a common prefix once only if it will be computed once."""

@@ -77,15 +77,14 @@ def test_media_on_one_rank(name):
 
 @on_ranks(2)
 def test_other_pixels_that_give_equal_features_are_not_shared():
-    """Gemma 4 merges values, and not ids."""
+    """LLaVA-OneVision merges values, and not ids."""
 
     def build(attention):
-        model = FAMILIES["gemma4"].build(attention)
-        for projector in (model.model.embed_vision, model.model.embed_audio):
-            torch.nn.init.zeros_(projector.embedding_projection.weight)
+        model = FAMILIES["llava_onevision"].build(attention)
+        torch.nn.init.zeros_(model.model.multi_modal_projector.linear_2.weight)
         return model
 
-    check(build, [asked_twice(FAMILIES["gemma4"], other_media=True)])
+    check(build, [asked_twice(FAMILIES["llava_onevision"], other_media=True)])
 
 
 @on_ranks(2)

@@ -54,6 +54,13 @@ def test_the_questions_on_a_document_share_a_pack():
     assert sorted(map(sorted, sampler_of(documents, 5600))) == [list(range(first, 24, 3)) for first in range(3)]
 
 
+def test_short_documents_are_shared_in_a_large_pack():
+    draw = random.Random(0)
+    texts = [words(draw, 150) for _ in range(50)]
+    documents = [text + words(draw, 10) for text in texts for _ in range(4)]
+    assert len(sampler_of(documents, 16384)) == 1
+
+
 def test_data_without_long_common_prefixes_are_packed_as_without_keys():
     draw = random.Random(0)
     documents = [[5] * 40 + words(draw, draw.randint(1, 200)) for _ in range(60)]
