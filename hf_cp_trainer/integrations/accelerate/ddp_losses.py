@@ -1,10 +1,11 @@
 """Refusing a loss that was written for DDP.
 
 Under DDP a loss divides by the tokens of all processes, and multiplies by `num_processes` to undo the gradients' mean.
-That factor is too large here in two cases:
+That factor is wrong here in three cases:
 
 - `num_items_in_batch` is already the replicas' mean count (see `LossScale`), so it needs no factor.
 - Accelerate's `gather` and `reduce` count each CP group once, so such a count needs the replicas, not the ranks.
+- `torch.distributed.all_reduce` counts every rank, so such a count needs the ranks, not the replicas.
 
 No value tells such a factor from a correct one: a loss on two ranks may well have a weight of 2. Only its origin does.
 So the number of processes is handed out *marked*, and products and quotients of a marked value are marked too.
@@ -41,12 +42,14 @@ class LossWatch:
         in_step: Whether a watched step is open. Outside one, marks do not spread, as to a learning rate.
         read_token_count: Whether the open step has read `num_items_in_batch`.
         gathered_count: Whether Accelerate has gathered or reduced a count since the last batch was drawn.
+        summed_count_over_ranks: Whether the open step has summed a count with `torch.distributed.all_reduce`.
     """
 
     mesh: Mesh
     in_step: bool = False
     read_token_count: bool = False
     gathered_count: bool = False
+    summed_count_over_ranks: bool = False
 
     def mark_processes(self, count: float) -> Any:
         """Return a marked number that equals this count of processes."""
@@ -60,13 +63,24 @@ class LossWatch:
     def step(self) -> Iterator[None]:
         """Watch one micro-batch's forward and backward pass."""
         stock_world_size = dist.get_world_size
+        stock_all_reduce = dist.all_reduce
 
         def get_world_size(group: dist.ProcessGroup | None = None) -> int:
             size = stock_world_size(group)
             return self.mark_processes(size) if group is None else size
 
+        def all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
+            if group is None and op == dist.ReduceOp.SUM and is_count(tensor):
+                self.summed_count_over_ranks = True
+            return stock_all_reduce(tensor, op, group, async_op)
+
         self.read_token_count = False
-        with patched(self, "in_step", True), patched(dist, "get_world_size", get_world_size):
+        self.summed_count_over_ranks = False
+        with (
+            patched(self, "in_step", True),
+            patched(dist, "get_world_size", get_world_size),
+            patched(dist, "all_reduce", all_reduce),
+        ):
             yield
 
     def check(self, factor: float, grad: Tensor) -> None:
@@ -78,7 +92,14 @@ class LossWatch:
                 "share one batch, and count as one process. Divide by `num_items_in_batch`, and multiply by nothing. "
                 "If you gather the count yourself, multiply by `accelerator.parallelism_config.data_parallel_size`."
             )
-        if self.read_token_count:
+        has_only_ranks_count = self.summed_count_over_ranks and not (self.read_token_count or self.gathered_count)
+        if has_only_ranks_count and factor < self.mesh.world.size:
+            raise UnsupportedError(
+                "The loss divides by a count from `torch.distributed.all_reduce`, which has each batch once for each "
+                "rank of its CP group, and multiplies by `num_processes`, which counts that group once. Take the "
+                "count with `accelerator.reduce`, or divide by `num_items_in_batch` and multiply by nothing."
+            )
+        if self.read_token_count and factor > 1:
             raise UnsupportedError(
                 "The loss divides by `num_items_in_batch` and multiplies by `num_processes`, as under DDP. Here that "
                 "count is already one replica's share, so the loss would be too large. Multiply only "
@@ -203,7 +224,7 @@ def _call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     if factor is None:
         return result
     if type(result) is Tensor and result.requires_grad:
-        if factor > 1:
+        if factor > 1 or (factor == 1 and watch.summed_count_over_ranks):  # one replica is a factor too
             result.register_hook(partial(watch.check, factor))
         return result
     return _marked(result, _Mark(watch, factor)) if watch.in_step else result

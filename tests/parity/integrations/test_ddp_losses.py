@@ -158,3 +158,12 @@ def test_an_own_loop_may_multiply_by_replicas_and_not_by_ranks():
         loss = summed_loss(model, batch) / count * accelerator.num_processes
         accelerator.backward(loss)
     assert_same_step((loss.item(), gradients(model)), plain_step(LLAMA.build("eager"), [batch]))
+
+
+@on_ranks(2)
+def test_a_count_over_all_ranks_times_the_replicas_is_refused():
+    kind = trainer_scaling_by(
+        lambda t, total, count, own: total / counted_over_ranks(own) * t.accelerator.num_processes
+    )
+    with pytest.raises(ValueError, match="Take the count with"):
+        make_trainer(LLAMA.build(), [text(20)], kind=kind).train()
