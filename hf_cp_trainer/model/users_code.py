@@ -18,7 +18,8 @@ from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.model.introspection import LIBRARIES, is_custom
 from hf_cp_trainer.model.parts import ModelParts, decoder_modules
 
-_KNOWN_PACKAGES = frozenset({*LIBRARIES, *sys.stdlib_module_names, "hf_cp_trainer"})
+# transformers wraps the `forward` of some of its models with `kernels`.
+_KNOWN_PACKAGES = frozenset({*LIBRARIES, *sys.stdlib_module_names, "hf_cp_trainer", "kernels"})
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def test_text(name, kind):
     with watching() as (trees, reasons):
         check(ALL[name].build, [batch], apart)
     if name in CANNOT_SHARE:
-        assert not trees and "each runs in full, because the model has" in reasons[0]
+        assert not trees and "each runs in full, because the model has" in reasons[0], (trees, reasons)
     else:
         assert trees[0].saved_fraction > 0.3, reasons
 
