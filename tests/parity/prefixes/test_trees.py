@@ -52,7 +52,7 @@ def test_text(name, kind):
     cases(
         MEDIA,
         ["same", "packed", "other"],
-        "qwen3_vl:packed qwen3_vl:other gemma3:same smolvlm:same nemotron_h_omni:same nemotron_h_omni:other",
+        "qwen3_vl:packed qwen3_vl:other gemma3:same nemotron_h_omni:same",
     ),
 )
 @on_ranks(2)
@@ -67,7 +67,7 @@ def test_media(name, kind):
         assert saved > 0.35, reasons
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])
+@pytest.mark.parametrize("name", [repeat("qwen3_vl"), "gemma4"])
 @on_ranks(1)
 def test_media_on_one_rank(name):
     with watching() as (trees, reasons):
