@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import Trainer
 
 from hf_cp_trainer.compat.trl import completions_reordered, optimizer_steps_of
+from hf_cp_trainer.data.prefixes import MIN_PREFIX_TOKENS
 from hf_cp_trainer.distributed.batches import fingerprint
 from hf_cp_trainer.plan.branches import MIN_SAVED_FRACTION
 
@@ -25,7 +26,8 @@ def completions_grouped(trainer: Trainer) -> AbstractContextManager[None]:
 def _order_by_prompt(trainer: Trainer, batch: Mapping[str, Any]) -> Tensor:
     """Return the new order. With short prompts it stays TRL's, which sorts by length to save padding."""
     prompts = batch["prompt_ids"].cpu()
-    if batch["prompt_mask"].sum() < 2 * MIN_SAVED_FRACTION * batch["completion_mask"].sum():
+    min_tokens = max(MIN_PREFIX_TOKENS * len(prompts), 2 * MIN_SAVED_FRACTION * int(batch["completion_mask"].sum()))
+    if batch["prompt_mask"].sum() < min_tokens:
         return torch.arange(len(prompts))
     pixels = batch.get("pixel_values")
     if pixels is None or len(pixels) != len(prompts):

@@ -13,6 +13,7 @@ from zoo import FAMILIES
 from hf_cp_trainer import ContextParallelTrainer
 from hf_cp_trainer.distributed import group
 from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.integrations.accelerate import ddp_losses
 
 pytestmark = pytest.mark.skipif(not Group(torch.device("cpu")).has_chunked_all_to_all, reason="needs a later Gloo")
 
@@ -28,7 +29,10 @@ def collectives_of(name, batch):
 
     def noting(kind, collective):
         def noted(*args, **kwargs):
-            if inspect.currentframe().f_back.f_globals is vars(group):
+            caller = inspect.currentframe().f_back
+            if caller.f_globals is vars(ddp_losses):  # which watches `all_reduce` under a trainer of the user's
+                caller = caller.f_back
+            if caller.f_globals is vars(group):
                 is_integer = isinstance(args[0], torch.Tensor) and not args[0].is_floating_point()
                 seen.append(ON_THE_HOST.get(kind, kind) if is_integer else kind)
             return collective(*args, **kwargs)

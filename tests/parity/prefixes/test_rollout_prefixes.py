@@ -26,7 +26,7 @@ def grouped_rollouts(job, name, changes, num_trees):
     }
     args = job.arguments(4, kind=getattr(trl, f"{name}Config"), max_completion_length=6, **defaults | changes)
     args.parallelism_config = ParallelismConfig(cp_size=world_size()) if job.ours else None
-    rows = datasets.Dataset.from_list([{"prompt": tiny.turn("user", i, 60 + i)} for i in range(8)])
+    rows = datasets.Dataset.from_list([{"prompt": tiny.turn("user", i, 70 + i)} for i in range(8)])
     trainer = job.kind(getattr(trl, f"{name}Trainer"))(
         FAMILIES["llama"].build(), args=args, train_dataset=rows, processing_class=tiny.tokenizer(),
         reward_funcs=lambda completion_ids, **_: [sum(ids) % 7 / 7 for ids in completion_ids],

@@ -11,7 +11,9 @@ from hf_cp_trainer.plan.boundaries import read_segments
 
 def dense_mask_from_ranges(function, segments):
     """Return the `[queries, keys]` mask of a batch of one sequence, as its ranges of keys describe it."""
-    mask = Mask(function, shape=(), padding=None, is_local=False)
+    mask = Mask(
+        function, shape=(segments.shape[0], 1, segments.shape[1], segments.shape[1]), padding=None, is_local=False
+    )
     low, high = mask.key_ranges(segments, torch.device("cpu"))
     key = torch.arange(segments.shape[1])
     return (key >= low.T) & (key < high.T)
