@@ -23,6 +23,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from hf_cp_trainer.compat.dtensor import (
     Operator,
+    TorchDispatchMode,
     as_base_class,
     call_stock,
     intercept,
@@ -31,7 +32,7 @@ from hf_cp_trainer.compat.dtensor import (
     view_and_inplace_operators,
 )
 from hf_cp_trainer.compat.fsdp import gather_dtensor, local_part, move_to_new_storage
-from hf_cp_trainer.compat.torch import tree_leaves, tree_map_only, written_arguments
+from hf_cp_trainer.compat.torch import plain_tensor_functions, tree_leaves, tree_map_only, written_arguments
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.errors import UnsupportedError
@@ -78,7 +79,7 @@ class _Origin:
 
     def gather(self) -> Tensor:
         """Return the tensor's current values, in full."""
-        return self.take(gather_dtensor(self.base))
+        return self.take(_gather_values(self.base))
 
     def after_view(self, operator: Operator, args: tuple, kwargs: dict[str, Any], index: int) -> "_Origin":
         """Return the origin of result number `index` of `operator(tensor, *args, **kwargs)`."""
@@ -96,11 +97,31 @@ class _GatheredView(DTensor):
     origin: _Origin
 
     @classmethod
-    def __torch_dispatch__(cls, func: Operator, types: tuple, args: tuple = (), kwargs: Any = None) -> object:  # type: ignore[override]
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Callable[..., object], types: tuple, args: tuple = (), kwargs: Any = None
+    ) -> object:
+        with plain_tensor_functions(), _ViewDispatch():
+            return func(*args, **kwargs or {})
+
+
+class _ViewDispatch(TorchDispatchMode):
+    """Gets every operator on a `_GatheredView`. Torch 2.11 would not call such a subclass's `__torch_dispatch__`."""
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: tuple = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
-        if torch.Tag.inplace_view in func.tags and not is_composite(func):
+        if not any(isinstance(x, _GatheredView) for x in tree_leaves((args, kwargs))):
+            return func(*args, **kwargs)
+        if is_composite(func):  # which arrives here only in inference mode
+            with self:
+                return func.decompose(*args, **kwargs)
+        if torch.Tag.inplace_view in func.tags:
             raise UnsupportedError(f"`{func}` cannot reshape a slice of a sharded weight in place. Use a view of it.")
         return _dispatch(func, args, kwargs)
+
+
+def _gather_values(x: DTensor) -> Tensor:
+    """Gather outside autograd. While an operator is dispatched, torch 2.11 cannot gather what requires a gradient."""
+    return gather_dtensor(as_base_class(x))
 
 
 def _origin_of(x: DTensor) -> _Origin:
@@ -143,7 +164,7 @@ def _take_view(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> objec
         with suppress(RuntimeError):  # some views, such as `unbind`, refuse to cut the sharded axis
             result = _run_on_shards(operator, args, kwargs)
     if result is None:
-        views = operator(gather_dtensor(source), *other_args, **kwargs)
+        views = operator(_gather_values(source), *other_args, **kwargs)
         result = tree_map_only(Tensor, lambda view: _replicated(view, source.device_mesh), views)
     origin = _origin_of(source)
     for index, view in enumerate(tree_leaves(result)):
@@ -178,7 +199,7 @@ def _write_back(x: DTensor, values: Tensor) -> None:
     """Store the full tensor `values` in `x`, and in the sharded tensor of which it may be a view."""
     _keep_shard(x, values)
     if isinstance(x, _GatheredView):
-        full_base = gather_dtensor(x.origin.base)
+        full_base = _gather_values(x.origin.base)
         x.origin.take(full_base).copy_(values)
         _keep_shard(x.origin.base, full_base)
 
