@@ -1,14 +1,16 @@
 from pathlib import Path
+from runpy import run_path
 
 from setuptools import find_packages, setup
 
-TRAIN = ["peft>=0.22,<0.23", "datasets>=5.2,<6", "torchvision", "pillow", "av", "num2words"]
+ROOT = Path(__file__).parent
+TRAIN = ["peft>=0.22,<0.23", "datasets>=5.2,<6", "torchvision", "pillow", "av", "num2words", "matplotlib"]
 
 setup(
     name="hf-cp-trainer",
-    version="0.1.0",
+    version=run_path(str(ROOT / "hf_cp_trainer/version.py"))["__version__"],
     description="Exact context parallelism for unmodified Hugging Face models, as a drop-in Trainer",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["hf_cp_trainer*"]),
     package_data={"hf_cp_trainer": ["py.typed"]},
@@ -29,6 +31,7 @@ setup(
         "peft": ["peft>=0.22,<0.23"],
         "datasets": ["datasets>=5.2,<6"],
         "trl": ["trl>=1.20,<1.21"],
+        "4bit": ["bitsandbytes>=0.49"],
         "fast": [
             "flash-attn-4>=4.0.0b43,<4.1",
             "liger-kernel>=0.8.7,<0.9",
@@ -38,6 +41,15 @@ setup(
         "transformer-engine": ["transformer-engine[pytorch]>=2.21,<3"],
         "train": TRAIN,
         "examples": TRAIN,
-        "test": [*TRAIN, "trl>=1.20,<1.21", "liger-kernel>=0.8.7,<0.9", "requests", "scipy", "tensorboard", "pytest"],
+        "test": [
+            *TRAIN,
+            "trl>=1.20,<1.21",
+            "liger-kernel>=0.8.7,<0.9",
+            "bitsandbytes>=0.49",
+            "requests",
+            "scipy",
+            "tensorboard",
+            "pytest",
+        ],
     },
 )

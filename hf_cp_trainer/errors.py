@@ -1,9 +1,11 @@
-"""The package's error, and its messages to the log."""
+"""The package's errors, and its messages to the log."""
 
-import torch
-from transformers.utils import logging
+import logging
+from functools import cache
 
-CHOICES = logging.get_logger("transformers.hf_cp_trainer.choices")
+# They are children of transformers' logger, so its verbosity and its handlers apply.
+CHOICES = logging.getLogger("transformers.hf_cp_trainer.choices")
+_WARNINGS = logging.getLogger("transformers.hf_cp_trainer")
 USE_TRAINER = "Train this model with `transformers.Trainer`."
 
 
@@ -15,18 +17,14 @@ class UnsupportedError(ValueError):
     """
 
 
-def can_tell_other_ranks(error: BaseException) -> bool:
-    """Whether a rank that has caught `error` can still tell the others.
-
-    If it cannot, it must exit, so that the launcher ends the job.
-    """
-    fatal = (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError)
-    return isinstance(error, Exception) and not isinstance(error, fatal)
+class NotFiniteError(ValueError):
+    """Training produced NaN or infinity. It is raised on every rank."""
 
 
+@cache
 def warn_once(message: str) -> None:
     """Log a warning, unless this process has logged the same one before."""
-    logging.get_logger("transformers.hf_cp_trainer").warning_once(message)
+    _WARNINGS.warning(message)
 
 
 def summarize(error: BaseException) -> str:
@@ -34,6 +32,7 @@ def summarize(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
+@cache
 def announce(message: str) -> None:
     """Log once what was chosen for this job. A caller that prints its own summary disables `CHOICES`."""
-    CHOICES.warning_once(message)
+    CHOICES.warning(message)

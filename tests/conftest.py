@@ -12,7 +12,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 # Ranks fork from a server that has done the slow imports once, so each test can afford fresh processes.
 multiprocessing.set_forkserver_preload([
-    "hf_cp_trainer", "peft", "pytest", "datasets", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer",
-    "trl.trainer.grpo_trainer",
+    "hf_cp_trainer.cli.train", "hf_cp_trainer.integrations.accelerate.accelerator",
+    "hf_cp_trainer.verification.compare", "peft", "pytest", "datasets", "trl.trainer.sft_trainer",
+    "trl.trainer.dpo_trainer", "trl.trainer.grpo_trainer",
     "torch.distributed.tensor.experimental", "transformers.models.llama.modeling_llama",
 ])  # fmt: skip

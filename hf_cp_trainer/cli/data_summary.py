@@ -1,6 +1,5 @@
 """What `train` and `inspect` print about the data."""
 
-import argparse
 from itertools import groupby
 from operator import itemgetter
 
@@ -13,10 +12,7 @@ from hf_cp_trainer.tuning.dataset import Data
 from hf_cp_trainer.tuning.progress import print_field
 
 MIN_ABBREVIATED_REPEATS = 4  # of one token
-
-
-def add_data_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="A JSON, JSON Lines, Parquet or CSV file, a folder or a hub name.")
+SHOWN_CHARACTERS = 150  # at each end of the first example
 
 
 def print_survey(data: Data, survey: Survey) -> None:
@@ -58,6 +54,18 @@ def print_survey(data: Data, survey: Survey) -> None:
     if data.collator.processor.chat_template and template.openings:
         stop_token = template.answer_stop_token
         print_field("Note", f"the template closes no answer, so the model learns to stop with {stop_token}")
+
+
+def print_training_data(data: Data, survey: Survey) -> None:
+    """Print the survey, the labels of the first example, and the number of held-out rows."""
+    train_examples, eval_examples = data.split(survey)
+    print_survey(data, survey)
+    text = mark_labels(data, train_examples[0]).replace("\n", "\\n")
+    if len(text) >= 2 * SHOWN_CHARACTERS:
+        text = f"{text[:SHOWN_CHARACTERS]} ... {text[-SHOWN_CHARACTERS:]}"
+    print_field("Labels", text)
+    num_eval_rows = len({example.row for example in eval_examples})
+    print_field("Held out", f"the last {num_eval_rows:,} row(s)" if num_eval_rows else "none")
 
 
 def mark_labels(data: Data, example_id: ExampleId) -> str:

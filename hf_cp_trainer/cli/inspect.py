@@ -4,34 +4,31 @@ import argparse
 import json
 from collections import Counter
 
-from hf_cp_trainer.cli.data_summary import add_data_argument, mark_labels, print_survey
-from hf_cp_trainer.cli.flags import silence_libraries
+from hf_cp_trainer.cli.data_summary import mark_labels, print_survey
+from hf_cp_trainer.cli.notes import extend_or_note, silence_libraries
 from hf_cp_trainer.data.conversation import WHOLE
 from hf_cp_trainer.data.files import ExampleId
 from hf_cp_trainer.data.survey import Survey
+from hf_cp_trainer.options.data import DataOptions, HeldOutOptions
+from hf_cp_trainer.options.reports import InspectOptions
 from hf_cp_trainer.tensors import ceil_div
-from hf_cp_trainer.tuning.dataset import Data, DataOptions
+from hf_cp_trainer.tuning.dataset import Data
+from hf_cp_trainer.tuning.source import ModelSource
 
-FLAG_GROUPS = [DataOptions]
 BAR_WIDTH = 40  # characters
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_data_argument(parser)
-    parser.add_argument("--show", type=int, default=1, metavar="N", help="Print the first N rows. Default: 1.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
 
 
 def run(flags: argparse.Namespace) -> int:
     """Check the data, and print a summary, a histogram of lengths and the first rows."""
-    if flags.show < 0:
-        raise ValueError(f"`--show` is {flags.show}. Give 0 or more.")
+    options = InspectOptions.from_flags(flags)
     silence_libraries()
-    data = Data.read(flags.model, flags.data, DataOptions.from_flags(flags))
+    source = ModelSource.from_flags(flags)
+    data = Data.read(source, flags.data, DataOptions.from_flags(flags), HeldOutOptions.from_flags(flags))
     survey = data.survey()
-    first_rows = set(survey.kept_rows[: flags.show])
+    extend_or_note(source, max(survey.known_lengths, default=0), data.options.max_length)
+    first_rows = set(survey.kept_rows[: options.show])
     shown = [example for example in survey.lengths if example.row in first_rows]
-    if flags.json:
+    if options.json:
         print(json.dumps(_as_json(data, survey, shown)))
         return 0
     print_survey(data, survey)

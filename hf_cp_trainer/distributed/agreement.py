@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import Self, TypeVar
 
+import torch
+
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.errors import can_tell_other_ranks
 
 Record = TypeVar("Record", bound=tuple[int, ...])  # a `NamedTuple` of integers and booleans
 MAX_FIELDS = 7
@@ -87,3 +88,12 @@ def _exchange(group: Group, values: tuple[int, ...], error: BaseException | None
         error = ValueError(f"Rank {rank} of this group failed with {reports[rank][0]}")
     vars(error)[_ON_EVERY_RANK] = all(is_value_error for _, is_value_error in reports.values())
     raise error
+
+
+def can_tell_other_ranks(error: BaseException) -> bool:
+    """Whether a rank that has caught `error` can still tell the others.
+
+    If it cannot, it must exit, so that the launcher ends the job.
+    """
+    fatal = (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError)
+    return isinstance(error, Exception) and not isinstance(error, fatal)

@@ -1,6 +1,6 @@
 """A user's model as the engine holds it: its parts, what is known of it, and the patches that are applied to it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,13 +11,14 @@ from torch.distributed.fsdp import FSDPModule
 from hf_cp_trainer.compat.fsdp import recover_fsdp
 from hf_cp_trainer.compat.hub_kernels import turn_hub_kernels_off
 from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.distributed.agreement import can_tell_other_ranks
 from hf_cp_trainer.engine.job import Job
 from hf_cp_trainer.engine.step import Step
-from hf_cp_trainer.errors import can_tell_other_ranks
 from hf_cp_trainer.layers.patch import Function, Patch, apply_patches
 from hf_cp_trainer.media.towers import TowerFindings
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
+from hf_cp_trainer.plan.shard_plan import ShardPlan
 from hf_cp_trainer.weights.checkpointing import Checkpointing
 from hf_cp_trainer.weights.quantized import check_not_cast
 from hf_cp_trainer.weights.units import check_units, safe_units
@@ -64,6 +65,7 @@ class ShardedModel:
     Attributes:
         step: The open step, while its patches are applied.
         forwards: During a step, the `forward` that each module from the model down to the decoder has outside one.
+        observers: Each is called with the plan of every call of the decoder.
     """
 
     def __init__(self, model: nn.Module, job: Job, patches: PatchTables) -> None:
@@ -74,6 +76,7 @@ class ShardedModel:
         self.checkpointing = Checkpointing()
         self.step: Step | None = None
         self.forwards: dict[nn.Module, Function] = {}
+        self.observers: list[Callable[[ShardPlan], None]] = []
         self._step_patches = ExitStack()
         check_model(self.parts)
         turn_hub_kernels_off(model)  # the fused layers and the exchanges stand on transformers' own code

@@ -21,8 +21,8 @@ from torch import Tensor, nn
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import forward_hooks, hooks_filtered, rng_forked
+from hf_cp_trainer.distributed.agreement import can_tell_other_ranks
 from hf_cp_trainer.distributed.on_host import uploaded
-from hf_cp_trainer.errors import can_tell_other_ranks
 from hf_cp_trainer.media.outputs import TowerOutput, as_tensor, concatenate_features, list_features, map_features
 from hf_cp_trainer.model import tolerances
 from hf_cp_trainer.model.families.registry import Arguments, Items, Splitter

@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.utils import cached_file
 
 from hf_cp_trainer.errors import summarize
 from hf_cp_trainer.model.introspection import parameters
@@ -79,12 +80,7 @@ class Pretrained:
         Raises:
             ValueError: Its files cannot be read, or need code that is not trusted.
         """
-        with self._explaining_errors("tokenizer or processor"):
-            if port := self._port():
-                return port.processor(self.name, self.config(), **settings)
-            return transformers.AutoProcessor.from_pretrained(
-                self.name, trust_remote_code=self.trust_remote_code, **settings
-            )
+        return self._processor_in(self.name, **settings)
 
     def model(self, **options: object) -> PreTrainedModel:
         """Load the model with its weights.
@@ -119,6 +115,15 @@ class Pretrained:
         quantization = _quantization(self.config())
         return bool(quantization) and not _can_dequantize(quantization)
 
+    def _processor_in(self, name: str, **settings: object) -> ProcessorMixin | PreTrainedTokenizerBase:
+        """Load this model's processor from a folder or a hub name, which need not hold its config."""
+        with self._explaining_errors("tokenizer or processor"):
+            if port := self._port():
+                return port.processor(name, self.config(), **settings)
+            return transformers.AutoProcessor.from_pretrained(
+                name, trust_remote_code=self.trust_remote_code, **settings
+            )
+
     def _port(self) -> Port | None:
         return PORTS.get(self._config_fields().get("model_type", ""))
 
@@ -140,6 +145,15 @@ class Pretrained:
             if "trust_remote_code=True" in str(error):
                 raise ValueError(f"{name} comes with code of its own. To run it, give `--trust_remote_code`.") from None
             raise ValueError(f"Cannot read the {what} of {name}. {summarize(error)}") from error
+
+
+def find_file(name: str, file_name: str) -> Path | None:
+    """Return a file of a model's folder, or its download from the hub. `None` if either does not exist."""
+    try:
+        found = cached_file(name, file_name)
+    except (OSError, ValueError):  # reading the model says what is wrong with its name
+        return None
+    return Path(found) if found else None
 
 
 def _quantization(config: PreTrainedConfig) -> ConfigFields:

@@ -29,7 +29,8 @@ from hf_cp_trainer.compat.torch import (
     tensor_version,
     tree_leaves,
 )
-from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError, can_tell_other_ranks
+from hf_cp_trainer.distributed.agreement import can_tell_other_ranks
+from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.model import tolerances
 from hf_cp_trainer.model.introspection import accepts, is_custom, is_library_code, parameters
 from hf_cp_trainer.model.parts import ModelParts

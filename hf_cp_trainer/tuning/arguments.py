@@ -1,12 +1,15 @@
 """The `TrainingArguments` of a run, with the command's defaults."""
 
 import argparse
+import copy
+from collections.abc import Mapping
 from dataclasses import fields
 
 import torch
 from transformers import TrainingArguments
 
 from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.options.methods import ARGUMENTS_CLASSES
 from hf_cp_trainer.tuning.dataset import Data
 
 FLAG_DEFAULTS = {
@@ -18,8 +21,7 @@ FLAG_DEFAULTS = {
     "logging_steps": 1,
     "logging_nan_inf_filter": False,
     "disable_tqdm": True,
-    "lora": None,  # neither `--lora` nor `--no_lora`
-    # These depend on other flags or on the device. `build_training_arguments` fills them in.
+    # These depend on other flags or on the device. `argument_values` fills them in.
     "learning_rate": None,
     "bf16": None,
     "activation_checkpointing": None,
@@ -28,10 +30,11 @@ FLAG_DEFAULTS = {
 }
 
 
-def build_training_arguments(flags: argparse.Namespace, data: Data, parts: ModelParts) -> TrainingArguments:
-    """Return the arguments for these flags. On a launched rank, this joins the process group."""
+def argument_values(flags: argparse.Namespace, data: Data, parts: ModelParts) -> dict[str, object]:
+    """Return a value for each field of the method's arguments class."""
     on_gpu = torch.cuda.is_available() and not flags.use_cpu
-    values = {field.name: getattr(flags, field.name) for field in fields(TrainingArguments) if field.init}
+    arguments_class = ARGUMENTS_CLASSES[flags.method].load()
+    values = {field.name: getattr(flags, field.name) for field in fields(arguments_class) if field.init}
     dependent_defaults = {
         "learning_rate": 2e-4 if flags.lora else 2e-5,
         "bf16": on_gpu and not flags.fp16,
@@ -46,4 +49,9 @@ def build_training_arguments(flags: argparse.Namespace, data: Data, parts: Model
     values["remove_unused_columns"] = False  # the collator needs the raw rows
     values["label_names"] = ["labels"]
     values["include_num_input_tokens_seen"] = "all" if data.collator.packing else "non_padding"
-    return TrainingArguments(**values)
+    return values
+
+
+def build_arguments(method: str, values: Mapping[str, object]) -> TrainingArguments:
+    """Return the arguments that have these values. On a launched rank, this joins the process group."""
+    return ARGUMENTS_CLASSES[method].load()(**copy.deepcopy(values))

@@ -10,16 +10,13 @@ from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 
 from hf_cp_trainer.errors import summarize
-from hf_cp_trainer.tuning.options import RunOptions
 
 POSITIVE_FLAGS = ("gradient_accumulation_steps", "per_device_train_batch_size", "per_device_eval_batch_size")
 SCHEDULES_WITHOUT_KWARGS = ("constant", "constant_with_warmup")  # `get_scheduler` drops them
 
 
-def check_flags(flags: argparse.Namespace, options: RunOptions, has_gpus: bool) -> None:
+def check_flags(flags: argparse.Namespace, has_gpus: bool) -> None:
     """Make the checks that need neither the model nor the data."""
-    if options.lora_flags and flags.lora is None:  # an explicit `--no_lora` may overrule a config file that has them
-        raise ValueError(f"`--{options.lora_flags[0]}` is for LoRA, and all the weights would be tuned. Add `--lora`.")
     if flags.metric_for_best_model not in (None, "loss", "eval_loss"):
         raise ValueError(f"`--metric_for_best_model` is {flags.metric_for_best_model}. The only metric is `loss`.")
     if flags.use_liger_kernel and not has_gpus:

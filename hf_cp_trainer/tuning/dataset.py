@@ -1,12 +1,11 @@
 """The rows of a run, with the collator that makes their examples for its model."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from importlib import metadata
-from typing import Literal
 
 from hf_cp_trainer.data import cache
 from hf_cp_trainer.data.collator import ChatCollator
@@ -17,8 +16,9 @@ from hf_cp_trainer.data.survey import Survey, Surveyor
 from hf_cp_trainer.integrations.trainer.run_record import Settings
 from hf_cp_trainer.integrations.trainer.run_settings import FINGERPRINT_DIGITS
 from hf_cp_trainer.model.loading import Pretrained
-from hf_cp_trainer.tuning.options import ExtendOverDefault, Options, flag
+from hf_cp_trainer.options.data import DataOptions, HeldOutOptions
 from hf_cp_trainer.tuning.processor import load_processor
+from hf_cp_trainer.tuning.source import absolute
 
 MAX_DEFAULT_EVAL_ROWS = 64
 SURVEY_FORMAT = 1  # a cached check of another format is made again
@@ -29,56 +29,25 @@ _UNRECORDED_OPTIONS = ("chat_template", "dataset_config", "dataset_split", "medi
 
 
 @dataclass(frozen=True)
-class DataOptions(Options):
-    """The flags that say how rows are read and made into examples."""
-
-    _argument_group_name = "data"
-
-    chat_template: str | None = flag(None, "A Jinja file that replaces the model's own chat template.")
-    dataset_config: str | None = flag(None, "The configuration of a hub data set.")
-    dataset_split: str = flag("train", "The split of a hub data set or a folder. Default: train.")
-    streamed_rows: int | None = flag(None, "Take only this many first rows, and download no others.")
-    columns: list[str] | None = flag(  # noqa: RUF009
-        None, "Read the key OLD of rows or messages as NEW.", metavar="OLD=NEW", action=ExtendOverDefault
-    )
-    ignore_columns: list[str] | None = flag(  # noqa: RUF009
-        None, "Leave out these keys of rows, messages or parts.", metavar="KEY", action=ExtendOverDefault
-    )
-    bad_rows: Literal["error", "skip"] = flag("error", "What to do with a row that cannot be trained on.")
-    media_dir: list[str] | None = flag(  # noqa: RUF009
-        None,
-        "Folders that media paths start from. Default: the data's folder.",
-        metavar="DIR",
-        action=ExtendOverDefault,
-    )
-    media_first: bool = flag(False, "Put media that have no tag or part at the start of the first question.")
-    processor_options: str | None = flag(None, "Arguments for AutoProcessor.from_pretrained, as a JSON object.")
-    video_frames: int | None = flag(None, "Frames to sample from each video. Default: the processor's choice.")
-    video_fps: float | None = flag(None, "Frames to sample for each second of a video, instead of --video_frames.")
-    video_tokens: int | None = flag(None, "The most tokens for each video. Default: the processor's budget.")
-    check_media: bool = flag(True, "By default all media are decoded before training, to check and measure them.")
-    max_length: int | None = flag(None, "The most tokens in an example.")
-    long_rows: Literal["error", "drop", "truncate"] = flag("error", "What to do with a row that is over the limit.")
-    pack_length: int | None = flag(None, "Pack examples into batches of this many tokens, and balance the replicas.")
-    packing: bool = flag(False, "Flatten each batch into one sequence, without padding.")
-
-
-@dataclass(frozen=True)
 class Data:
     """A run's rows, and the collator that makes their examples for its model."""
 
     rows: Rows
     collator: ChatCollator
     options: DataOptions
+    held_out_options: HeldOutOptions
 
     @classmethod
-    def read(cls, model: Pretrained, data: str, options: DataOptions) -> "Data":
+    def read(
+        cls, model: Pretrained, names: Sequence[str], options: DataOptions, held_out: HeldOutOptions | None = None
+    ) -> "Data":
         """Open the rows and the model's processor. No row is checked until `survey`."""
         if not options.check_media and (options.pack_length or options.long_rows == "drop"):
             raise ValueError("Packing and dropping need every row's length. Leave `--no_check_media` out.")
         max_length = min(filter(None, (options.max_length, options.pack_length)), default=None)
         if max_length is None and options.long_rows != "error":
             raise ValueError(f"`--long_rows {options.long_rows}` needs a limit. Give `--max_length`.")
+        (data,) = names
         rows = open_rows(
             data,
             options.dataset_config,
@@ -97,7 +66,7 @@ class Data:
             video_fps=options.video_fps,
             video_tokens=options.video_tokens,
         )
-        return cls(rows, collator, options)
+        return cls(rows, collator, options, held_out or HeldOutOptions(eval_rows=0))
 
     @property
     def fingerprint(self) -> str:
@@ -127,6 +96,26 @@ class Data:
             if not share.bad_rows or (skips_bad_rows and share.lengths):
                 cache.store(key, share.to_json())
         return Survey.joined([share]) if ranks == 1 else share
+
+    def longest_example(self, survey: Survey) -> int:
+        """Return the tokens of the longest example. If media were not measured, it may be as long as the limit."""
+        longest = max(survey.known_lengths, default=1)
+        has_unmeasured_media = None in survey.lengths.values()
+        return (self.collator.max_length or longest) if has_unmeasured_media else longest
+
+    def split(self, survey: Survey) -> tuple[list[ExampleId], list[ExampleId]]:
+        """Return the examples to train on, and those to evaluate on."""
+        return held_out(survey, self.held_out_options.eval_rows)
+
+    def flags_to_repeat(self, names: Sequence[str], survey: Survey) -> dict[str, object]:
+        """Return `data` and the options that give the same examples in any working directory, for `run.yaml`."""
+        paths = {
+            "data": [absolute(name) for name in names],
+            "chat_template": self.options.chat_template and absolute(self.options.chat_template),
+            "media_dir": self.options.media_dir and [absolute(folder) for folder in self.options.media_dir],
+        }
+        eval_rows = len({example.row for example in self.split(survey)[1]})
+        return vars(self.options) | vars(self.held_out_options) | paths | {"eval_rows": eval_rows}
 
     @cached_property
     def _inventory(self) -> Inventory:

@@ -16,8 +16,6 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
 from typing import IO, Any, NoReturn
 
-from torch.distributed import TCPStore
-
 STOPPED = 128 + signal.SIGTERM  # the exit status of a run that SIGTERM has ended
 _ERROR_FILE = "HF_CP_TRAINER_ERRORS"  # the variable with the descriptor of the file in which ranks report errors
 _END_OF_REPORT = "\0"
@@ -35,6 +33,8 @@ def launch(arguments: Sequence[str], num_ranks: int, environment: Mapping[str, s
         environment: More variables for the ranks.
         payload: A JSON value, which each rank gets from `join_launcher`.
     """
+    from torch.distributed import TCPStore  # here, since the command line reports its errors before it needs torch
+
     store = TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
     with ExitStack() as stack:
         error_file = stack.enter_context(tempfile.TemporaryFile("a+"))

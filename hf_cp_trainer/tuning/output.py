@@ -3,7 +3,7 @@
 import errno
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,9 +17,12 @@ from hf_cp_trainer.integrations.trainer.checkpoint_folder import (
 from hf_cp_trainer.integrations.trainer.output_folder import (
     CONFIG,
     MERGED,
+    METRICS_FILES,
     MODEL_CARD,
     PROCESSOR_FILES,
+    RUN_FILE,
     existing_files,
+    has_run_file,
     has_users_readme,
     saved_model_files,
 )
@@ -39,18 +42,20 @@ def find_resume_point(folder: Path) -> Path | None:
     return checkpoint
 
 
-def check_inputs_not_replaced(folder: Path, inputs: Mapping[str, str | Path | None], keeps_checkpoints: bool) -> None:
+def check_inputs_not_replaced(
+    folder: Path, inputs: Iterable[tuple[str, str | Path | None]], keeps_checkpoints: bool
+) -> None:
     """Refuse an output folder in which the run would move or write over one of its own inputs.
 
     Args:
         folder: The output folder.
-        inputs: Paths or hub names, by what the user calls them.
+        inputs: What the user calls each, and its path or hub name.
         keeps_checkpoints: The run is resumed from a checkpoint, so the folder's checkpoints may be its own.
     """
     displaced = [path.resolve() for path in saved_model_files(folder)]
     if not keeps_checkpoints:
         displaced += [path.resolve() for path in checkpoints_in(folder)]
-    for name, given in inputs.items():
+    for name, given in inputs:
         if not given or not Path(given).exists():
             continue
         path = Path(given).resolve()
@@ -68,6 +73,8 @@ def check_users_files_not_replaced(folder: Path, merges: bool, pushes: bool) -> 
         pushes: The run writes a model card for the hub.
     """
     names = [CONFIG, *PROCESSOR_FILES]
+    if not has_run_file(folder):
+        names += [RUN_FILE, *METRICS_FILES]
     if merges and any((folder / MERGED).glob("*")):
         names.append(MERGED)
     if pushes and has_users_readme(folder):

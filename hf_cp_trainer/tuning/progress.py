@@ -1,13 +1,20 @@
 """What a run prints: a summary, and then a line for each log."""
 
+import math
 import time
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_cp_trainer.integrations.trainer.core import ContextParallelTrainer
+from hf_cp_trainer.tuning.context import Extension
 from hf_cp_trainer.tuning.ranks import MemoryEstimate
+from hf_cp_trainer.tuning.utilization import FlopCounter, peak_flops, peak_memory_gib, unpacked_size
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_RESULTS = {"loss": "loss", "reward": "reward", "rewards/accuracies": "accuracy", "rewards/margins": "margin"}
 
 
 def print_field(name: str, text: str) -> None:
@@ -21,10 +28,7 @@ class _Counters(NamedTuple):
     seconds: float
     tokens: int
     steps: int
-
-    @classmethod
-    def now(cls, state: TrainerState) -> "_Counters":
-        return cls(time.monotonic(), state.num_input_tokens_seen, state.global_step)
+    flops: float
 
 
 class ProgressPrinter(TrainerCallback):
@@ -34,17 +38,27 @@ class ProgressPrinter(TrainerCallback):
     """
 
     def __init__(
-        self, trainer: ContextParallelTrainer, memory: MemoryEstimate | None, resumed_from: str | None
+        self,
+        trainer: ContextParallelTrainer,
+        memory: MemoryEstimate | None,
+        extension: Extension | None,
+        resumed_from: str | None,
     ) -> None:
         self.model = trainer.sharded_model
         self.resumed_from = resumed_from
+        self._at_last_log = _Counters(0, 0, 0, 0)
         self._has_printed_findings = False
         self._has_printed_saving = False
         mesh = self.model.job.mesh
-        num_weights = sum(weight.numel() for weight in trainer.model.parameters())
+        self._flops = FlopCounter(self.model.parts)
+        self.model.observers.append(self._flops)
+        self._replicas_peak_flops = mesh.peers.size * peak_flops(trainer.args.device, _DTYPES[_precision(trainer.args)])
+        num_weights = sum(map(unpacked_size, trainer.model.parameters()))
         num_trainable = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
         name = f"{type(self.model.parts.outer).__name__} in {_precision(trainer.args)}"
         print_field("Model", f"{name}; {num_trainable:,} of {num_weights:,} weights are trainable")
+        if extension:
+            print_field("Context", extension.describe())
         sizes = f"cp={mesh.cp.size}, {mesh.replicas.size} replica(s)"
         print_field("Ranks", f"{mesh.world.size} on {mesh.cp.device.type}: {sizes}")
         print_field("Strategy", self.model.job.strategy(self.model.parts) if mesh.cp.size > 1 else "unsplit sequences")
@@ -55,7 +69,7 @@ class ProgressPrinter(TrainerCallback):
     ) -> None:
         if self.resumed_from:
             print_field("Resumed", f"{self.resumed_from}, at step {state.global_step} of {state.max_steps}")
-        self._at_last_log = _Counters.now(state)
+        self._at_last_log = self._counters(state)
 
     def on_log(
         self,
@@ -67,22 +81,33 @@ class ProgressPrinter(TrainerCallback):
     ) -> None:
         if "eval_loss" in logs:
             self._print_findings_once()
-            print(f"Evaluation loss {logs['eval_loss']:.4f}", flush=True)
+            print(f"Evaluation {', '.join(_describe_results(logs, 'eval_'))}", flush=True)
+            paused = logs["eval_runtime"]  # which is no part of the next step's time
+            self._at_last_log = self._at_last_log._replace(seconds=self._at_last_log.seconds + paused)
         elif "loss" in logs:
             self._print_findings_once()
             self._print_saving_once()
-            self._print_step(state, logs["loss"])
+            self._print_step(state, logs)
 
-    def _print_step(self, state: TrainerState, loss: float) -> None:
-        """Print the loss, with the speed since the last log and the time that is left at that speed."""
+    def _counters(self, state: TrainerState) -> _Counters:
+        return _Counters(time.monotonic(), state.num_input_tokens_seen, state.global_step, self._flops.total)
+
+    def _print_step(self, state: TrainerState, logs: dict[str, float]) -> None:
+        """Print a log, with the speed since the last one and the time that is left at that speed."""
         before = self._at_last_log
-        now = self._at_last_log = _Counters.now(state)
+        now = self._at_last_log = self._counters(state)
         seconds = now.seconds - before.seconds
-        tokens_per_second = (now.tokens - before.tokens) / seconds
         seconds_per_step = seconds / (now.steps - before.steps)
-        time_left = timedelta(seconds=round(seconds_per_step * (state.max_steps - state.global_step)))
-        step = f"Step {state.global_step}/{state.max_steps}"
-        print(f"{step}: loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, {time_left} left", flush=True)
+        facts = [
+            *_describe_results(logs),
+            f"lr {logs['learning_rate']:.2e}",
+            f"grad norm {logs.get('grad_norm', math.nan):.3g}",
+            f"{(now.tokens - before.tokens) / seconds:,.0f} tokens/s",
+            f"MFU {(now.flops - before.flops) / seconds / self._replicas_peak_flops:.1%}",
+            f"memory {peak_memory_gib(self.model.job.mesh.cp.device):.1f} GiB",
+            f"{timedelta(seconds=round(seconds_per_step * (state.max_steps - state.global_step)))} left",
+        ]
+        print(f"Step {state.global_step}/{state.max_steps}: {', '.join(facts)}", flush=True)
 
     def _print_saving_once(self) -> None:
         """Print what the first batch that ran as a prefix tree has saved."""
@@ -102,6 +127,10 @@ class ProgressPrinter(TrainerCallback):
             towers += f"; the ranks share the work on {', '.join(sorted(findings.towers.shared))}"
         print_field("Kernels", findings.kernels)
         print_field("Towers", towers)
+
+
+def _describe_results(logs: dict[str, float], prefix: str = "") -> list[str]:
+    return [f"{name} {logs[prefix + key]:.4f}" for key, name in _RESULTS.items() if prefix + key in logs]
 
 
 def _precision(args: TrainingArguments) -> str:

@@ -13,7 +13,7 @@ from transformers import TrainingArguments
 from hf_cp_trainer.integrations.accelerate.launch import as_parallelism_config
 from hf_cp_trainer.memory.splits import GIB, Cluster
 from hf_cp_trainer.model.parts import ModelParts
-from hf_cp_trainer.tuning.options import RunOptions
+from hf_cp_trainer.options.run import RankOptions
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def nccl_environment(num_gpus: int) -> dict[str, str]:
     return {}
 
 
-def count_ranks(options: RunOptions, parallelism_config: Mapping[str, object] | None, num_gpus: int) -> int:
+def count_ranks(options: RankOptions, parallelism_config: Mapping[str, object] | None, num_gpus: int) -> int:
     """Return how many ranks to start. `num_gpus` is 0 for a run on the CPU."""
     parallelism = as_parallelism_config(parallelism_config)
     group_size = options.cp or (parallelism.total_size if parallelism else 1)
@@ -56,7 +56,7 @@ def count_ranks(options: RunOptions, parallelism_config: Mapping[str, object] | 
 
 
 def configure_mesh(
-    args: TrainingArguments, options: RunOptions, parts: ModelParts, batch: LongestBatch
+    args: TrainingArguments, options: RankOptions, parts: ModelParts, batch: LongestBatch, lora: bool
 ) -> MemoryEstimate | None:
     """Set `args.parallelism_config` unless the user has given one. On GPUs, return the estimate of a rank's memory."""
     given = _given_parallelism(args)
@@ -70,7 +70,7 @@ def configure_mesh(
         )
     estimate = None
     if args.device.type == "cuda":
-        cp, estimate = _fit_to_gpus(args, parts, batch, bool(options.lora), cp)
+        cp, estimate = _fit_to_gpus(args, parts, batch, lora, cp)
     if not given and num_ranks > 1:
         cp = cp or 1
         args.parallelism_config = ParallelismConfig(cp_size=cp, dp_shard_size=num_ranks // cp)

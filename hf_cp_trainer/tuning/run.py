@@ -1,31 +1,38 @@
 """One rank's part in a run of `hf-cp-trainer train`."""
 
+import argparse
 import math
-from dataclasses import dataclass
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from transformers import PreTrainedModel, PrinterCallback, TrainingArguments
+from torch import nn
+from transformers import PrinterCallback, TrainingArguments
 
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.data.files import ExampleId
 from hf_cp_trainer.data.sampler import PackingSampler
 from hf_cp_trainer.data.survey import Survey
-from hf_cp_trainer.errors import CHOICES
-from hf_cp_trainer.integrations.accelerate.finite import NotFiniteError
-from hf_cp_trainer.integrations.trainer.output_folder import MERGED
+from hf_cp_trainer.errors import CHOICES, NotFiniteError
+from hf_cp_trainer.integrations.trainer.output_folder import MERGED, RUN_FILE
 from hf_cp_trainer.integrations.trainer.run_record import Settings
-from hf_cp_trainer.model.loading import Pretrained
 from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.options.run import RankOptions, RunOptions
 from hf_cp_trainer.tuning.checks import check_batches, check_optimization
-from hf_cp_trainer.tuning.dataset import Data, held_out
+from hf_cp_trainer.tuning.dataset import Data
+from hf_cp_trainer.tuning.description import RunDescription
 from hf_cp_trainer.tuning.launcher import STOPPED
-from hf_cp_trainer.tuning.lora import add_lora, lora_settings, save_merged
+from hf_cp_trainer.tuning.lora import add_lora, add_saved_adapter, lora_settings, save_merged
 from hf_cp_trainer.tuning.model import load_model, model_settings
-from hf_cp_trainer.tuning.options import RunOptions
 from hf_cp_trainer.tuning.output import explaining_write_errors, find_resume_point
 from hf_cp_trainer.tuning.progress import ProgressPrinter
 from hf_cp_trainer.tuning.ranks import LongestBatch, configure_mesh, count_replicas
-from hf_cp_trainer.tuning.trainer import TuningTrainer
+from hf_cp_trainer.tuning.settings import notable_settings, resolved_settings
+from hf_cp_trainer.tuning.source import ModelSource
+from hf_cp_trainer.tuning.supervised import SupervisedTrainer
+from hf_cp_trainer.tuning.towers import apply_tower_options
+from hf_cp_trainer.tuning.trainer import TrainerSetup, TuningTrainer
 from hf_cp_trainer.tuning.workers import default_num_workers, set_worker_defaults
 
 
@@ -39,17 +46,21 @@ class Run:
         data: The rows and their collator.
         survey: What the data check found.
         options: The command's own options.
+        ranks: Those for the ranks.
         args: `Trainer`'s arguments.
-        chooses_workers: The user gave no `--dataloader_num_workers`.
+        flags: The command line.
+        argument_values: What `args` were built from.
     """
 
-    source: Pretrained
+    source: ModelSource
     parts: ModelParts
     data: Data
     survey: Survey
     options: RunOptions
+    ranks: RankOptions
     args: TrainingArguments
-    chooses_workers: bool
+    flags: argparse.Namespace
+    argument_values: Mapping[str, object]
 
     @property
     def folder(self) -> Path:
@@ -57,74 +68,102 @@ class Run:
 
     def train(self) -> int:
         """Train and save, and return the command's exit status."""
-        train_examples, eval_examples = held_out(self.survey, self.options.eval_rows)
-        memory = configure_mesh(self.args, self.options, self.parts, self._longest_batch())
+        train_examples, eval_examples = self.data.split(self.survey)
+        memory = configure_mesh(self.args, self.ranks, self.parts, self._longest_batch(), bool(self.options.lora))
         is_packed = bool(self.data.options.pack_length)
         check_batches(self.args, len(train_examples), len(eval_examples), count_replicas(self.args), is_packed)
         check_optimization(self.args, self.parts.model)
-        trainer = self._build_trainer(train_examples, eval_examples)
+        description = self._describe()
+        trainer = self._build_trainer(train_examples, eval_examples, description)
         world = trainer.accelerator.mesh.world
         with trainer._cp_output_dir_locked():
             checkpoint = world.broadcast_object(self._find_checkpoint())
             if world.rank == 0:
-                trainer.add_callback(ProgressPrinter(trainer, memory, checkpoint))
+                trainer.add_callback(ProgressPrinter(trainer, memory, self.source.extension, checkpoint))
             if eval_examples and not checkpoint and not self.args.eval_on_start:
-                trainer.evaluate()
-            trainer.train(resume_from_checkpoint=checkpoint)
+                description.first_evaluation = trainer.evaluate()
+            output = trainer.train(resume_from_checkpoint=checkpoint)
             if trainer._cp_was_stopped_by_sigterm():
                 self._print(
                     f"Stopped by SIGTERM, and saved step {trainer.state.global_step}. Continue with `--resume`."
                 )
                 return STOPPED
-            self._finish(trainer)
+            self._finish(trainer, output.metrics)
         return 0
 
     def _longest_batch(self) -> LongestBatch:
-        """Return the size of the largest batch. If media were not measured, examples may be as long as the limit."""
-        longest_example = max(self.survey.known_lengths, default=1)
-        if self._has_unmeasured_media():
-            longest_example = self.data.collator.max_length or longest_example
+        longest_example = self.data.longest_example(self.survey)
         tokens = self.data.options.pack_length or longest_example * self.args.per_device_train_batch_size
         return LongestBatch(tokens, self.survey.share("media"))
 
     def _has_unmeasured_media(self) -> bool:
         return None in self.survey.lengths.values()
 
-    def _build_trainer(self, train_examples: list[ExampleId], eval_examples: list[ExampleId]) -> TuningTrainer:
+    def _describe(self) -> RunDescription:
+        """Return the run's description. The ranks must have been divided into groups."""
+        replicas = count_replicas(self.args)
+        # On the CPU, one replica is the default, so another `--cp` needs no other flag.
+        has_default_ranks = replicas == 1 and self.args.use_cpu
+        ranks = replace(
+            self.ranks,
+            cp=self.args.world_size // replicas,
+            num_processes=None if has_default_ranks else self.args.world_size,
+        )
+        data_flags = self.data.flags_to_repeat(self.flags.data, self.survey)
+        settings = resolved_settings(self.flags, self.source, [self.options, ranks], data_flags, self.argument_values)
+        return RunDescription(self.source, settings, notable_settings(settings))
+
+    def _load_model(self) -> tuple[nn.Module, Settings]:
+        """Return the model with its adapters, and the settings of it that a resumed run must share."""
+        options = self.options
+        model = load_model(self.source, self.data.collator.processor, self.args, is_frozen=bool(options.lora))
+        settings = {
+            **lora_settings(options),
+            "freeze_towers": options.freeze_towers,
+            "tower_learning_rate": options.tower_learning_rate,
+        }
+        resumed = self.args.resume_from_checkpoint
+        stands_in_for_its_base = resumed and Path(str(resumed)).resolve() == Path(self.source.name).resolve()
+        if not stands_in_for_its_base:
+            settings.update(model_settings(model, self.source.config()))
+        if self.source.adapter:
+            model = add_saved_adapter(model, self.source.adapter, is_trainable=True)
+        elif options.lora:
+            model = add_lora(model, options)
+        apply_tower_options(model, options)
+        return model, settings
+
+    def _build_trainer(
+        self, train_examples: list[ExampleId], eval_examples: list[ExampleId], description: RunDescription
+    ) -> TuningTrainer:
         """Load the model, and return its trainer."""
         CHOICES.disabled = True  # the summary says what was chosen
         collator = self.data.collator
-        collator.share_media = self.options.share_prefixes
-        model = load_model(self.source, collator.processor, self.args, is_frozen=bool(self.options.lora))
-        trainer = TuningTrainer(
-            data_settings={**self.data.settings, "eval_rows": len({example.row for example in eval_examples})},
-            model_settings=self._model_settings(model),
-            model=add_lora(model, self.options) if self.options.lora else model,
+        collator.share_media = self.ranks.share_prefixes
+        model, model_settings = self._load_model()
+        rows = self.data.rows.select(train_examples)
+        data_settings = {**self.data.settings, "eval_rows": len({example.row for example in eval_examples})}
+        trainer = SupervisedTrainer(
+            TrainerSetup(rows, data_settings, model_settings, description, self.options.tower_learning_rate),
+            model=model,
             args=self.args,
             data_collator=collator,
-            train_dataset=self.data.rows.select(train_examples),
+            train_dataset=rows,
             eval_dataset=self.data.rows.select(eval_examples) or None,
             processing_class=collator.processor,
             packs=self._packing_sampler(train_examples),
             cp_config=ContextParallelConfig(
-                fused_kernels=self.options.fused_kernels, share_prefixes=self.options.share_prefixes
+                fused_kernels=self.ranks.fused_kernels, share_prefixes=self.ranks.share_prefixes
             ),
         )
         trainer.remove_callback(PrinterCallback)
-        if self.chooses_workers:
+        if self.flags.dataloader_num_workers is None:
             batch = self._longest_batch()
             media_share = 1 if self._has_unmeasured_media() else batch.media_share
             ranks_per_batch = trainer.accelerator.mesh.peers.size
             self.args.dataloader_num_workers = default_num_workers(media_share * batch.tokens, ranks_per_batch)
         set_worker_defaults(self.args)
         return trainer
-
-    def _model_settings(self, model: PreTrainedModel) -> Settings:
-        """Return what a resumed run must share of its model. A checkpoint may stand in for its own base model."""
-        resumed = self.args.resume_from_checkpoint
-        if resumed and Path(str(resumed)).resolve() == Path(self.source.name).resolve():
-            return lora_settings(self.options)
-        return {**lora_settings(self.options), **model_settings(model, self.source.config())}
 
     def _packing_sampler(self, examples: list[ExampleId]) -> PackingSampler | None:
         if not self.data.options.pack_length:
@@ -147,11 +186,20 @@ class Run:
             raise ValueError(f"No valid checkpoint found in {self.folder}. Leave `--resume_from_checkpoint` out.")
         return None if found is None else str(found)
 
-    def _finish(self, trainer: TuningTrainer) -> None:
-        """Save the final model, evaluate it, and merge its adapter."""
-        trainer.save_final_model()
-        eval_loss = trainer.evaluate()["eval_loss"] if trainer.eval_dataset else 0.0
+    def _finish(self, trainer: TuningTrainer, train_metrics: dict[str, float]) -> None:
+        """Save the final model, evaluate it, write its results, and merge its adapter."""
+        is_new = trainer.save_final_model()
+        eval_metrics = trainer.evaluate() if trainer.eval_dataset else {}
+        with explaining_write_errors(self.folder):
+            if is_new:
+                trainer.save_metrics("train", train_metrics)
+            if eval_metrics:
+                trainer.save_metrics("eval", eval_metrics)
+            trainer.create_model_card()
+        if self.args.push_to_hub:
+            trainer.push_to_hub()
         trainer.accelerator.end_training()
+        eval_loss = eval_metrics.get("eval_loss", 0.0)
         if not math.isfinite(eval_loss):
             raise NotFiniteError(
                 f"The model in {self.folder} has an evaluation loss of {eval_loss}. Lower `learning_rate`."
@@ -162,6 +210,7 @@ class Run:
         if self.args.should_save:
             with explaining_write_errors(self.folder):
                 save_merged(self.source, self.data.collator.processor, self.args)
+                shutil.copy(self.folder / RUN_FILE, self.folder / MERGED)
         self._print(f"Saved to {self.folder}, and merged to {self.folder / MERGED}.")
 
     def _print(self, line: str) -> None:

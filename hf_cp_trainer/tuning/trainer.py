@@ -1,25 +1,25 @@
-"""The command's trainer. It also records the command's options, names a failed step's rows, and evaluates by token."""
+"""What the command adds to the trainer of any method."""
 
 import shlex
 import time
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from transformers.trainer_utils import EvalLoopOutput
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.data.files import Rows
 from hf_cp_trainer.integrations.trainer.checkpoint_folder import is_complete, step_of
 from hf_cp_trainer.integrations.trainer.core import ContextParallelTrainer
 from hf_cp_trainer.integrations.trainer.run_record import Settings, weights_step_of
-from hf_cp_trainer.plan.batch import Inputs
-from hf_cp_trainer.plan.scale import count_targets
+from hf_cp_trainer.tuning.description import RunDescription
 from hf_cp_trainer.tuning.output import explaining_write_errors
 from hf_cp_trainer.tuning.progress import print_field
+from hf_cp_trainer.tuning.towers import split_off_towers
 
 MAX_ROWS_NAMED = 64
 # The `TrainingArguments` that change the result, besides the ones that every trainer records.
@@ -34,39 +34,60 @@ RESULT_ARGUMENTS = (
 )
 
 
-class TuningTrainer(ContextParallelTrainer):
-    """Records the command's options for resuming, names the rows of a failed step, and evaluates by token.
+@dataclass(frozen=True)
+class TrainerSetup:
+    """What a trainer needs to know of the command's run.
 
     Args:
+        rows: The training examples, in the order of `train_dataset`.
         data_settings: What decides the examples: the data's fingerprint, and the options that read them.
-        model_settings: What decides the model: its fingerprint, its config, and LoRA's options.
-        arguments: Those of `ContextParallelTrainer`.
+        training_settings: What decides the model and its updates: its fingerprint, its config, and further options.
+        description: Writes the files that go with the weights.
+        tower_learning_rate: The towers' own, if they have one.
     """
 
-    train_dataset: Rows
+    rows: Rows
+    data_settings: Settings
+    training_settings: Settings
+    description: RunDescription
+    tower_learning_rate: float | None
+
+
+class TuningTrainer(ContextParallelTrainer):
+    """Records the command's options for resuming, describes what it saves, and names the rows of a failed step.
+
+    Args:
+        setup: What the command has decided.
+        arguments: Those of `ContextParallelTrainer`, and of the method's trainer.
+    """
+
     _cp_saves_final_model = True
     _cp_may_shorten_run = False
 
-    def __init__(self, data_settings: Settings, model_settings: Settings, **arguments: Any) -> None:
-        self._data_settings = data_settings
-        self._model_settings = model_settings
-        self._eval_sums: list[torch.Tensor] = []  # for each batch, [replicas, 2]: its summed loss and its targets
+    def __init__(self, setup: TrainerSetup, **arguments: Any) -> None:
+        self._setup = setup
         super().__init__(**arguments)
         self._cp_started_at = time.time()  # the command has written nothing yet
+        self.add_callback(setup.description)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new and self._setup.tower_learning_rate:
+            split_off_towers(optimizer, self.sharded_model.parts, self._setup.tower_learning_rate)
+        return optimizer
 
     # Resuming
 
     def _cp_fingerprint_data(self) -> Settings:
-        return self._data_settings
+        return self._setup.data_settings
 
     def _cp_training_settings(self) -> Settings:
         arguments = {name: getattr(self.args, name) for name in RESULT_ARGUMENTS}
-        return {**self._model_settings, **super()._cp_training_settings(), **arguments}
+        return {**self._setup.training_settings, **super()._cp_training_settings(), **arguments}
 
     def _cp_describe_new_run(self, checkpoint: Path) -> str:
-        path = shlex.quote(str(checkpoint))
-        start = f"`--lora --lora_from {path}`" if (checkpoint / "adapter_config.json").exists() else f"{path} as MODEL"
-        return f"{start} and another `--output_dir`"
+        return f"{shlex.quote(str(checkpoint))} as MODEL and another `--output_dir`"
 
     # Saving
 
@@ -77,8 +98,18 @@ class TuningTrainer(ContextParallelTrainer):
         with explaining_write_errors(Path(self.args.output_dir)):
             super()._save_checkpoint(model, trial)
 
-    def save_final_model(self) -> None:
-        """Save the model to `output_dir`, unless a finished run was resumed and these weights are there already."""
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with patched(self.args, "push_to_hub", False):  # the run uploads once it has its results
+            super().save_model(output_dir, _internal_call)
+        if self.args.should_save:
+            self._setup.description.write_beside_weights(Path(output_dir or self.args.output_dir))
+
+    def create_model_card(self, **_: object) -> None:
+        if self.args.should_save:
+            self._setup.description.write_card(Path(self.args.output_dir), self.state)
+
+    def save_final_model(self) -> bool:
+        """Save the model to `output_dir`. Return `False` if a finished run was resumed, and it is there already."""
         folder = Path(self.args.output_dir)
         # Any final model that this run would not reproduce was moved aside as training began.
         is_saved = (
@@ -87,10 +118,11 @@ class TuningTrainer(ContextParallelTrainer):
             and weights_step_of(folder) == self._cp_weights_step()
         )
         if self.accelerator.mesh.world.broadcast_object(is_saved):
-            return
+            return False
         with explaining_write_errors(folder):
             self.save_model()
             self.save_state()  # it comes last, and marks the model as complete
+        return True
 
     # A step that fails
 
@@ -105,7 +137,7 @@ class TuningTrainer(ContextParallelTrainer):
         first_batch = position.steps * self._cp_batches_per_step()
         batches = islice(batches_of_all_replicas, first_batch, first_batch + self._cp_batches_per_step())
         indices = sorted(index for batch in batches for index in batch)
-        names = list(dict.fromkeys(map(self.train_dataset.where, indices)))
+        names = list(dict.fromkeys(map(self._setup.rows.where, indices)))
         more = f", and {len(names) - MAX_ROWS_NAMED:,} more" if len(names) > MAX_ROWS_NAMED else ""
         return f"It held {', '.join(names[:MAX_ROWS_NAMED])}{more}. "
 
@@ -115,22 +147,3 @@ class TuningTrainer(ContextParallelTrainer):
         """Return a loader of all held-out examples. `--dataloader_drop_last` is only for training."""
         with patched(self.args, "dataloader_drop_last", False):
             return super().get_eval_dataloader(*args, **kwargs)
-
-    def prediction_step(self, model: nn.Module, inputs: Inputs, *args: Any, **kwargs: Any) -> tuple:
-        num_targets = count_targets(inputs["labels"][:, 1:])
-        loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
-        sums = torch.stack([loss.float() * num_targets, loss.new_tensor(num_targets, dtype=torch.float32)])
-        self._eval_sums.append(self.accelerator.gather_for_metrics(sums[None]))
-        return loss, logits, labels
-
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
-        """Evaluate with the mean loss over all tokens, as in training. `Trainer`'s is a mean of the batches' means."""
-        self._eval_sums.clear()
-        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-        total_loss, num_targets = torch.cat(self._eval_sums).cpu().double().sum(0).tolist()
-        output.metrics[f"{metric_key_prefix}_loss"] = total_loss / num_targets
-        return output
-
-    def _cp_only_own_loss_reads_logits(self) -> bool:
-        """Whether only the model's own loss reads the logits. This class's `prediction_step` does not read them."""
-        return self._cp_uses_models_loss()

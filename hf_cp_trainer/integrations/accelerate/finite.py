@@ -10,13 +10,10 @@ from torch.nn.utils import get_total_norm
 
 from hf_cp_trainer.compat.fsdp import local_part
 from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.errors import NotFiniteError
 
 # fp16's scaler halves the loss scale at each skipped step. After this many, overflow cannot be the cause.
 MAX_CONSECUTIVE_SKIPS = 30
-
-
-class NotFiniteError(ValueError):
-    """Training produced NaN or infinity. It is raised on every rank."""
 
 
 class NotFiniteGradientsError(NotFiniteError):

@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 from transformers import Trainer
 
+from hf_cp_trainer.errors import NotFiniteError
 from hf_cp_trainer.integrations.accelerate.finite import (
     CheckedOptimizer,
-    NotFiniteError,
     NotFiniteGradientsError,
     any_sharded,
     are_finite,

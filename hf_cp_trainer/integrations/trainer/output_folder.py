@@ -16,6 +16,11 @@ LOCK = "_hf-cp-trainer.lock"
 MERGED = "merged"  # the subfolder for the model with its adapter merged in
 MODEL_CARD = "README.md"
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+CONTEXT_CONFIG = "context_config.json"  # beside an adapter: how its base model's context is extended
+RUN_FILE = "run.yaml"
+RUN_FILE_HEADER = "# Written by `hf-cp-trainer train`. To repeat the run: hf-cp-trainer train --config run.yaml"
+METRICS_FILES = ("train_results.json", "eval_results.json", "all_results.json")  # of `Trainer.save_metrics`
 GENERATION_CONFIG = "generation_config.json"
 TRAINING_ARGS = "training_args.bin"
 PROCESSOR_FILES = (
@@ -39,7 +44,7 @@ PROCESSOR_FILES = (
 )
 
 _FULL_WEIGHTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", ADAPTER_CONFIG, CONTEXT_CONFIG)
 _GENERATED_CARD = re.compile(rb"\A---.*(library_name: peft|generated_from_trainer)", re.DOTALL)
 
 
@@ -77,7 +82,15 @@ def saved_model_files(folder: Path) -> list[Path]:
         return []
     if not has_users_readme(folder):
         files += existing_files(folder, [MODEL_CARD])
+    if has_run_file(folder):
+        files += existing_files(folder, [RUN_FILE, *METRICS_FILES])
     return files + existing_files(folder, PROCESSOR_FILES)
+
+
+def has_run_file(folder: Path) -> bool:
+    """Whether a folder has a `run.yaml` that `hf-cp-trainer train` has written."""
+    file = folder / RUN_FILE
+    return file.is_file() and file.read_bytes().startswith(RUN_FILE_HEADER.encode())
 
 
 def has_users_readme(folder: Path) -> bool:

@@ -15,8 +15,9 @@ from hf_cp_trainer.data import cache
 from hf_cp_trainer.data.survey import Survey, Surveyor
 from hf_cp_trainer.data.video import VideoFile
 from hf_cp_trainer.model.loading import Pretrained
+from hf_cp_trainer.options.data import DataOptions
 from hf_cp_trainer.tuning import dataset
-from hf_cp_trainer.tuning.dataset import Data, DataOptions
+from hf_cp_trainer.tuning.dataset import Data
 
 ROWS = [{"messages": [said("user", "<image>Who?"), said("assistant", "Me")], "images": ["p.png"]}, {"text": "Rain"}]
 
@@ -42,7 +43,7 @@ def checks(monkeypatch):
 
 
 def data(name="data/rows.jsonl", **options):
-    return Data.read(Pretrained("model"), name, DataOptions(**options))
+    return Data.read(Pretrained("model"), [name], DataOptions(**options))
 
 
 def test_a_second_start_repeats_no_check_and_neither_does_a_rank(checks):
