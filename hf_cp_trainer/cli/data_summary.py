@@ -1,16 +1,20 @@
 """What `train` and `inspect` print about the data."""
 
+from collections.abc import Iterable
 from itertools import groupby
 from operator import itemgetter
 
 from transformers import PreTrainedTokenizerBase
 
+from hf_cp_trainer.data.conversation import Piece
 from hf_cp_trainer.data.files import ExampleId
+from hf_cp_trainer.data.mixture import Portion, Unit, examples_of
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.plan.batch import IGNORE
 from hf_cp_trainer.tuning.dataset import Data
 from hf_cp_trainer.tuning.progress import print_field
 
+MAX_SOURCES_LISTED = 30
 MIN_ABBREVIATED_REPEATS = 4  # of one token
 SHOWN_CHARACTERS = 150  # at each end of the first example
 
@@ -20,10 +24,18 @@ def print_survey(data: Data, survey: Survey) -> None:
     lengths = survey.known_lengths
     limit = data.collator.max_length
     num_rows = len(survey.kept_rows)
-    files = f" in {len(data.rows.sources):,} files" if len(data.rows.sources) > 1 else ""
+    portions = data.portions(survey) if survey.lengths else []
+    files = f" in {data.rows.num_files:,} files" if data.rows.num_files > 1 else ""
     print_field("Data", f"{num_rows:,} rows{files}; layout: {', '.join(survey.layouts)}")
-    if len(survey.lengths) > num_rows:
+    pieces = [example for example in survey.lengths if isinstance(example.cut, Piece)]
+    num_long_texts = len({piece.row for piece in pieces})
+    if pieces:
+        origin = f"from {num_long_texts:,} long text(s); each counts as a row below"
+        print_field("Pieces", f"{len(pieces):,} of up to {limit:,} tokens, {origin}")
+    if len(survey.lengths) - len(pieces) > num_rows - num_long_texts:
         print_field("Split", f"into {len(survey.lengths):,} examples, so that each answer keeps its reasoning")
+    if len(portions) > 1 or any(portion.ingredient.name.suffix for portion in portions):
+        _print_sources(portions, survey)
     shares = f"{survey.share('labelled'):.1%} labelled, {survey.share('media'):.1%} media"
     num_unread = len(survey.lengths) - len(lengths)
     unread = f", without {num_unread:,} examples with media" if num_unread else ""
@@ -56,16 +68,55 @@ def print_survey(data: Data, survey: Survey) -> None:
         print_field("Note", f"the template closes no answer, so the model learns to stop with {stop_token}")
 
 
+def count_tokens(units: Iterable[Unit], survey: Survey) -> int:
+    """Return the tokens of these rows, without the examples whose media were not measured."""
+    return sum(survey.lengths[example] or 0 for example in examples_of(units))
+
+
+def _print_sources(portions: list[Portion], survey: Survey) -> None:
+    """Print a line for each `DATA` argument, and for each source for evaluation."""
+    train = [portion for portion in portions if not portion.ingredient.evaluates]
+    all_tokens = max(1, sum(count_tokens(portion.train, survey) for portion in train))
+    for portion in train[:MAX_SOURCES_LISTED]:
+        counts = [f"{len(portion.kept):,} rows"]
+        if portion.evaluation:
+            counts.append(f"{len(portion.evaluation):,} held out")
+        if portion.shared:
+            counts.append(f"{portion.shared:,} left out as rows of the evaluation")
+        share = count_tokens(portion.train, survey) / all_tokens
+        taken = f"an epoch takes {len(portion.train):,}, with {share:.1%} of its tokens"
+        print_field("Source", f"{portion.ingredient.name}: {', '.join(counts)}; {taken}")
+    if len(train) > MAX_SOURCES_LISTED:
+        print_field("Source", f"and {len(train) - MAX_SOURCES_LISTED:,} more, which `inspect --json` lists")
+    for portion in portions[len(train) :]:
+        split = f", split {portion.ingredient.split}" if portion.ingredient.split else ""
+        taken = f"{len(portion.evaluation):,} for evaluation, with {count_tokens(portion.evaluation, survey):,} tokens"
+        print_field("Source", f"{portion.ingredient.name}{split}: {len(portion.kept):,} rows; {taken}")
+
+
 def print_training_data(data: Data, survey: Survey) -> None:
     """Print the survey, the labels of the first example, and the number of held-out rows."""
-    train_examples, eval_examples = data.split(survey)
+    portions = data.portions(survey)
     print_survey(data, survey)
-    text = mark_labels(data, train_examples[0]).replace("\n", "\\n")
+    first_row = next(portion.train[0] for portion in portions if portion.train)
+    text = mark_labels(data, first_row[0]).replace("\n", "\\n")
     if len(text) >= 2 * SHOWN_CHARACTERS:
         text = f"{text[:SHOWN_CHARACTERS]} ... {text[-SHOWN_CHARACTERS:]}"
     print_field("Labels", text)
-    num_eval_rows = len({example.row for example in eval_examples})
-    print_field("Held out", f"the last {num_eval_rows:,} row(s)" if num_eval_rows else "none")
+    print_field("Held out", _describe_evaluation(portions))
+
+
+def _describe_evaluation(portions: list[Portion]) -> str:
+    last = [len(portion.evaluation) for portion in portions if portion.evaluation and not portion.ingredient.evaluates]
+    given = sum(len(portion.evaluation) for portion in portions if portion.ingredient.evaluates)
+    kinds = []
+    if last:
+        kinds.append(
+            f"the last {sum(last):,} row(s)" + (f" of {len(last):,} sources together" if len(last) > 1 else "")
+        )
+    if given:
+        kinds.append(f"{given:,} row(s) of evaluation data")
+    return ", and ".join(kinds) or "none"
 
 
 def mark_labels(data: Data, example_id: ExampleId) -> str:

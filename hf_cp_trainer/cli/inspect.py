@@ -4,10 +4,11 @@ import argparse
 import json
 from collections import Counter
 
-from hf_cp_trainer.cli.data_summary import mark_labels, print_survey
+from hf_cp_trainer.cli.data_summary import count_tokens, mark_labels, print_survey
 from hf_cp_trainer.cli.notes import extend_or_note, silence_libraries
-from hf_cp_trainer.data.conversation import WHOLE
+from hf_cp_trainer.data.conversation import WHOLE, Piece
 from hf_cp_trainer.data.files import ExampleId
+from hf_cp_trainer.data.mixture import Portion, examples_of
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.options.data import DataOptions, HeldOutOptions
 from hf_cp_trainer.options.reports import InspectOptions
@@ -26,26 +27,42 @@ def run(flags: argparse.Namespace) -> int:
     data = Data.read(source, flags.data, DataOptions.from_flags(flags), HeldOutOptions.from_flags(flags))
     survey = data.survey()
     extend_or_note(source, max(survey.known_lengths, default=0), data.options.max_length)
-    first_rows = set(survey.kept_rows[: options.show])
-    shown = [example for example in survey.lengths if example.row in first_rows]
+    portions = data.portions(survey) if survey.lengths else []
+    rows = [unit for portion in portions if not portion.ingredient.evaluates for unit in portion.kept]
+    eval_rows = [unit for portion in portions if portion.ingredient.evaluates for unit in portion.evaluation]
+    shown = examples_of(rows[: options.show])
+    shown_for_evaluation = examples_of(eval_rows[: options.show])
     if options.json:
-        print(json.dumps(_as_json(data, survey, shown)))
+        encoded = {"rows": _encoded(data, shown), "eval_rows": _encoded(data, shown_for_evaluation)}
+        print(json.dumps(_as_json(data, survey, portions) | encoded))
         return 0
     print_survey(data, survey)
     histogram = _histogram(survey.known_lengths)
     for max_length, count in histogram.items():
         bar = "#" * ceil_div(BAR_WIDTH * count, max(histogram.values()))
         print(f"  up to {max_length:>9,} {count:>9,} {bar}")
-    for example in shown:
-        turns = "" if example.cut == WHOLE else f", up to turn {example.cut.stop}"
-        print(f"\n{data.rows.where(example.row)}{turns}, with the labelled text in [[ ]]:")
-        print(mark_labels(data, example))
+    for examples, purpose in ((shown, ""), (shown_for_evaluation, ", for evaluation")):
+        for example in examples:
+            print(f"\n{_name(data, example)}{purpose}, with the labelled text in [[ ]]:")
+            print(mark_labels(data, example))
     return 0
 
 
-def _as_json(data: Data, survey: Survey, shown: list[ExampleId]) -> dict[str, object]:
-    """Return the summary, and the tokens and labels of the `shown` examples, for `--json`."""
+def _name(data: Data, example: ExampleId) -> str:
+    where = data.rows.where(example.row)
+    if isinstance(example.cut, Piece):
+        return f"{where}, tokens {example.cut.start + 1:,} to {example.cut.stop:,}"
+    return where if example.cut == WHOLE else f"{where}, up to turn {example.cut.stop}"
+
+
+def _encoded(data: Data, shown: list[ExampleId]) -> list[dict[str, list[int]]]:
+    """Return the examples' tokens and labels."""
     examples = (data.collator.encode(data.rows[example]) for example in shown)
+    return [{key: example[key].tolist() for key in ("input_ids", "labels")} for example in examples]
+
+
+def _as_json(data: Data, survey: Survey, portions: list[Portion]) -> dict[str, object]:
+    """Return the summary, for `--json`."""
     return {
         "layouts": survey.layouts,
         "row_count": len(survey.kept_rows),
@@ -60,7 +77,19 @@ def _as_json(data: Data, survey: Survey, shown: list[ExampleId]) -> dict[str, ob
         "histogram": _histogram(survey.known_lengths),
         "labelled_share": survey.share("labelled"),
         "media_share": survey.share("media"),
-        "rows": [{key: example[key].tolist() for key in ("input_ids", "labels")} for example in examples],
+        "sources": [_source_as_json(portion, survey) for portion in portions],
+    }
+
+
+def _source_as_json(portion: Portion, survey: Survey) -> dict[str, object]:
+    return {
+        "name": str(portion.ingredient.name),
+        "split": portion.ingredient.split,
+        "row_count": len(portion.kept),
+        "train_row_count": len(portion.train),
+        "train_tokens": count_tokens(portion.train, survey),
+        "eval_row_count": len(portion.evaluation),
+        "eval_tokens": count_tokens(portion.evaluation, survey),
     }
 
 

@@ -1,5 +1,6 @@
 """The rows of a `datasets.Dataset`, read from its Arrow table so that no media are decoded or copied."""
 
+import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,11 +29,16 @@ class ArrowRows:
         dataset: The rows.
         name: For messages.
         places: Which of them to read, if not all.
+        split: Of a data set that has several.
     """
 
-    def __init__(self, dataset: datasets.Dataset, name: str, places: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, dataset: datasets.Dataset, name: str, places: Sequence[int] | None = None, split: str = ""
+    ) -> None:
         self._places = range(len(dataset)) if places is None else places
         self.name = name
+        self.files = [os.path.realpath(name)]
+        self._origin = self.files[0] + split
         self.notes: list[str] = []
         self._is_transformed = dataset.format["type"] == "custom"
         self._dataset = dataset if self._is_transformed else dataset.with_format("arrow")
@@ -52,19 +58,31 @@ class ArrowRows:
         with _named_in_errors(name):
             if is_saved(Path(name)):
                 saved = datasets.load_from_disk(name)
-                return cls(saved[split] if isinstance(saved, dict) else saved, name)
+                return cls(saved[split], name, split=split) if isinstance(saved, dict) else cls(saved, name)
             loaded = datasets.load_dataset(name, config, split=split, streaming=bool(streamed_rows))
             if streamed_rows:
                 first = (loaded.decode(False) if loaded.features else loaded).take(streamed_rows)
                 loaded = datasets.Dataset.from_generator(first.__iter__, features=first.features)
-            return cls(loaded, name)
+            return cls(loaded, name, split=f"{config} {split}")
 
     @staticmethod
-    def files_of(folder: Path) -> set[Path]:
-        """Return the files that `datasets` takes from a folder, for any split."""
+    def files_of(folder: Path, config: str | None) -> dict[str, list[Path]]:
+        """Return the files that `datasets` chooses in a folder, by their split. It chooses none in a saved data set."""
+        if is_saved(folder):
+            return {}
         with _named_in_errors(str(folder)):
-            splits = datasets.load_dataset_builder(str(folder)).config.data_files or {}
-        return {Path(file).resolve() for files in splits.values() for file in files}
+            splits = datasets.load_dataset_builder(str(folder), config).config.data_files or {}
+        return {str(split): list(map(Path, files)) for split, files in splits.items()}
+
+    @staticmethod
+    def splits(name: str, config: str | None) -> list[str]:
+        """Return the splits of a hub data set, or of a folder that `datasets` knows how to read."""
+        with _named_in_errors(name):
+            if is_saved(Path(name)):
+                saved = datasets.load_from_disk(name)
+                return list(saved) if isinstance(saved, dict) else []
+            builder = datasets.load_dataset_builder(name, config)
+            return list(map(str, builder.config.data_files or builder.info.splits or ()))
 
     @property
     def stamp(self) -> object:
@@ -77,6 +95,9 @@ class ArrowRows:
 
     def where(self, index: int) -> str:
         return f"Row {self._places[index] + 1} of {self.name}"
+
+    def origin(self, index: int) -> tuple[str, int]:
+        return self._origin, self._places[index]
 
     def fields(self, index: int) -> object:
         row = self._dataset[self._places[index]]

@@ -29,13 +29,22 @@ def load(key: str) -> Any:
 
 
 def store(key: str, value: object) -> None:
-    """Write a value that JSON gives back unchanged. Readers see all of it or nothing."""
+    """Write a value that JSON gives back unchanged."""
     with suppress(OSError, ValueError):
-        file = _file(key)
-        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-            written = Path(folder, file.name)
-            written.write_text(json.dumps({"format": FORMAT, "digest": digest(value), "value": value}))
-            os.replace(written, file)
+        write(_file(key), json.dumps({"format": FORMAT, "digest": digest(value), "value": value}).encode())
+
+
+def write(file: Path, data: bytes) -> None:
+    """Write a file of the cache. Readers see all of it or nothing."""
+    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+        written = Path(folder, file.name)
+        written.write_bytes(data)
+        os.replace(written, file)
+
+
+def tokens_file(tokenizer: str, document: str) -> Path:
+    """Return the file for a text's tokens, given a hash of the tokenizer and one of the tokens."""
+    return cached_assets_path("hf_cp_trainer", "tokens", tokenizer) / document
 
 
 def _file(key: str) -> Path:

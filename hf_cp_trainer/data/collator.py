@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_cp_trainer.data.clips import Clip
 from hf_cp_trainer.data.control_tokens import ControlTokens
-from hf_cp_trainer.data.conversation import WHOLE, Conversation, Cut, Part, PlainText, Row
+from hf_cp_trainer.data.conversation import WHOLE, Conversation, Cut, Part, Piece, PlainText, Row
 from hf_cp_trainer.data.decoded import DecodedMedia
 from hf_cp_trainer.data.decoding import read_image, read_sound
 from hf_cp_trainer.data.files import ExampleId, Rows, read_chats
@@ -18,6 +18,7 @@ from hf_cp_trainer.data.labels import chat_labels, plain_example
 from hf_cp_trainer.data.layouts import read_row
 from hf_cp_trainer.data.media import MediaRules
 from hf_cp_trainer.data.packing import TOKEN_KEYS, PackingCollator, padded_batch
+from hf_cp_trainer.data.pieces import MIN_LIMIT, PieceStore
 from hf_cp_trainer.data.prefixes import prefix_key
 from hf_cp_trainer.data.processing import ProcessorCall, interleaves_sound, media_token_ids
 from hf_cp_trainer.data.rendering import cut_for_reasoning, render
@@ -28,6 +29,11 @@ from hf_cp_trainer.plan.batch import IGNORE, Inputs
 AnyRow = Row | Mapping[str, object]
 _READERS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 _SOUND_TRACK = {"type": "audio", "audio": None}  # of the video before it
+_CAN_BE_SPLIT = "Raise `--max_length`, or give `--long_rows split`, `--long_rows drop` or `--long_rows truncate`."
+_CANNOT_BE_SPLIT = (
+    "Only plain text can be split, since an answer needs its question. Raise `--max_length`, give `--long_rows drop` "
+    "or `--long_rows truncate`, or leave the row out with `--bad_rows skip`."
+)
 
 
 class TooLongError(ValueError):
@@ -57,6 +63,8 @@ class ChatCollator:
         video_tokens: The most tokens for each video.
         share_media: Store the pixels or the sound only once, if several examples of a batch have the same media. The
             batch then has a tensor that stands for the repetitions, and that cannot be changed in place.
+        split_text: Cut plain text that is over `max_length` into pieces, each an example. Joined, they have all its
+            tokens once. Conversations and text with a prompt are never split.
     """
 
     processor: Processor
@@ -68,8 +76,11 @@ class ChatCollator:
     video_fps: float | None = None
     video_tokens: int | None = None
     share_media: bool = False
+    split_text: bool = False
 
     def __post_init__(self) -> None:
+        if self.split_text and (self.max_length or 0) < MIN_LIMIT:
+            raise ValueError(f"To split text, give a `max_length` of {MIN_LIMIT} tokens or more.")
         kinds = {kind for kind, name in _READERS.items() if getattr(self.processor, name, None) is not None}
         self._media_rules = MediaRules(kinds, self.media_first)
         if "video" in kinds:
@@ -85,6 +96,7 @@ class ChatCollator:
         self.pad_id = self.tokenizer.convert_tokens_to_ids(self.tokenizer.pad_token or self.tokenizer.eos_token)
         self.media_ids = media_token_ids(self.processor)
         self._control_tokens = ControlTokens(self.template, self.media_ids.tolist())
+        self._piece_store = PieceStore(self.tokenizer)
 
     def __call__(self, rows: Sequence[AnyRow]) -> Inputs:
         """Return the batch of the rows' examples. No rows, as in an empty pack, give two tokens of padding."""
@@ -115,8 +127,9 @@ class ChatCollator:
         """Return a key of how each row begins, for `PackingSampler`. It is empty for a row with several examples."""
         keys = []
         for row in rows:
-            (_, first), *others = self.examples(row, "skip")
-            keys.append(b"" if others else prefix_key(first["input_ids"], self.media_ids, self.read(row).media))
+            (cut, first), *others = self.examples(row, "skip")
+            media = [] if isinstance(cut, Piece) else self.read(row).media
+            keys.append(b"" if others else prefix_key(first["input_ids"], self.media_ids, media))
         return keys
 
     def split(self, rows: Rows | Sequence[Mapping[str, object]]) -> Rows:
@@ -134,12 +147,14 @@ class ChatCollator:
                     turn.parts = list(_with_sound_tracks(turn.parts))
             return self._control_tokens.escaped(read)
 
-    def cuts(self, row: AnyRow) -> list[Cut]:
-        """Return which turns each of a row's examples has, after checking that the template keeps them."""
+    def cuts(self, row: AnyRow) -> Sequence[Cut | Piece]:
+        """Return which turns or tokens each of a row's examples has, after checking that the template keeps them."""
         row = _as_row(row)
+        if isinstance(row.cut, Piece):
+            return [row.cut]
         read = self.read(row)
         if isinstance(read, PlainText):
-            return [WHOLE]
+            return [cut for cut, _ in self.examples(row)] if self.split_text else [WHOLE]
         with row.named_in_errors():
             cuts = self._cuts(row, read)
             for cut in cuts:
@@ -148,7 +163,7 @@ class ChatCollator:
 
     def examples(
         self, row: AnyRow, videos: Literal["keep", "check", "skip"] = "keep", decoded: DecodedMedia | None = None
-    ) -> Iterator[tuple[Cut, Inputs]]:
+    ) -> Iterator[tuple[Cut | Piece, Inputs]]:
         """Yield a row's examples.
 
         Args:
@@ -158,10 +173,13 @@ class ChatCollator:
             decoded: The media of the batch's earlier rows, which are not decoded again.
         """
         row = _as_row(row)
+        if isinstance(row.cut, Piece) and (kept := self._piece_store.load(row.cut)):
+            yield row.cut, self._within_limit(kept)
+            return
         read = self.read(row)
         with row.named_in_errors():
             if isinstance(read, PlainText):
-                yield WHOLE, self._within_limit(plain_example(self._tokenizer_for(read), read))
+                yield from self._plain(row, read)
                 return
             decoded = decoded or DecodedMedia()
             media = decoded.load(read.media, self._load)
@@ -174,8 +192,24 @@ class ChatCollator:
                 if videos == "check" and isinstance(item, Clip):
                     item.check()
 
+    def _plain(self, row: Row, text: PlainText) -> list[tuple[Cut | Piece, Inputs]]:
+        """Return the example of plain text, its pieces, or the one piece that the row stands for."""
+        example = plain_example(self._tokenizer_for(text), text)
+        limit = self.max_length
+        pieces: dict[Piece, Inputs] = {}
+        if limit and len(example["input_ids"]) > limit and not text.prompt:
+            if self.split_text:
+                pieces = self._piece_store.cut(example["input_ids"], limit)
+            elif not self.truncate:
+                raise TooLongError(len(example["input_ids"]), limit, _CAN_BE_SPLIT)
+        if not isinstance(row.cut, Piece):
+            return [*pieces.items()] or [(WHOLE, self._within_limit(example))]
+        if row.cut not in pieces:
+            raise ValueError("it was split with another tokenizer or limit. Split it with the collator that trains.")
+        return [(row.cut, pieces[row.cut])]
+
     def _cuts(self, row: Row, conversation: Conversation) -> list[Cut]:
-        return [row.cut] if row.cut else cut_for_reasoning(self.template, conversation)
+        return [row.cut] if isinstance(row.cut, Cut) else cut_for_reasoning(self.template, conversation)
 
     def _tokenizer_for(self, example: Conversation | PlainText) -> PreTrainedTokenizerBase:
         return self._control_tokens.tokenizer if example.has_escapes else self.tokenizer
@@ -220,7 +254,7 @@ class ChatCollator:
         if limit is None or length <= limit:
             return example
         if not self.truncate:
-            raise TooLongError(length, limit)
+            raise TooLongError(length, limit, _CANNOT_BE_SPLIT if self.split_text else "")
         if torch.isin(example["input_ids"][limit - 1 :], self.media_ids).any() or not _has_labels(example, limit):
             raise TooLongError(length, limit, "A cut would lose media, or all labels. Give `--long_rows drop`.")
         return {key: x[:limit] if key in TOKEN_KEYS else x for key, x in example.items()}

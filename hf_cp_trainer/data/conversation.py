@@ -30,6 +30,20 @@ class Cut(NamedTuple):
 WHOLE = Cut(0, None)
 
 
+class Piece(NamedTuple):
+    """An example of a long text: its tokens from `start` to before `stop`.
+
+    Attributes:
+        document: A hash of all the text's tokens.
+        checksum: Of the piece's own.
+    """
+
+    start: int
+    stop: int
+    document: str
+    checksum: int
+
+
 @dataclass(frozen=True)
 class Row:
     """A row as it was stored, with what is needed to read it.
@@ -46,7 +60,7 @@ class Row:
     where: str = "A row"
     folders: tuple[Path, ...] = (Path(),)
     columns: Columns = field(default_factory=Columns)
-    cut: Cut | None = None
+    cut: Cut | Piece | None = None
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:

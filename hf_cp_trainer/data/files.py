@@ -1,61 +1,31 @@
 """Reading rows from a file, a folder or the hub, without holding them in memory."""
 
-import uuid
+import os
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol, overload
+from typing import TYPE_CHECKING, NamedTuple, cast, overload
 
-from hf_cp_trainer.data.conversation import Cut, Row
+from hf_cp_trainer.data.conversation import Cut, Piece, Row
+from hf_cp_trainer.data.documents import DOCUMENT_FILES, Documents, name_files
 from hf_cp_trainer.data.fields import Columns
-from hf_cp_trainer.data.folders import ARROW_FILES, DATA_FILES, choose_files
+from hf_cp_trainer.data.sources import Located, Source, in_memory, open_sources
 from hf_cp_trainer.data.text_files import TextFile, format_of
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
-    from hf_cp_trainer.data.arrow import ArrowRows
-
-MAX_FILES_NAMED = 10
 Folders = str | Path | Sequence[str | Path] | None
-
-
-class Source(Protocol):
-    """A file or a data set.
-
-    Attributes:
-        notes: What was passed over in it, for the summary.
-    """
-
-    notes: list[str]
-
-    @property
-    def stamp(self) -> object:
-        """What changes whenever the rows do, and is known without reading them again."""
-
-    def __len__(self) -> int: ...
-
-    def where(self, index: int) -> str:
-        """Return a row's name in messages."""
-
-    def fields(self, index: int) -> object:
-        """Return a row as it was stored. Raises `RowError` if it cannot be parsed."""
-
-
-class Located(NamedTuple):
-    """A source, and the folders that the paths of its media start from."""
-
-    source: Source
-    folders: tuple[Path, ...]
 
 
 class ExampleId(NamedTuple):
     """One of the examples of a row."""
 
     row: int
-    cut: Cut
+    cut: Cut | Piece
 
 
 @dataclass(frozen=True)
@@ -67,14 +37,34 @@ class Rows(Sequence[Row]):
         firsts: The index of each source's first row, among those of all.
         entries: Which of those rows these are, or which of their examples.
         columns: The keys that the user has renamed or ignored.
-        notes: What was passed over, for the summary.
+        left_out: For each folder, the files that are not read, relative to it.
     """
 
     sources: list[Located]
     firsts: list[int]
     entries: Sequence[int | ExampleId]
     columns: Columns
-    notes: list[str]
+    left_out: dict[Path, list[Path]]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        """Return the rows of several calls of `open_rows` with the same columns, one after another."""
+        if len(parts) == 1:
+            return parts[0]
+        sources = [located for part in parts for located in part.sources]
+        *firsts, count = accumulate((len(source) for source, _ in sources), initial=0)
+        entries: Sequence[int] = range(count)
+        if count != sum(map(len, parts)):  # only their first rows are taken
+            offsets = accumulate((sum(len(source) for source, _ in part.sources) for part in parts), initial=0)
+            entries = [
+                offset + _row(entry) for part, offset in zip(parts, offsets, strict=False) for entry in part.entries
+            ]
+        read = {file for source, _ in sources for file in source.files}
+        left_out = {}
+        for folder, files in {folder: files for part in parts for folder, files in part.left_out.items()}.items():
+            if unread := [file for file in files if os.path.realpath(folder / file) not in read]:
+                left_out[folder] = unread
+        return cls(sources, firsts, entries, parts[0].columns, left_out)
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -91,16 +81,37 @@ class Rows(Sequence[Row]):
         entry = self._entry(index)
         source, folders, place = self._find(entry)
         cut = entry.cut if isinstance(entry, ExampleId) else None
-        return Row(source.fields(place), source.where(place), folders, self.columns, cut)
+        fields = _UnreadFields(source, place) if isinstance(cut, Piece) else source.fields(place)
+        return Row(fields, source.where(place), folders, self.columns, cut)
 
     def where(self, index: int) -> str:
         """Return a row's name in messages, even if it cannot be parsed."""
         source, _, place = self._find(self.entries[index])
         return source.where(place)
 
+    def origin(self, index: int) -> tuple[str, int]:
+        """Return a row's file and its place in that, which are the same under any name of the file."""
+        source, _, place = self._find(self.entries[index])
+        return source.origin(place)
+
     def select(self, indices: Iterable[int | ExampleId]) -> "Rows":
         """Return these rows or examples, in this order."""
         return replace(self, entries=[self._entry(index) for index in indices])
+
+    @property
+    def num_files(self) -> int:
+        return len({file for source, _ in self.sources for file in source.files})
+
+    @property
+    def notes(self) -> list[str]:
+        """What was passed over, for the summary."""
+        notes = []
+        for folder, files in self.left_out.items():
+            place = f" in {folder}" if len(self.left_out) > 1 else ""
+            has_documents = any(format_of(file) in DOCUMENT_FILES for file in files)
+            remedy = "; to train on such a text file, name it as DATA" if has_documents else ""
+            notes.append(f"the files {name_files(files)}{place}{remedy}")
+        return list(dict.fromkeys(notes + [note for source, _ in self.sources for note in source.notes]))
 
     @property
     def stamp(self) -> list[object]:
@@ -117,6 +128,27 @@ class Rows(Sequence[Row]):
         """Return an entry's source, the folders of its media, and its index in that source."""
         number = bisect_right(self.firsts, _row(entry)) - 1
         return *self.sources[number], _row(entry) - self.firsts[number]
+
+
+class _UnreadFields(Mapping[str, object]):
+    """The fields of a long text's row, which are read when they are first used. Most of its pieces never use them."""
+
+    def __init__(self, source: Source, place: int) -> None:
+        self._source = source
+        self._place = place
+
+    @cached_property
+    def _fields(self) -> Mapping[str, object]:
+        return cast(Mapping[str, object], self._source.fields(self._place))
+
+    def __getitem__(self, key: str) -> object:
+        return self._fields[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
 
 
 def _row(entry: int | ExampleId) -> int:
@@ -137,6 +169,7 @@ def read_chats(
 
     Args:
         data: A JSON, JSON Lines, Parquet or CSV file, a folder, a hub name, a `datasets.Dataset`, or a list of rows.
+            A `.txt` or `.md` file is one row.
         config: The data set's configuration, for a hub name or a folder.
         split: Its split.
         streamed_rows: Take only its first rows, and download no others.
@@ -149,7 +182,7 @@ def read_chats(
     """
     rows = open_rows(data, config, split, streamed_rows, media_dir, Columns.of(columns, ignore_columns))
     for (source, _), first in zip(rows.sources, rows.firsts, strict=True):
-        if isinstance(source, TextFile) and source.broken and first + min(source.broken) < len(rows):
+        if isinstance(source, TextFile | Documents) and source.broken and first + min(source.broken) < len(rows):
             source.fields(min(source.broken))  # which raises
     return rows
 
@@ -166,89 +199,17 @@ def open_rows(
     left_out: list[Path] = []
     if isinstance(data, str | Path):
         name = str(data)
-        sources, left_out = _open(name, config, split, streamed_rows, columns)
+        sources, left_out = open_sources(name, config, split, streamed_rows, columns)
     else:
         name = "the data"
-        sources = [Located(_in_memory(data, name), (Path(),))]
+        sources = [Located(in_memory(data, name), (Path(),))]
     *firsts, count = accumulate((len(source) for source, _ in sources), initial=0)
     if not count:
-        raise ValueError(f"There are no rows in {name}.")
+        place = name if split == "train" else f"the split {split} of {name}"
+        raise ValueError(f"There are no rows in {place}. Add some, or leave it out.")
     if media_dir:
         given = [media_dir] if isinstance(media_dir, str | Path) else media_dir
         folders = tuple(Path(folder).expanduser() for folder in given)
         sources = [Located(source, folders) for source, _ in sources]
-    notes = [_named(left_out)] if left_out else []
-    notes += [note for source, _ in sources for note in source.notes]
-    return Rows(sources, firsts, range(count)[:streamed_rows], columns, notes)
-
-
-def _named(files: list[Path]) -> str:
-    names = ", ".join(map(str, files[:MAX_FILES_NAMED]))
-    more = f" and {len(files) - MAX_FILES_NAMED:,} more" if len(files) > MAX_FILES_NAMED else ""
-    return f"the files {names}{more}"
-
-
-def _open(
-    name: str, config: str | None, split: str, streamed_rows: int | None, columns: Columns
-) -> tuple[list[Located], list[Path]]:
-    """Return the sources of a file, a folder or a hub name, and the files of a folder that are not read."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        return [_open_file(path, path.parent, columns)], []
-    if not path.is_dir():
-        if format_of(path) in DATA_FILES or name.startswith(("/", ".", "~")):
-            raise ValueError(f"There is no file {path}. Give a data file, a folder or a hub name.")
-        return [Located(_arrow_rows().load(name, config, split, streamed_rows), (Path(),))], []
-    files, left_out = choose_files(path, split) if config is None else ([], [])
-    if not files:
-        loaded = _arrow_rows().load(str(path), config, split, streamed_rows)
-        taken = loaded.files_of(path) if left_out else set()
-        return [Located(loaded, (path,))], [file for file in left_out if (path / file).resolve() not in taken]
-    sources = []
-    num_rows = 0
-    for file in files:
-        sources.append(_open_file(file, path, columns))
-        num_rows += len(sources[-1].source)
-        if streamed_rows and num_rows >= streamed_rows:
-            break
-    return sources, left_out
-
-
-def _open_file(file: Path, folder: Path, columns: Columns) -> Located:
-    """Open a file of `folder`. A text file's media are beside it, and those of Arrow's shards are in that folder."""
-    if format_of(file) in ARROW_FILES:
-        return Located(_arrow_rows().of_file(file), (folder,))
-    return Located(TextFile(file, [*columns.renamed, *columns.ignored]), (file.parent,))
-
-
-def _in_memory(rows: "Dataset | Sequence[object]", name: str) -> Source:
-    if hasattr(rows, "features"):
-        return _arrow_rows()(rows, name)
-    return _Listed(rows, name, [])
-
-
-def _arrow_rows() -> "type[ArrowRows]":
-    """Import `datasets` only for the sources that need it."""
-    from hf_cp_trainer.data.arrow import ArrowRows
-
-    return ArrowRows
-
-
-@dataclass
-class _Listed:
-    rows: Sequence[object]
-    name: str
-    notes: list[str]
-
-    @property
-    def stamp(self) -> object:
-        return uuid.uuid4().hex
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def where(self, index: int) -> str:
-        return f"Row {index + 1} of {self.name}"
-
-    def fields(self, index: int) -> object:
-        return self.rows[index]
+    by_folder = {Path(name).expanduser(): left_out} if left_out else {}
+    return Rows(sources, firsts, range(count)[:streamed_rows], columns, by_folder)

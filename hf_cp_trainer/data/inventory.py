@@ -11,7 +11,7 @@ from io import BytesIO
 from typing import BinaryIO, NamedTuple, TypeVar
 
 from hf_cp_trainer.data import cache
-from hf_cp_trainer.data.conversation import Conversation, PlainText, Row
+from hf_cp_trainer.data.conversation import Conversation, Piece, PlainText, Row
 from hf_cp_trainer.data.decoding import media_files
 from hf_cp_trainer.data.files import Rows
 from hf_cp_trainer.data.json_text import dumps
@@ -104,6 +104,9 @@ def _list(rows: Rows, read: Reader, indices: range) -> _Listing:
         text = ""
         try:
             row = rows[index]
+            if isinstance(row.cut, Piece):  # it has a hash of its text, which is not to be read once for each piece
+                content.update(dumps(list(row.cut)).encode() + b"\n")
+                continue
             text = dumps(row.fields, default=_stand_in)
             for part in read(row).media:
                 has_media = True

@@ -11,14 +11,14 @@ import torch
 from tqdm import tqdm
 
 from hf_cp_trainer.data.collator import ChatCollator, TooLongError
-from hf_cp_trainer.data.conversation import Cut, RowError
+from hf_cp_trainer.data.conversation import Cut, Piece, RowError
 from hf_cp_trainer.data.files import ExampleId, Rows
 from hf_cp_trainer.data.prefixes import group_by_prefix, media_key, prefix_key
 from hf_cp_trainer.data.workers import in_spans, map_in_processes
 from hf_cp_trainer.plan.batch import IGNORE
 
 ROWS_AT_ONCE = 32  # for a worker process
-MIN_TASKS = 128  # into which rows with media are divided, so that a few long videos go to different workers
+MIN_TASKS = 128  # into which slow rows are divided, so that a few long videos or books go to different workers
 MAX_CAUSES = 30  # in a report
 MAX_ROWS_NAMED = 50  # for each cause
 _PARTICULARS = re.compile(r"\S*[/\\]\S*|\S+\.\w+|\d[\d,]*|\{.*\}| '[^']*'")  # paths, numbers and quoted values
@@ -83,8 +83,8 @@ class Survey:
     @classmethod
     def from_json(cls, stored: dict[str, Any], rows: Rows) -> "Survey":
         return cls(
-            lengths={ExampleId(row, Cut(start, stop)): length for row, start, stop, length in stored["lengths"]},
-            prefixes={ExampleId(row, Cut(start, stop)): b64decode(key) for row, start, stop, key in stored["prefixes"]},
+            lengths={_example_id(example): length for *example, length in stored["lengths"]},
+            prefixes={_example_id(example): b64decode(key) for *example, key in stored["prefixes"]},
             dropped=stored["dropped"],
             bad_rows={row: BadRow(rows.where(row), cause) for row, cause in stored["bad_rows"]},
             skips_bad_rows=stored["skips_bad_rows"],
@@ -135,6 +135,11 @@ class Survey:
         return lines
 
 
+def _example_id(stored: list[Any]) -> ExampleId:
+    row, *cut = stored
+    return ExampleId(row, Cut(*cut) if len(cut) == len(Cut._fields) else Piece(*cut))
+
+
 @dataclass(frozen=True)
 class Surveyor:
     """Checks rows by making their examples.
@@ -156,7 +161,8 @@ class Surveyor:
 
     def survey(self, indices: range, has_media: bool, shows_progress: bool) -> Survey:
         """Check these rows in worker processes."""
-        size = min(ROWS_AT_ONCE, 1 + len(indices) // MIN_TASKS) if has_media else ROWS_AT_ONCE
+        may_be_slow = has_media or self.collator.split_text
+        size = min(ROWS_AT_ONCE, 1 + len(indices) // MIN_TASKS) if may_be_slow else ROWS_AT_ONCE
         spans = in_spans(indices, size)
         bar = {"delay": 3, "leave": False, "unit_scale": size, "disable": None if shows_progress else True}
         return Survey.merged(tqdm(map_in_processes(self.part, spans), "Rows", len(spans), **bar))

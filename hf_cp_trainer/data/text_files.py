@@ -11,7 +11,8 @@ import tempfile
 import weakref
 import zlib
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, BinaryIO, SupportsIndex
 
@@ -24,6 +25,7 @@ from hf_cp_trainer.data.tables import read_table
 TABLES = {".csv": ",", ".tsv": "\t"}  # with their usual separators
 TEXT_FILES = (".json", ".jsonl", ".ndjson", *TABLES)
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+CHANGED = "it has changed since the file was read. Start again, on a copy."
 
 
 def format_of(path: Path) -> str:
@@ -41,6 +43,7 @@ class TextFile:
         names: Column names by which a table's header is known, besides the usual ones.
 
     Attributes:
+        files: Its real path.
         broken: Why a row cannot be parsed, by its index.
         notes: What was passed over, for the summary.
         stamp: A hash of the rows' bytes.
@@ -51,14 +54,13 @@ class TextFile:
         self.broken: dict[int, str] = {}
         self.notes: list[str] = []
         self._path = path.resolve()
+        self.files = [str(self._path)]
         self._names = names
         self._places = array("q")  # four for each row: its number, start, size and checksum
         self._content = hashlib.sha256()
         self._copy: IO[bytes] | None = None
-        try:
+        with named_in_errors(path):
             self._read(path)
-        except (OSError, UnicodeError) as error:
-            raise ValueError(f"Cannot read {path}: {error}. Mend it, or save it again as UTF-8.") from None
         self.stamp = self._content.hexdigest()
         del self._content  # which cannot be pickled
 
@@ -74,6 +76,9 @@ class TextFile:
     def where(self, index: int) -> str:
         return f"Row {self._places[4 * index]} of {self.name}"
 
+    def origin(self, index: int) -> tuple[str, int]:
+        return self.files[0], index
+
     def fields(self, index: int) -> object:
         if index in self.broken:
             raise RowError(f"{self.where(index)}: {self.broken[index]}")
@@ -84,19 +89,18 @@ class TextFile:
             with self._path.open("rb") as file:
                 data = os.pread(file.fileno(), size, start)
         if zlib.crc32(data) != checksum:
-            raise RowError(f"{self.where(index)}: it has changed since the file was read. Start again, on a copy.")
+            raise RowError(f"{self.where(index)}: {CHANGED}")
         return loads(data.decode().strip(BLANK))
 
     def _read(self, path: Path) -> None:
-        with _open(path) as file:
-            encoding = json.detect_encoding(file.read(4)).removesuffix("-sig")  # a mark is passed over as a blank
-        with _open_text(path, encoding) as text:
+        with open_text(path) as text:
+            encoding = text.encoding
             is_array = text.read(BLOCK).lstrip(BLANK).startswith("[")
         is_table = format_of(path) in TABLES
         if is_table or is_array or encoding != "utf-8" or path.suffix.lower() in COMPRESSIONS:
             self._copy = tempfile.TemporaryFile()
             weakref.finalize(self, self._copy.close)
-        with _open_text(path, encoding) as text:
+        with open_text(path) as text:
             if is_table:
                 self._read_table(text)
             elif is_array:
@@ -155,5 +159,17 @@ def _open(path: Path) -> BinaryIO:
     return pyarrow.input_stream(path, compression)
 
 
-def _open_text(path: Path, encoding: str) -> IO[str]:
-    return io.TextIOWrapper(_open(path), encoding, errors="surrogateescape", newline="")
+def open_text(path: Path, newline: str | None = "") -> io.TextIOWrapper:
+    """Open a file of UTF-8 or UTF-16, which may be compressed. UTF-8's byte-order mark stays in the text."""
+    with _open(path) as file:
+        encoding = json.detect_encoding(file.read(4)).removesuffix("-sig")
+    return io.TextIOWrapper(_open(path), encoding, errors="surrogateescape", newline=newline)
+
+
+@contextmanager
+def named_in_errors(path: Path) -> Iterator[None]:
+    """Turn the errors of reading a file into a `ValueError` that names it."""
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"Cannot read {path}: {error}. Mend it, or save it again as UTF-8.") from None

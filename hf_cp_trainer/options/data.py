@@ -16,6 +16,7 @@ class DataOptions(Options):
     dataset_config: str | None = flag(None, "The configuration of a hub data set.", metavar="NAME")
     dataset_split: str = flag("train", "The split of a hub data set or a folder.", metavar="NAME")
     streamed_rows: int | None = flag(None, "Take only this many first rows, and download no others.")
+    sample_seed: int = flag(0, "The seed of the rows that DATA#COUNT and DATA:WEIGHT take.", minimum=0)
     columns: list[str] | None = flag(None, "Read the key OLD of rows or messages as NEW.", metavar="OLD=NEW")
     ignore_columns: list[str] | None = flag(None, "Leave out these keys of rows, messages or parts.", metavar="KEY")
     bad_rows: Literal["error", "skip"] = flag("error", "What to do with a row that cannot be used.")
@@ -29,7 +30,9 @@ class DataOptions(Options):
     video_tokens: int | None = flag(None, "The most tokens for each video. Default: the processor's budget.")
     check_media: bool = flag(True, "Do not decode all media beforehand to check and measure them.")
     max_length: int | None = flag(None, "The most tokens in an example.")
-    long_rows: Literal["error", "drop", "truncate"] = flag("error", "What to do with a row that is over the limit.")
+    long_rows: Literal["error", "drop", "truncate", "split"] = flag(
+        "error", "What to do with a row that is over the limit. Only plain text can be split."
+    )
     pack_length: int | None = flag(None, "Pack examples into batches of this many tokens, and balance the replicas.")
     packing: bool = flag(False, "Flatten each batch into one sequence, without padding.")
 
@@ -40,6 +43,9 @@ class HeldOutOptions(Options):
 
     title = "the data"
 
+    eval_data: list[str] | None = flag(None, "Files, folders or hub names to evaluate on.", metavar="DATA")
     eval_rows: int | None = flag(
-        None, "Hold out this many last rows for evaluation. Default: a tenth, at most 64.", minimum=0
+        None,
+        "Hold out this many last rows for evaluation. Default: the validation split, or else a tenth, at most 64.",
+        minimum=0,
     )

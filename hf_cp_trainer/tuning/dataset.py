@@ -1,7 +1,7 @@
 """The rows of a run, with the collator that makes their examples for its model."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -9,19 +9,19 @@ from importlib import metadata
 
 from hf_cp_trainer.data import cache
 from hf_cp_trainer.data.collator import ChatCollator
-from hf_cp_trainer.data.fields import Columns
-from hf_cp_trainer.data.files import ExampleId, Rows, open_rows
+from hf_cp_trainer.data.files import ExampleId, Rows
 from hf_cp_trainer.data.inventory import Inventory
+from hf_cp_trainer.data.mixture import Mixture, Portion, examples_of
 from hf_cp_trainer.data.survey import Survey, Surveyor
 from hf_cp_trainer.integrations.trainer.run_record import Settings
 from hf_cp_trainer.integrations.trainer.run_settings import FINGERPRINT_DIGITS
 from hf_cp_trainer.model.loading import Pretrained
 from hf_cp_trainer.options.data import DataOptions, HeldOutOptions
+from hf_cp_trainer.tuning.data_names import absolute_names, open_mixture
 from hf_cp_trainer.tuning.processor import load_processor
 from hf_cp_trainer.tuning.source import absolute
 
-MAX_DEFAULT_EVAL_ROWS = 64
-SURVEY_FORMAT = 1  # a cached check of another format is made again
+SURVEY_FORMAT = 2  # a cached check of another format is made again
 # The result of the data check depends on their versions.
 _LIBRARIES = ("hf-cp-trainer", "transformers", "tokenizers", "jinja2", "av", "pillow", "datasets")
 # The fingerprints of the data and the template cover these options, or they change no example.
@@ -30,12 +30,13 @@ _UNRECORDED_OPTIONS = ("chat_template", "dataset_config", "dataset_split", "medi
 
 @dataclass(frozen=True)
 class Data:
-    """A run's rows, and the collator that makes their examples for its model."""
+    """A run's rows, and the collator that makes their examples for its model. Those for evaluation come last."""
 
     rows: Rows
     collator: ChatCollator
     options: DataOptions
     held_out_options: HeldOutOptions
+    mixture: Mixture
 
     @classmethod
     def read(
@@ -47,26 +48,20 @@ class Data:
         max_length = min(filter(None, (options.max_length, options.pack_length)), default=None)
         if max_length is None and options.long_rows != "error":
             raise ValueError(f"`--long_rows {options.long_rows}` needs a limit. Give `--max_length`.")
-        (data,) = names
-        rows = open_rows(
-            data,
-            options.dataset_config,
-            options.dataset_split,
-            options.streamed_rows,
-            options.media_dir,
-            _parse_columns(options),
-        )
+        held_out = held_out or HeldOutOptions(eval_rows=0)
+        rows, mixture = open_mixture(names, options, held_out)
         collator = ChatCollator(
             load_processor(model, options.processor_options, options.chat_template),
             packing=options.packing or bool(options.pack_length),
             max_length=max_length,
             truncate=options.long_rows == "truncate",
+            split_text=options.long_rows == "split",
             media_first=options.media_first,
             video_frames=options.video_frames,
             video_fps=options.video_fps,
             video_tokens=options.video_tokens,
         )
-        return cls(rows, collator, options, held_out or HeldOutOptions(eval_rows=0))
+        return cls(rows, collator, options, held_out, mixture)
 
     @property
     def fingerprint(self) -> str:
@@ -77,7 +72,13 @@ class Data:
     def settings(self) -> Settings:
         """The fingerprint and the options that decide the examples, for the run's record."""
         options = {name: value for name, value in vars(self.options).items() if name not in _UNRECORDED_OPTIONS}
-        return options | {"DATA's fingerprint": self.fingerprint[:FINGERPRINT_DIGITS]}
+        mixture = [f"{part.size}{part.name.suffix}" for part in self.mixture.ingredients if not part.evaluates]
+        evaluation = [f"{part.size}{part.name.suffix}" for part in self.mixture.ingredients if part.evaluates]
+        return options | {
+            "DATA's fingerprint": self.fingerprint[:FINGERPRINT_DIGITS],
+            "DATA's rows, counts and weights": mixture,
+            "eval_data's rows, counts and weights": evaluation,
+        }
 
     def survey(self, rank: int = 0, ranks: int = 1) -> Survey:
         """Check one rank's share of the rows, unless the same data have been checked with the same settings.
@@ -103,18 +104,32 @@ class Data:
         has_unmeasured_media = None in survey.lengths.values()
         return (self.collator.max_length or longest) if has_unmeasured_media else longest
 
+    def portions(self, survey: Survey) -> list[Portion]:
+        """Return what is trained and evaluated on, for each `DATA` argument and each source for evaluation."""
+        if not survey.lengths:
+            raise ValueError("Every row is over the length limit. Raise `--max_length`.")
+        return self.mixture.portions(self.rows, survey.lengths)
+
     def split(self, survey: Survey) -> tuple[list[ExampleId], list[ExampleId]]:
-        """Return the examples to train on, and those to evaluate on."""
-        return held_out(survey, self.held_out_options.eval_rows)
+        """Return the examples of an epoch, which may repeat, and those to evaluate on."""
+        portions = self.portions(survey)
+        train = examples_of(unit for portion in portions for unit in portion.train)
+        return train, examples_of(unit for portion in portions for unit in portion.evaluation)
+
+    def count_held_out(self, survey: Survey) -> int:
+        """Return how many rows of `DATA` are held out, as `--eval_rows` counts them."""
+        return sum(len(portion.evaluation) for portion in self.portions(survey) if not portion.ingredient.evaluates)
 
     def flags_to_repeat(self, names: Sequence[str], survey: Survey) -> dict[str, object]:
         """Return `data` and the options that give the same examples in any working directory, for `run.yaml`."""
         paths = {
-            "data": [absolute(name) for name in names],
+            "data": absolute_names(names),
+            "eval_data": self.held_out_options.eval_data and absolute_names(self.held_out_options.eval_data),
             "chat_template": self.options.chat_template and absolute(self.options.chat_template),
             "media_dir": self.options.media_dir and [absolute(folder) for folder in self.options.media_dir],
         }
-        eval_rows = len({example.row for example in self.split(survey)[1]})
+        uses_validation = any(ingredient.has_validation for ingredient in self.mixture.ingredients)
+        eval_rows = None if uses_validation else self.count_held_out(survey)  # a number would turn that split off
         return vars(self.options) | vars(self.held_out_options) | paths | {"eval_rows": eval_rows}
 
     @cached_property
@@ -137,32 +152,6 @@ class Data:
             None if processor is tokenizer else processor.to_json_string(),
             date.today() if shows_date else None,
         )
-
-
-def held_out(survey: Survey, eval_rows: int | None) -> tuple[list[ExampleId], list[ExampleId]]:
-    """Split the examples into those to train on, and those of the last `eval_rows` rows for evaluation."""
-    rows = survey.kept_rows
-    if not rows:
-        raise ValueError("Every row is over the length limit. Raise `--max_length`.")
-    if eval_rows is None:
-        eval_rows = min(MAX_DEFAULT_EVAL_ROWS, len(rows) // 10)
-    if eval_rows >= len(rows):
-        raise ValueError(f"There are {len(rows)} rows, so `--eval_rows` must be between 0 and {len(rows) - 1}.")
-    last_train_row = rows[-eval_rows - 1]
-    train_examples = [example for example in survey.lengths if example.row <= last_train_row]
-    eval_examples = [example for example in survey.lengths if example.row > last_train_row]
-    return train_examples, eval_examples
-
-
-def _parse_columns(options: DataOptions) -> Columns:
-    """Parse the flags for columns. Commas may separate their values, and a `--config` file may give a mapping."""
-    ignored = [key for value in options.ignore_columns or () for key in str(value).split(",")]
-    if isinstance(options.columns, Mapping):
-        return Columns.of(options.columns, ignored)
-    pairs = [pair.split("=") for value in options.columns or () for pair in value.split(",")]
-    if not all(len(pair) == 2 and all(pair) for pair in pairs):
-        raise ValueError("`--columns` takes words of the form OLD=NEW, such as `question=instruction`.")
-    return Columns.of(dict(pairs), ignored)
 
 
 def _version(library: str) -> str | None:

@@ -83,3 +83,41 @@ def test_train_packs_the_examples_of_split_conversations_one_by_one():
     assert cli.main(f"train text rows.jsonl {flags}".split()) == 0
     assert max(batch["input_ids"].numel() for batch in trained) <= 14
     assert sum(int((batch["labels"] == 12).sum()) for batch in trained) == 6
+
+
+def test_inspect_checks_and_shows_each_source(folder, capsys):
+    write(folder, *[{"text": f"row {i}"} for i in range(4)])
+    (folder / "book.txt").write_text("abcdefghij" * 5)
+    (folder / "held.jsonl").write_text('{"text": "held"}\n{"text"')
+    flags = "book.txt:0.5 --eval_data held.jsonl --max_length 10"
+    refusal = inspect(capsys, flags, status=2)
+    assert "The text of book.txt" in refusal and "`--long_rows split`" in refusal and "Row 2 of held.jsonl" in refusal
+    flags += " --long_rows split --bad_rows skip"
+    output = inspect(capsys, f"{flags} --show 5")
+    assert "6 of up to 10 tokens, from 1 long text(s)" in output and "book.txt:0.5: 6 rows; an epoch takes 3" in output
+    assert "The text of book.txt, tokens 1 to 10" in output and "Row 1 of held.jsonl, for evaluation" in output
+    found = json.loads(inspect(capsys, f"{flags} --json"))
+    counts = [(source["train_row_count"], source["eval_row_count"]) for source in found["sources"]]
+    assert counts == [(4, 0), (3, 0), (0, 1)] and len(found["eval_rows"][0]["input_ids"]) == 5
+
+
+@on_ranks(1)
+def test_train_takes_a_mixture_with_a_book_and_resumes_no_other():
+    tiny.tokenizer().save_pretrained("text")
+    FAMILIES["llama"].build().save_pretrained("text")
+    write(Path(), *[{"text": "w10 w11"}] * 3)
+    Path("book.txt").write_text(" ".join(["w12"] * 100))
+    Path("held.md").write_text(" ".join(["w13"] * 20))
+    labels = []
+    collate = ChatCollator.__call__
+
+    def collate_and_record(*args):
+        batch = collate(*args)
+        labels.extend(batch["input_ids"].flatten().tolist())
+        return batch
+
+    ChatCollator.__call__ = collate_and_record
+    flags = "--eval_data held.md --pack_length 14 --long_rows split --dataloader_num_workers 0 --output_dir out"
+    assert cli.main(f"train text rows.jsonl:2 book.txt {flags}".split()) == 0
+    assert [labels.count(token) for token in (10, 12, 13)] == [6, 100, 2 * 20]
+    assert cli.main(f"train text rows.jsonl#6 book.txt {flags} --resume".split()) == 2

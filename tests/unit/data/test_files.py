@@ -220,7 +220,7 @@ def test_no_file_of_a_folder_is_passed_over_unseen(tmp_path):
     datasets.Dataset.from_list([{"text": "d"}]).to_parquet(tmp_path / "more/d.parquet")
     rows = read_chats(tmp_path)
     assert [row.fields["text"] for row in rows] == ["a_training.jsonl", "b.jsonl", "c", "d"]
-    assert rows.notes == ["the files dataset_info.json, notes.txt"]
+    assert rows.notes == ["the files dataset_info.json, notes.txt; to train on such a text file, name it as DATA"]
     (tmp_path / "val.jsonl").write_text('{"text": "v"}')
     assert [row.fields["text"] for row in read_chats(tmp_path, split="validation")] == ["v"]
     with pytest.raises(ValueError, match=r"b\.jsonl is named for no split"):

@@ -9,8 +9,9 @@ import torch
 from chats import reader, said
 
 from hf_cp_trainer import ChatCollator, PackingCollator, read_chats
+from hf_cp_trainer.data.amounts import DataName
+from hf_cp_trainer.data.mixture import Ingredient, Mixture, examples_of
 from hf_cp_trainer.data.survey import Survey, Surveyor
-from hf_cp_trainer.tuning.dataset import held_out
 
 Q, A = said("user", "Q"), said("assistant", "A")
 THOUGHT = A | {"reasoning_content": "R"}
@@ -92,6 +93,7 @@ def test_held_out_examples_share_no_conversation_with_the_others():
     rows = read_chats([TWICE] * 4)
     collator = ChatCollator(reader("qwen3"))
     survey = Survey.joined([Surveyor(rows, collator).part(range(4))])
-    train, evaluation = held_out(survey, 1)
+    (portion,) = Mixture([Ingredient(DataName("rows"), 4)], eval_rows=1, seed=0).portions(rows, survey.lengths)
+    train, evaluation = examples_of(portion.train), examples_of(portion.evaluation)
     assert [x.row for x in train] == [0, 0, 1, 1, 2, 2] and [x.row for x in evaluation] == [3, 3]
     assert collator.lengths(rows.select(train)) == [survey.lengths[x] for x in train]
