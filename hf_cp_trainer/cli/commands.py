@@ -5,7 +5,7 @@ from typing import Literal
 
 from hf_cp_trainer.options.base import Options
 from hf_cp_trainer.options.data import DataOptions, HeldOutOptions
-from hf_cp_trainer.options.evaluate import EvaluateOptions
+from hf_cp_trainer.options.evaluate import EvaluateDeviceOptions, EvaluateOptions, NeedleOptions
 from hf_cp_trainer.options.generate import GenerateOptions
 from hf_cp_trainer.options.methods import MethodOptions, RewardOptions
 from hf_cp_trainer.options.model import LoadOptions, ModelOptions
@@ -60,8 +60,9 @@ COMMANDS = {
     ),
     "evaluate": Command(
         "Measure the loss by position, or how well the model finds a fact in a long text.",
-        (EvaluateOptions, *_MODEL, DataOptions, RankOptions),
+        (EvaluateOptions, NeedleOptions, *_MODEL, DataOptions, RankOptions, EvaluateDeviceOptions),
         data="optional",
+        without=("packing",),  # a batch is one example, or one pack
     ),
     "generate": Command("Answer the last question of each row.", (GenerateOptions, *_MODEL, DataOptions)),
     "inspect": Command(

@@ -1,0 +1,1 @@
+"""What `hf-cp-trainer evaluate` does: the loss by position, the needle test, and their table and picture."""
