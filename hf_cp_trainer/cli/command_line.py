@@ -146,10 +146,12 @@ def _converted(parser: argparse.ArgumentParser, values: Mapping[str, object], fi
 
 
 def _convert(parser: argparse.ArgumentParser, name: str, value: object) -> object:
-    """Convert a number or a text as the flag `--name` would. Other values stay as YAML has read them."""
+    """Convert a value as the flag `--name` would. Switches, lists and mappings stay as YAML has read them."""
     takes_no = name.endswith("_strategy") or parser.get_default(name) == "no"
     if value is False and takes_no:  # YAML reads a bare `no` as false
         value = "no"
-    if type(value) not in (int, float, str):
+    action = parser._option_string_actions[f"--{name}"]
+    takes_only_a_word = action.nargs is None and action.type is not str  # a number, or one of some choices
+    if value is None or not (takes_only_a_word or type(value) in (int, float, str)):
         return value
     return getattr(parser.parse_args([f"--{name}={value}"]), name)

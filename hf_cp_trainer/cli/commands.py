@@ -7,7 +7,7 @@ from hf_cp_trainer.options.base import Options
 from hf_cp_trainer.options.data import DataOptions, HeldOutOptions
 from hf_cp_trainer.options.evaluate import EvaluateDeviceOptions, EvaluateOptions, NeedleOptions
 from hf_cp_trainer.options.generate import GenerateOptions
-from hf_cp_trainer.options.methods import MethodOptions, RewardOptions
+from hf_cp_trainer.options.methods import MethodOptions
 from hf_cp_trainer.options.model import LoadOptions, ModelOptions
 from hf_cp_trainer.options.reports import InspectOptions, PlanOptions, VerifyOptions
 from hf_cp_trainer.options.run import RankOptions, RunOptions
@@ -15,7 +15,7 @@ from hf_cp_trainer.options.run import RankOptions, RunOptions
 TRAIN_EPILOG = """\
 every field of TrainingArguments is a flag too. --help-all lists them. The usual ones, with their defaults:
   --output_dir outputs               --num_train_epochs 1, or --max_steps N
-  --learning_rate 2e-5               2e-4 with --lora; for another --method, TRL's times 10 with --lora
+  --learning_rate 2e-5               2e-4 with --lora; for another --method, 1e-6 and 1e-5
   --lr_scheduler_type linear         --warmup_steps 0
   --per_device_train_batch_size 1    --gradient_accumulation_steps 1
   --save_steps 500                   --eval_steps N, to evaluate on the way too
@@ -55,7 +55,7 @@ _MODEL = (ModelOptions, LoadOptions)
 COMMANDS = {
     "train": Command(
         "Tune a model on data files. It starts its own ranks, unless a launcher has.",
-        (*_MODEL, RunOptions, MethodOptions, RewardOptions, DataOptions, HeldOutOptions, RankOptions),
+        (*_MODEL, RunOptions, MethodOptions, DataOptions, HeldOutOptions, RankOptions),
         trains=True,
     ),
     "evaluate": Command(
@@ -64,7 +64,11 @@ COMMANDS = {
         data="optional",
         without=("packing",),  # a batch is one example, or one pack
     ),
-    "generate": Command("Answer the last question of each row.", (GenerateOptions, *_MODEL, DataOptions)),
+    "generate": Command(
+        "Answer the last question of each row, and print a line of JSON for it.",
+        (GenerateOptions, *_MODEL, DataOptions),
+        without=("pack_length", "packing"),
+    ),
     "inspect": Command(
         "Show what would be trained, without loading the weights.",
         (InspectOptions, *_MODEL, MethodOptions, DataOptions, HeldOutOptions),

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_cp_trainer.data.conversation import Piece
 from hf_cp_trainer.data.files import ExampleId
 from hf_cp_trainer.data.mixture import Portion, Unit, examples_of
+from hf_cp_trainer.data.preferences import PreferenceCollator
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.plan.batch import IGNORE
 from hf_cp_trainer.tuning.dataset import Data
@@ -32,7 +33,9 @@ def print_survey(data: Data, survey: Survey) -> None:
     if pieces:
         origin = f"from {num_long_texts:,} long text(s); each counts as a row below"
         print_field("Pieces", f"{len(pieces):,} of up to {limit:,} tokens, {origin}")
-    if len(survey.lengths) - len(pieces) > num_rows - num_long_texts:
+    if isinstance(data.collator, PreferenceCollator):
+        print_field("Answers", f"{len(survey.lengths):,}, each an example with its prompt")
+    elif len(survey.lengths) - len(pieces) > num_rows - num_long_texts:
         print_field("Split", f"into {len(survey.lengths):,} examples, so that each answer keeps its reasoning")
     if len(portions) > 1 or any(portion.ingredient.name.suffix for portion in portions):
         _print_sources(portions, survey)

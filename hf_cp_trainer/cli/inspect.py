@@ -6,14 +6,13 @@ from collections import Counter
 
 from hf_cp_trainer.cli.data_summary import count_tokens, mark_labels, print_survey
 from hf_cp_trainer.cli.notes import extend_or_note, silence_libraries
-from hf_cp_trainer.data.conversation import WHOLE, Piece
 from hf_cp_trainer.data.files import ExampleId
 from hf_cp_trainer.data.mixture import Portion, examples_of
 from hf_cp_trainer.data.survey import Survey
-from hf_cp_trainer.options.data import DataOptions, HeldOutOptions
 from hf_cp_trainer.options.reports import InspectOptions
 from hf_cp_trainer.tensors import ceil_div
 from hf_cp_trainer.tuning.dataset import Data
+from hf_cp_trainer.tuning.methods import method_class
 from hf_cp_trainer.tuning.source import ModelSource
 
 BAR_WIDTH = 40  # characters
@@ -24,7 +23,7 @@ def run(flags: argparse.Namespace) -> int:
     options = InspectOptions.from_flags(flags)
     silence_libraries()
     source = ModelSource.from_flags(flags)
-    data = Data.read(source, flags.data, DataOptions.from_flags(flags), HeldOutOptions.from_flags(flags))
+    data = method_class(flags.method)(flags).read_data(source)
     survey = data.survey()
     extend_or_note(source, max(survey.known_lengths, default=0), data.options.max_length)
     portions = data.portions(survey) if survey.lengths else []
@@ -50,9 +49,8 @@ def run(flags: argparse.Namespace) -> int:
 
 def _name(data: Data, example: ExampleId) -> str:
     where = data.rows.where(example.row)
-    if isinstance(example.cut, Piece):
-        return f"{where}, tokens {example.cut.start + 1:,} to {example.cut.stop:,}"
-    return where if example.cut == WHOLE else f"{where}, up to turn {example.cut.stop}"
+    part = data.collator.describe(data.rows[example])
+    return f"{where}, {part}" if part else where
 
 
 def _encoded(data: Data, shown: list[ExampleId]) -> list[dict[str, list[int]]]:

@@ -142,7 +142,7 @@ def _add_training_arguments(parser: Parser, method: str, taken: set[str]) -> Non
     """Add the flags that transformers makes of a method's arguments class, but for the names that are `taken`."""
     from transformers import HfArgumentParser
 
-    from hf_cp_trainer.tuning.arguments import FLAG_DEFAULTS
+    from hf_cp_trainer.tuning.arguments import flag_defaults
 
     arguments_class = ARGUMENTS_CLASSES[method].load()
     section = parser.add_argument_group(arguments_class.__name__)
@@ -150,4 +150,4 @@ def _add_training_arguments(parser: Parser, method: str, taken: set[str]) -> Non
         if action.dest not in taken:
             action.option_strings = action.option_strings[:1]  # the other is the same with dashes
             section._add_action(action)
-    parser.set_defaults(**FLAG_DEFAULTS)
+    parser.set_defaults(**flag_defaults(method))

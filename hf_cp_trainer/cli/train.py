@@ -10,14 +10,16 @@ from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.model.loading import skeleton
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
-from hf_cp_trainer.options.data import DataOptions, HeldOutOptions
+from hf_cp_trainer.options.data import HeldOutOptions
 from hf_cp_trainer.options.run import RankOptions, RunOptions
 from hf_cp_trainer.tuning.arguments import argument_values, build_arguments
 from hf_cp_trainer.tuning.checks import check_flags
-from hf_cp_trainer.tuning.context import past_the_limit
+from hf_cp_trainer.tuning.context import SCALINGS, past_the_limit
+from hf_cp_trainer.tuning.data_names import data_paths
 from hf_cp_trainer.tuning.dataset import Data
 from hf_cp_trainer.tuning.launcher import is_launched
 from hf_cp_trainer.tuning.lora import check_lora_options, with_lora_defaults
+from hf_cp_trainer.tuning.methods import Method, method_class
 from hf_cp_trainer.tuning.output import check_inputs_not_replaced, check_users_files_not_replaced
 from hf_cp_trainer.tuning.run import Run
 from hf_cp_trainer.tuning.source import ModelSource
@@ -31,6 +33,8 @@ def run(flags: argparse.Namespace) -> int:
         if source.adapter and flags.lora is None:
             flags.lora = True
         options = RunOptions.from_flags(flags)
+        method = method_class(flags.method)(flags)
+        method.check_arguments()
         check_flags(flags, has_gpus=startup.num_gpus > 0)
         _check_folders(flags, source, options)
         if options.lora:
@@ -41,32 +45,37 @@ def run(flags: argparse.Namespace) -> int:
         check_lora_options(parts.model, source, options)
         check_tower_options(parts, options)
         options = with_lora_defaults(options, source)
-        data = Data.read(source, flags.data, DataOptions.from_flags(flags), HeldOutOptions.from_flags(flags))
+        data = method.read_data(source)
 
         survey = Survey.from_json(startup.payload, data.rows) if startup.payload else None
         if not is_launched():
             survey = data.survey()
             print_training_data(data, survey)
             if startup.ranks_to_start:
-                _extended(source, data, survey)
+                method.check_survey(data, survey)
+                _extended(source, method, data, survey)
                 return startup.start_ranks(survey.to_json())
-        values = argument_values(flags, data, parts)
+        values = argument_values(method, data, parts)
         args = build_arguments(flags.method, values)
         if survey is None:
             survey = survey_on_all_ranks(data, args)
             if args.process_index == 0:
                 print_training_data(data, survey)
-        source = _extended(source, data, survey)
-        return Run(source, parts, data, survey, options, RankOptions.from_flags(flags), args, flags, values).train()
+        method.check_survey(data, survey)
+        source = _extended(source, method, data, survey)
+        return Run(source, parts, data, survey, options, RankOptions.from_flags(flags), args, method, values).train()
 
 
-def _extended(source: ModelSource, data: Data, survey: Survey) -> ModelSource:
+def _extended(source: ModelSource, method: Method, data: Data, survey: Survey) -> ModelSource:
     """Return the model as the flags for RoPE extend it. Refuse sequences that are past its limit without them."""
+    if source.options.rope_scaling in SCALINGS and None in survey.lengths.values() and not data.options.max_length:
+        raise ValueError("With `--no_check_media`, the longest sequence is not known. Give `--max_length` to scale to.")
     longest = data.longest_example(survey)
-    source = source.extended_to(data.options.max_length or longest)
-    refusal = past_the_limit(source.config(), longest)
+    source = source.extended_to((data.options.max_length or longest) + method.generated_tokens)
+    refusal = past_the_limit(source.config(), longest + method.generated_tokens)
     if refusal and source.options.rope_scaling != "none":
-        raise ValueError(f"{refusal} To shorten the rows instead, give `--max_length` and `--long_rows`.")
+        flags = "a lower `--max_completion_length`" if method.generated_tokens else "`--max_length` and `--long_rows`"
+        raise ValueError(f"{refusal} For shorter sequences, give {flags}.")
     return source
 
 
@@ -76,7 +85,7 @@ def _check_folders(flags: argparse.Namespace, source: ModelSource, options: RunO
         ("MODEL", source.name),
         ("adapter", source.adapter),
         ("chat template", flags.chat_template),
-        *(("DATA", name) for name in flags.data),
+        *(("DATA", name) for name in data_paths(flags.data, HeldOutOptions.from_flags(flags))),
     ]
     folder = Path(flags.output_dir)
     names_checkpoint = str(flags.resume_from_checkpoint or "false").lower() != "false"

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Trainer
 
 from hf_cp_trainer.compat.python import patched
@@ -52,6 +52,16 @@ def models_loaded_on_host(trainer_class: type) -> Iterator[None]:
         for module in _trl_modules(trainer_class):
             if load := vars(module).get("create_model_from_path"):
                 stack.enter_context(patched(module, "create_model_from_path", partial(load, device_map=None)))
+        yield
+
+
+@contextmanager
+def references_loaded_by(trainer_class: type, load: Callable[[], nn.Module]) -> Iterator[None]:
+    """Make a TRL trainer get its reference model from `load`. It would read the policy's checkpoint as published."""
+    with ExitStack() as stack:
+        for module in _trl_modules(trainer_class):
+            if "create_model_from_path" in vars(module):
+                stack.enter_context(patched(module, "create_model_from_path", lambda *_, **__: load()))
         yield
 
 

@@ -21,7 +21,7 @@ from hf_cp_trainer.data.packing import TOKEN_KEYS, PackingCollator, padded_batch
 from hf_cp_trainer.data.pieces import MIN_LIMIT, PieceStore
 from hf_cp_trainer.data.prefixes import prefix_key
 from hf_cp_trainer.data.processing import ProcessorCall, interleaves_sound, media_token_ids
-from hf_cp_trainer.data.rendering import cut_for_reasoning, render
+from hf_cp_trainer.data.rendering import Rendered, cut_for_reasoning, render
 from hf_cp_trainer.data.template import ChatTemplate, Processor
 from hf_cp_trainer.data.video_sampling import VideoSampler
 from hf_cp_trainer.plan.batch import IGNORE, Inputs
@@ -139,9 +139,9 @@ class ChatCollator:
 
     def read(self, row: AnyRow) -> Conversation | PlainText:
         """Read a row in its layout, and check all that needs no template and no decoding of media."""
-        row = _as_row(row)
+        row = as_row(row)
         with row.named_in_errors():
-            read = read_row(row, self._media_rules)
+            read = self._read_row(row)
             if self._takes_sound_tracks and not interleaves_sound(self.processor) and isinstance(read, Conversation):
                 for turn in read.turns:
                     turn.parts = list(_with_sound_tracks(turn.parts))
@@ -149,7 +149,7 @@ class ChatCollator:
 
     def cuts(self, row: AnyRow) -> Sequence[Cut | Piece]:
         """Return which turns or tokens each of a row's examples has, after checking that the template keeps them."""
-        row = _as_row(row)
+        row = as_row(row)
         if isinstance(row.cut, Piece):
             return [row.cut]
         read = self.read(row)
@@ -158,7 +158,7 @@ class ChatCollator:
         with row.named_in_errors():
             cuts = self._cuts(row, read)
             for cut in cuts:
-                render(self.template, read, cut)
+                self._render(read, cut)
             return cuts
 
     def examples(
@@ -172,7 +172,7 @@ class ChatCollator:
                 they are only counted. Both give an example's tokens and labels alone.
             decoded: The media of the batch's earlier rows, which are not decoded again.
         """
-        row = _as_row(row)
+        row = as_row(row)
         if isinstance(row.cut, Piece) and (kept := self._piece_store.load(row.cut)):
             yield row.cut, self._within_limit(kept)
             return
@@ -192,6 +192,28 @@ class ChatCollator:
                 if videos == "check" and isinstance(item, Clip):
                     item.check()
 
+    def describe(self, row: Row) -> str:
+        """Say which of its row's examples an entry stands for, or nothing if it is the whole row."""
+        if isinstance(row.cut, Piece):
+            return f"tokens {row.cut.start + 1:,} to {row.cut.stop:,}"
+        return "" if row.cut in (None, WHOLE) else f"up to turn {row.cut.stop}"
+
+    def decode_answer(self, tokens: list[int]) -> str:
+        """Return the text of generated tokens. Special tokens that a model is meant to write, such as boxes, stay."""
+        return self._control_tokens.removed_from_answer(self.tokenizer.decode(tokens))
+
+    def processor_for_escapes(self) -> Processor:
+        """Return a processor for the text that `read` gives, in which spelled control tokens stay text."""
+        return self._processor_with(self._control_tokens.tokenizer)
+
+    # What a subclass changes to make other examples of a row
+
+    def _read_row(self, row: Row) -> Conversation | PlainText:
+        return read_row(row, self._media_rules)
+
+    def _render(self, conversation: Conversation, cut: Cut) -> Rendered:
+        return render(self.template, conversation, cut)
+
     def _plain(self, row: Row, text: PlainText) -> list[tuple[Cut | Piece, Inputs]]:
         """Return the example of plain text, its pieces, or the one piece that the row stands for."""
         example = plain_example(self._tokenizer_for(text), text)
@@ -210,6 +232,15 @@ class ChatCollator:
 
     def _cuts(self, row: Row, conversation: Conversation) -> list[Cut]:
         return [row.cut] if isinstance(row.cut, Cut) else cut_for_reasoning(self.template, conversation)
+
+    # Making an example
+
+    def _processor_with(self, tokenizer: PreTrainedTokenizerBase) -> Processor:
+        if self.processor is self.tokenizer:
+            return tokenizer
+        processor = copy.copy(self.processor)
+        processor.tokenizer = tokenizer
+        return processor
 
     def _tokenizer_for(self, example: Conversation | PlainText) -> PreTrainedTokenizerBase:
         return self._control_tokens.tokenizer if example.has_escapes else self.tokenizer
@@ -232,14 +263,13 @@ class ChatCollator:
         self, conversation: Conversation, cut: Cut, media: Sequence[object], decoded: DecodedMedia | None
     ) -> Inputs:
         """Return one example. Without `decoded`, it has only its per-token keys."""
-        rendered = render(self.template, conversation, cut)
+        rendered = self._render(conversation, cut)
         tokenizer = self._tokenizer_for(conversation)
         plain = tokenizer(rendered.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         if self.processor is self.tokenizer:
             example = {"input_ids": torch.tensor(plain["input_ids"])}
         else:
-            processor = copy.copy(self.processor)
-            processor.tokenizer = tokenizer
+            processor = self._processor_with(tokenizer)
             parts = replace(conversation, turns=conversation.turns[: cut.stop]).media
             call = ProcessorCall(processor, rendered.text, rendered.messages, media[: len(parts)])
             example = call.tokens() if decoded is None else decoded.process(parts, call, self.media_ids)
@@ -260,7 +290,7 @@ class ChatCollator:
         return {key: x[:limit] if key in TOKEN_KEYS else x for key, x in example.items()}
 
 
-def _as_row(row: AnyRow) -> Row:
+def as_row(row: AnyRow) -> Row:
     return row if isinstance(row, Row) else Row(row)
 
 

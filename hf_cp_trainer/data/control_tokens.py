@@ -66,6 +66,10 @@ class ControlTokens:
             example, prompt=prompt, completion=completion + ending, has_escapes=ESCAPE in prompt + completion
         )
 
+    def removed_from_answer(self, text: str) -> str:
+        """Return a generated answer without its control tokens."""
+        return self._in_answers.sub("", text)
+
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """The tokenizer for text with escapes."""

@@ -1,9 +1,10 @@
 """Recognising a row's layout, and reading it as a conversation or as plain text."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_cp_trainer.data.conversation import Conversation, PlainText, Row, Turn
@@ -28,14 +29,26 @@ class _Layout(NamedTuple):
 
 def read_row(row: Row, media_rules: MediaRules) -> Conversation | PlainText:
     """Read a row in any layout. Raises `ValueError` if it would not be trained as its author meant."""
+    fields, reader = open_row(row)
+    return read_fields(fields, reader, row.folders, media_rules)
+
+
+def open_row(row: Row) -> tuple[Fields, KeyReader]:
+    """Return a row's fields under the user's names, and the reader that collects its leftovers."""
     if not isinstance(row.fields, Mapping):
         raise ValueError("it is no JSON object. Write each row as one, with `messages`.")
     reader = KeyReader(row.columns)
-    fields = reader.open(row.fields)
+    return reader.open(row.fields), reader
+
+
+def read_fields(
+    fields: Fields, reader: KeyReader, folders: Sequence[Path], media_rules: MediaRules
+) -> Conversation | PlainText:
+    """Read the fields of `open_row`. `folders` are what the paths of media start from."""
     _check_columns(fields)
     example = _conversation(fields, reader) or _plain_text(fields, reader)
     if isinstance(example, Conversation):
-        place_media(example.turns, fields, row.folders, media_rules)
+        place_media(example.turns, fields, folders, media_rules)
     if (size := example.num_characters) > MAX_CHARACTERS:
         raise ValueError(f"its text has {size:,} characters, and the limit is {MAX_CHARACTERS:,}. Split it.")
     ignored = ignored_keys(reader, example)
@@ -52,7 +65,7 @@ def _check_columns(fields: Fields) -> None:
     has_tags_as_label = isinstance(fields.get("label"), Mapping | list)  # KTO's is one value
     if key := _first_given(fields, _PREFERENCES if has_tags_as_label else (*_PREFERENCES, "label")):
         raise ValueError(
-            f"it has `{key}`, so it is preference data. Train that with TRL's `DPOTrainer` or `KTOTrainer`, or remove "
+            f"it has `{key}`, so it is preference data. Train that with `--method dpo` or `--method kto`, or remove "
             f"the bad answers and give `--ignore_columns {key}`."
         )
     if given(fields, "objects") is not None:
@@ -92,13 +105,14 @@ def _conversation(fields: Fields, reader: KeyReader) -> Conversation | PlainText
     return Conversation(layout.name, turns, read_tools(given(fields, *_TOOL_KEYS), reader))
 
 
+def said(turn: Turn) -> object:
+    """Return what a turn says, in a form that is equal for two layouts of it."""
+    calls = [(call["name"], call["arguments"]) for call in turn.calls]
+    return turn.role, turn.text, turn.has_media, calls, turn.reasoning, turn.is_labelled
+
+
 def _agree(turns: list[Turn], other: list[Turn]) -> bool:
     """Whether two layouts of a row say the same. The second may lack the system prompt."""
-
-    def said(turn: Turn) -> object:
-        calls = [(call["name"], call["arguments"]) for call in turn.calls]
-        return turn.role, turn.text, turn.has_media, calls, turn.reasoning, turn.is_labelled
-
     has_system = any(turn.role == "system" for turn in other)
     return [said(turn) for turn in turns if has_system or turn.role != "system"] == list(map(said, other))
 
@@ -162,11 +176,11 @@ def _alpaca(fields: Fields, reader: KeyReader) -> list[Turn] | None:
 def _prompt_and_completion(fields: Fields, reader: KeyReader) -> list[Turn] | None:
     prompt = given(fields, "prompt")
     completion = given(fields, "completion")
-    if not any(map(_holds_messages, (prompt, completion))):
+    if not any(map(holds_messages, (prompt, completion))):
         return None
     if completion is None and _first_given(fields, ("messages", "conversations")):
         return None
-    if not all(x is None or _holds_messages(x) for x in (prompt, completion)):
+    if not all(x is None or holds_messages(x) for x in (prompt, completion)):
         raise ValueError("one of `prompt` and `completion` is a string, and one a list. Write both in the same way.")
     asked = read_turns(prompt, "`prompt`", reader)
     for turn in asked:
@@ -174,7 +188,7 @@ def _prompt_and_completion(fields: Fields, reader: KeyReader) -> list[Turn] | No
     return [*asked, *read_turns(completion, "`completion`", reader)]
 
 
-def _holds_messages(value: object) -> bool:
+def holds_messages(value: object) -> bool:
     """Whether the value is a list of messages. A table's cell holds them as JSON."""
     return isinstance(value, list) or (isinstance(value, str) and bool(_MESSAGES_IN_A_CELL.match(value)))
 

@@ -56,7 +56,7 @@ def read_turns(messages: object, what: str, reader: KeyReader) -> list[Turn]:
     """Read a list of messages. `what` names it in errors."""
     turns: list[Turn] = []
     follows_call = False
-    for number, message in enumerate(_message_list(messages, what), 1):
+    for number, message in enumerate(message_list(messages, what), 1):
         try:
             if not isinstance(message, Mapping):
                 raise ValueError("there is no object. Write `role` and `content`.")
@@ -73,7 +73,7 @@ def read_turns(messages: object, what: str, reader: KeyReader) -> list[Turn]:
     return turns
 
 
-def _message_list(messages: object, what: str) -> list[object]:
+def message_list(messages: object, what: str) -> list[object]:
     """Return the messages one by one. `datasets` stores a `Sequence` of them as a list for each key."""
     if isinstance(messages, Mapping) and all(isinstance(values, list) for values in messages.values()):
         if len({len(values) for values in messages.values()}) == 1:

@@ -87,6 +87,13 @@ def render(template: ChatTemplate, conversation: Conversation, cut: Cut) -> Rend
     return Rendered(text, template.messages(turns), answers)
 
 
+def render_prompt(template: ChatTemplate, conversation: Conversation) -> Rendered:
+    """Render all but a conversation's last answer, up to the generation prompt. It is checked as `render` checks."""
+    render(template, conversation, WHOLE)
+    turns = _prepared(template, conversation, WHOLE)[:-1]
+    return Rendered(template.text(turns, conversation.tools, asks=True), template.messages(turns), [])
+
+
 def _ended_by_openings(openings: Openings, turns: list[Turn], text: str, answers: list[Span]) -> tuple[str, list[Span]]:
     """Teach the model to stop where the template closes no answer: it ends each by opening the next turn."""
     if turns[-1].role == "assistant" and not text[answers[-1].end :].strip():

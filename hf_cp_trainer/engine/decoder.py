@@ -106,7 +106,7 @@ def run_decoder(call: Call, forward: Function, inputs: Inputs) -> Any:
             output = forward(**local_inputs)
     _record_kernels(model, context)
     for observe in model.observers:
-        observe(plan)
+        observe(plan.segments)
 
     stays_sharded = agreed.can_shard_logits or call.returns_only_loss
     unshard_hidden = partial(_sharded_hidden, call, context) if stays_sharded else plan.all_gather

@@ -18,7 +18,7 @@ from hf_cp_trainer.layers.patch import Function, Patch, apply_patches
 from hf_cp_trainer.media.towers import TowerFindings
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
-from hf_cp_trainer.plan.shard_plan import ShardPlan
+from hf_cp_trainer.plan.segments import Segments
 from hf_cp_trainer.weights.checkpointing import Checkpointing
 from hf_cp_trainer.weights.quantized import check_not_cast
 from hf_cp_trainer.weights.units import check_units, safe_units
@@ -65,7 +65,7 @@ class ShardedModel:
     Attributes:
         step: The open step, while its patches are applied.
         forwards: During a step, the `forward` that each module from the model down to the decoder has outside one.
-        observers: Each is called with the plan of every call of the decoder.
+        observers: Each is called with the segments that every call of the decoder has run.
     """
 
     def __init__(self, model: nn.Module, job: Job, patches: PatchTables) -> None:
@@ -76,7 +76,7 @@ class ShardedModel:
         self.checkpointing = Checkpointing()
         self.step: Step | None = None
         self.forwards: dict[nn.Module, Function] = {}
-        self.observers: list[Callable[[ShardPlan], None]] = []
+        self.observers: list[Callable[[Segments], None]] = []
         self._step_patches = ExitStack()
         check_model(self.parts)
         turn_hub_kernels_off(model)  # the fused layers and the exchanges stand on transformers' own code

@@ -13,7 +13,7 @@ from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
 from hf_cp_trainer.options.data import DataOptions
 from hf_cp_trainer.options.model import LoadOptions
-from hf_cp_trainer.tuning.context import _has_position_table, past_the_limit
+from hf_cp_trainer.tuning.context import has_position_table, past_the_limit
 from hf_cp_trainer.tuning.dataset import Data
 from hf_cp_trainer.tuning.lora import add_saved_adapter
 from hf_cp_trainer.tuning.processor import load_processor
@@ -72,7 +72,7 @@ class Subject:
     def check_length(self) -> None:
         """Refuse a sequence that is past the end of a learnt table of positions."""
         config = self.source.config()
-        if (refusal := past_the_limit(config, self.longest_example)) and _has_position_table(config):
+        if (refusal := past_the_limit(config, self.longest_example)) and has_position_table(config):
             is_prompt = self.needle_test and self.longest_example in self.needle_test.grid.lengths
             remedy = "Give shorter `--lengths`." if is_prompt else "Give `--max_length` and `--long_rows`."
             raise ValueError(f"{self.name}: {refusal} {remedy}")

@@ -106,3 +106,19 @@ def gathered_keys_width(parts: ModelParts) -> int:
     if size("kv_lora_rank"):  # they stay latent
         return size("kv_lora_rank") + size("qk_rope_head_dim")
     return 2 * size("num_key_value_heads") * size("head_dim")
+
+
+# Generation
+
+
+def cache_values(parts: ModelParts, length: int) -> int:
+    """Return the size of the cache that the layers with full attention keep for a sequence, or 0 if it is unknown."""
+    size = partial(config_size, parts.config)
+    widths = attention_widths(parts).values()
+    usual_type = "sliding_attention" if size("sliding_window") else "full_attention"
+    layer_types = getattr(parts.config, "layer_types", None) or [usual_type] * len(widths)
+    query_width = sum(width for kind, width in zip(layer_types, widths, strict=False) if kind == "full_attention")
+    if size("kv_lora_rank") or not size("num_attention_heads"):  # a latent cache is far narrower
+        return 0
+    key_heads = size("num_key_value_heads") or size("num_attention_heads")
+    return 2 * length * query_width * key_heads // size("num_attention_heads")

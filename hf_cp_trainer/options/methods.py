@@ -52,19 +52,11 @@ def argument_names(method: str) -> set[str]:
 
 @dataclass(frozen=True)
 class MethodOptions(Options):
-    """The flag that says what the model learns from the rows."""
+    """The flags that say what the model learns from the rows."""
 
     title = "the method"
 
     method: Literal["sft", "dpo", "kto", "grpo"] = flag(
         "sft", "Learn the answers (sft), or run TRL's trainer of that name. Each field of its config is a flag too."
     )
-
-
-@dataclass(frozen=True)
-class RewardOptions(Options):
-    """The flag for the rewards of `--method grpo`."""
-
-    title = "the method"
-
     reward: list[str] | None = flag(None, "The reward functions of --method grpo.", metavar="FILE.py:FUNCTION")

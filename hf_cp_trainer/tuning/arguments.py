@@ -1,6 +1,5 @@
 """The `TrainingArguments` of a run, with the command's defaults."""
 
-import argparse
 import copy
 from collections.abc import Mapping
 from dataclasses import fields
@@ -11,6 +10,7 @@ from transformers import TrainingArguments
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.options.methods import ARGUMENTS_CLASSES
 from hf_cp_trainer.tuning.dataset import Data
+from hf_cp_trainer.tuning.methods import Method, method_class
 
 FLAG_DEFAULTS = {
     "output_dir": "outputs",
@@ -30,13 +30,19 @@ FLAG_DEFAULTS = {
 }
 
 
-def argument_values(flags: argparse.Namespace, data: Data, parts: ModelParts) -> dict[str, object]:
+def flag_defaults(method_name: str) -> dict[str, object]:
+    """Return the command's defaults for the fields of a method's arguments class, where they are not the class's."""
+    return FLAG_DEFAULTS | dict(method_class(method_name).flag_defaults)
+
+
+def argument_values(method: Method, data: Data, parts: ModelParts) -> dict[str, object]:
     """Return a value for each field of the method's arguments class."""
+    flags = method.flags
     on_gpu = torch.cuda.is_available() and not flags.use_cpu
     arguments_class = ARGUMENTS_CLASSES[flags.method].load()
     values = {field.name: getattr(flags, field.name) for field in fields(arguments_class) if field.init}
     dependent_defaults = {
-        "learning_rate": 2e-4 if flags.lora else 2e-5,
+        "learning_rate": method.adapter_learning_rate if flags.lora else method.learning_rate,
         "bf16": on_gpu and not flags.fp16,
         "activation_checkpointing": on_gpu and parts.outer.supports_gradient_checkpointing,
         "dataloader_num_workers": 1,
@@ -49,7 +55,7 @@ def argument_values(flags: argparse.Namespace, data: Data, parts: ModelParts) ->
     values["remove_unused_columns"] = False  # the collator needs the raw rows
     values["label_names"] = ["labels"]
     values["include_num_input_tokens_seen"] = "all" if data.collator.packing else "non_padding"
-    return values
+    return values | method.argument_values()
 
 
 def build_arguments(method: str, values: Mapping[str, object]) -> TrainingArguments:

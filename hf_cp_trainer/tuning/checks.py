@@ -17,7 +17,7 @@ SCHEDULES_WITHOUT_KWARGS = ("constant", "constant_with_warmup")  # `get_schedule
 
 def check_flags(flags: argparse.Namespace, has_gpus: bool) -> None:
     """Make the checks that need neither the model nor the data."""
-    if flags.metric_for_best_model not in (None, "loss", "eval_loss"):
+    if flags.method == "sft" and flags.metric_for_best_model not in (None, "loss", "eval_loss"):
         raise ValueError(f"`--metric_for_best_model` is {flags.metric_for_best_model}. The only metric is `loss`.")
     if flags.use_liger_kernel and not has_gpus:
         raise ValueError("`--use_liger_kernel` needs a GPU. Leave it out.")
@@ -52,7 +52,7 @@ def _check_run_length(flags: argparse.Namespace) -> None:
     if not flags.do_train:
         raise ValueError("`--do_train` is false, and this command always trains. To check the data, use `inspect`.")
     for name in POSITIVE_FLAGS:
-        if getattr(flags, name) < 1:
+        if getattr(flags, name) is not None and getattr(flags, name) < 1:
             raise ValueError(f"`--{name}` is {getattr(flags, name)}. Give 1 or more.")
     if flags.max_steps == 0:
         raise ValueError("`--max_steps` is 0. Give 1 or more, or leave it out.")

@@ -85,7 +85,7 @@ def past_the_limit(config: PreTrainedConfig, length: int) -> str | None:
     limit = limit_of(config)
     if limit is None or length <= limit:
         return None
-    if _has_position_table(config):
+    if has_position_table(config):
         remedy = "The model has learnt a position for each of those, so its context cannot be extended."
     elif scaling := suggested_scaling(config):
         remedy = f"`--rope_scaling {scaling}` extends its context, and `--rope_scaling none` goes past it unscaled."
@@ -213,7 +213,7 @@ def _scale(rope: Rope, scaling: Rope, limit: int, length: int) -> int:
 
 def _check_takes_effect(config: PreTrainedConfig, extension: Extension, rope_type: str | None) -> None:
     """Build the extended model without weights. Refuse if that fails, or if it ignores the scaling."""
-    if _has_position_table(config):
+    if has_position_table(config):
         raise ValueError(
             f"{config.model_type} has learnt {limit_of(config):,} positions, and its context cannot be extended. "
             "Give `--max_length` with `--long_rows`, or take another model."
@@ -230,7 +230,7 @@ def _check_takes_effect(config: PreTrainedConfig, extension: Extension, rope_typ
         raise ValueError(f"{config.model_type} ignores the scaling of RoPE. Give `--rope_scaling none`.")
 
 
-def _has_position_table(config: PreTrainedConfig) -> bool:
+def has_position_table(config: PreTrainedConfig) -> bool:
     """Whether the shape of some weight depends on the limit, as GPT-2's position embedding does."""
     longer = Extension(2 * (limit_of(config) or 0), None).applied_to(config)
     shapes = [[weight.shape for weight in skeleton(each).parameters()] for each in (config, longer)]

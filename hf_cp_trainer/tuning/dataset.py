@@ -40,7 +40,12 @@ class Data:
 
     @classmethod
     def read(
-        cls, model: Pretrained, names: Sequence[str], options: DataOptions, held_out: HeldOutOptions | None = None
+        cls,
+        model: Pretrained,
+        names: Sequence[str],
+        options: DataOptions,
+        held_out: HeldOutOptions | None = None,
+        collator_class: type[ChatCollator] = ChatCollator,
     ) -> "Data":
         """Open the rows and the model's processor. No row is checked until `survey`."""
         if not options.check_media and (options.pack_length or options.long_rows == "drop"):
@@ -50,7 +55,7 @@ class Data:
             raise ValueError(f"`--long_rows {options.long_rows}` needs a limit. Give `--max_length`.")
         held_out = held_out or HeldOutOptions(eval_rows=0)
         rows, mixture = open_mixture(names, options, held_out)
-        collator = ChatCollator(
+        collator = collator_class(
             load_processor(model, options.processor_options, options.chat_template),
             packing=options.packing or bool(options.pack_length),
             max_length=max_length,
@@ -146,6 +151,7 @@ class Data:
         shows_date = "strftime_now" in str(processor.chat_template)
         return cache.digest(
             vars(self.options),
+            type(self.collator).__name__,
             [_version(library) for library in _LIBRARIES],
             [type(tokenizer).__name__, vocabulary, tokenizer.special_tokens_map, tokenizer.split_special_tokens],
             [tokenizer.chat_template, processor.chat_template],

@@ -51,7 +51,7 @@ class ProgressPrinter(TrainerCallback):
         self._has_printed_saving = False
         mesh = self.model.job.mesh
         self._flops = FlopCounter(self.model.parts)
-        self.model.observers.append(self._flops)
+        self.model.observers.append(self._flops.add)
         self._replicas_peak_flops = mesh.peers.size * peak_flops(trainer.args.device, _DTYPES[_precision(trainer.args)])
         num_weights = sum(map(unpacked_size, trainer.model.parameters()))
         num_trainable = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)

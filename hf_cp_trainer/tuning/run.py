@@ -1,10 +1,10 @@
 """One rank's part in a run of `hf-cp-trainer train`."""
 
-import argparse
 import math
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -12,7 +12,6 @@ from transformers import PrinterCallback, TrainingArguments
 
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.data.files import ExampleId
-from hf_cp_trainer.data.sampler import PackingSampler
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.errors import CHOICES, NotFiniteError
 from hf_cp_trainer.integrations.trainer.output_folder import MERGED, RUN_FILE
@@ -24,13 +23,13 @@ from hf_cp_trainer.tuning.dataset import Data
 from hf_cp_trainer.tuning.description import RunDescription
 from hf_cp_trainer.tuning.launcher import STOPPED
 from hf_cp_trainer.tuning.lora import add_lora, add_saved_adapter, lora_settings, save_merged
+from hf_cp_trainer.tuning.methods.base import Ingredients, Method
 from hf_cp_trainer.tuning.model import load_model, model_settings
 from hf_cp_trainer.tuning.output import explaining_write_errors, find_resume_point
 from hf_cp_trainer.tuning.progress import ProgressPrinter
 from hf_cp_trainer.tuning.ranks import LongestBatch, configure_mesh, count_replicas
 from hf_cp_trainer.tuning.settings import notable_settings, resolved_settings
 from hf_cp_trainer.tuning.source import ModelSource
-from hf_cp_trainer.tuning.supervised import SupervisedTrainer
 from hf_cp_trainer.tuning.towers import apply_tower_options
 from hf_cp_trainer.tuning.trainer import TrainerSetup, TuningTrainer
 from hf_cp_trainer.tuning.workers import default_num_workers, set_worker_defaults
@@ -48,7 +47,7 @@ class Run:
         options: The command's own options.
         ranks: Those for the ranks.
         args: `Trainer`'s arguments.
-        flags: The command line.
+        method: With the command line, as its `flags`.
         argument_values: What `args` were built from.
     """
 
@@ -59,7 +58,7 @@ class Run:
     options: RunOptions
     ranks: RankOptions
     args: TrainingArguments
-    flags: argparse.Namespace
+    method: Method
     argument_values: Mapping[str, object]
 
     @property
@@ -68,7 +67,7 @@ class Run:
 
     def train(self) -> int:
         """Train and save, and return the command's exit status."""
-        train_examples, eval_examples = self.data.split(self.survey)
+        train_examples, eval_examples = map(self.method.entries, self.data.split(self.survey))
         memory = configure_mesh(self.args, self.ranks, self.parts, self._longest_batch(), bool(self.options.lora))
         is_packed = bool(self.data.options.pack_length)
         check_batches(self.args, len(train_examples), len(eval_examples), count_replicas(self.args), is_packed)
@@ -92,8 +91,9 @@ class Run:
         return 0
 
     def _longest_batch(self) -> LongestBatch:
-        longest_example = self.data.longest_example(self.survey)
-        tokens = self.data.options.pack_length or longest_example * self.args.per_device_train_batch_size
+        longest_sequence = self.data.longest_example(self.survey) + self.method.generated_tokens
+        sequences = self.args.per_device_train_batch_size * self.method.sequences_per_entry
+        tokens = self.data.options.pack_length or longest_sequence * sequences
         return LongestBatch(tokens, self.survey.share("media"))
 
     def _has_unmeasured_media(self) -> bool:
@@ -109,8 +109,10 @@ class Run:
             cp=self.args.world_size // replicas,
             num_processes=None if has_default_ranks else self.args.world_size,
         )
-        data_flags = self.data.flags_to_repeat(self.flags.data, self.survey)
-        settings = resolved_settings(self.flags, self.source, [self.options, ranks], data_flags, self.argument_values)
+        data_flags = self.data.flags_to_repeat(self.method.flags.data, self.survey)
+        settings = resolved_settings(
+            self.method.flags, self.source, [self.options, ranks], data_flags, self.argument_values
+        )
         return RunDescription(self.source, settings, notable_settings(settings))
 
     def _load_model(self) -> tuple[nn.Module, Settings]:
@@ -118,6 +120,7 @@ class Run:
         options = self.options
         model = load_model(self.source, self.data.collator.processor, self.args, is_frozen=bool(options.lora))
         settings = {
+            "method": self.method.flags.method,
             **lora_settings(options),
             "freeze_towers": options.freeze_towers,
             "tower_learning_rate": options.tower_learning_rate,
@@ -140,38 +143,32 @@ class Run:
         CHOICES.disabled = True  # the summary says what was chosen
         collator = self.data.collator
         collator.share_media = self.ranks.share_prefixes
-        model, model_settings = self._load_model()
+        model, settings = self._load_model()
         rows = self.data.rows.select(train_examples)
-        data_settings = {**self.data.settings, "eval_rows": len({example.row for example in eval_examples})}
-        trainer = SupervisedTrainer(
-            TrainerSetup(rows, data_settings, model_settings, description, self.options.tower_learning_rate),
+        data_settings = {**self.data.settings, "eval_rows": self.data.count_held_out(self.survey)}
+        ingredients = Ingredients(
+            setup=TrainerSetup(rows, data_settings, settings, description, self.options.tower_learning_rate),
             model=model,
+            load_reference=partial(load_model, self.source, collator.processor, self.args, is_frozen=True),
             args=self.args,
-            data_collator=collator,
-            train_dataset=rows,
-            eval_dataset=self.data.rows.select(eval_examples) or None,
-            processing_class=collator.processor,
-            packs=self._packing_sampler(train_examples),
+            data=self.data,
+            survey=self.survey,
+            train_examples=train_examples,
+            eval_examples=eval_examples,
             cp_config=ContextParallelConfig(
                 fused_kernels=self.ranks.fused_kernels, share_prefixes=self.ranks.share_prefixes
             ),
+            replicas=count_replicas(self.args),
         )
+        trainer = self.method.build_trainer(ingredients)
         trainer.remove_callback(PrinterCallback)
-        if self.flags.dataloader_num_workers is None:
+        if self.method.flags.dataloader_num_workers is None:
             batch = self._longest_batch()
             media_share = 1 if self._has_unmeasured_media() else batch.media_share
             ranks_per_batch = trainer.accelerator.mesh.peers.size
             self.args.dataloader_num_workers = default_num_workers(media_share * batch.tokens, ranks_per_batch)
         set_worker_defaults(self.args)
         return trainer
-
-    def _packing_sampler(self, examples: list[ExampleId]) -> PackingSampler | None:
-        if not self.data.options.pack_length:
-            return None
-        lengths = [self.survey.lengths[example] or 0 for example in examples]
-        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        prefixes = [self.survey.prefixes[example] for example in examples]
-        return PackingSampler(lengths, self.data.options.pack_length, seed=seed, prefixes=prefixes)
 
     def _find_checkpoint(self) -> str | None:
         """Return the checkpoint to resume. Unlike `--resume`, `--resume_from_checkpoint true` requires one."""

@@ -1,5 +1,7 @@
 """Freezing a model's towers, or giving them a learning rate of their own."""
 
+from collections.abc import Collection
+
 from torch import nn
 from torch.optim import Optimizer
 
@@ -18,8 +20,7 @@ def apply_tower_options(model: nn.Module, options: RunOptions) -> None:
     """Freeze the towers if that is asked for. Raise if nothing is then trained, or nothing at the towers' own rate."""
     towers = ModelParts.of(model).towers().values()
     if options.freeze_towers:
-        for tower in towers:
-            tower.requires_grad_(False)
+        _freeze(model, towers)
         if not trainable(model):
             raise ValueError(
                 "Only the towers have adapters, so `--freeze_towers` leaves nothing to train. Leave it out."
@@ -29,6 +30,22 @@ def apply_tower_options(model: nn.Module, options: RunOptions) -> None:
             "No weight of the towers is trained, so `--tower_learning_rate` would have no effect. Name their layers "
             "in `--lora_target_modules` or `--lora_modules_to_save`, or give `--lora_target_modules all-linear`."
         )
+
+
+def _freeze(model: nn.Module, towers: Collection[nn.Module]) -> None:
+    """Freeze the towers, and do so again whenever PEFT's `set_adapter` has made all of an adapter trainable."""
+
+    def freeze() -> None:
+        for tower in towers:
+            tower.requires_grad_(False)
+
+    def set_adapter(*args: object, **kwargs: object) -> None:
+        type(model).set_adapter(model, *args, **kwargs)  # type: ignore[attr-defined]
+        freeze()
+
+    freeze()
+    if hasattr(model, "peft_config"):
+        model.set_adapter = set_adapter  # type: ignore[assignment]
 
 
 def split_off_towers(optimizer: Optimizer, parts: ModelParts, learning_rate: float) -> None:

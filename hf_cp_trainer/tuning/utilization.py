@@ -10,7 +10,6 @@ from hf_cp_trainer.memory.sizes import attention_widths
 from hf_cp_trainer.memory.splits import GIB
 from hf_cp_trainer.model.parts import ModelParts, config_size, vocabulary
 from hf_cp_trainer.plan.segments import NONE, Segments
-from hf_cp_trainer.plan.shard_plan import ShardPlan
 
 # Dense 16-bit TFLOP/s, from NVIDIA's data sheets. The first key that a GPU's name contains counts.
 PEAK_TFLOPS = {
@@ -37,10 +36,11 @@ class FlopCounter:
         self._per_token = _flops_per_token(parts)
         self._attention = _attention_layers(parts)
 
-    def __call__(self, plan: ShardPlan) -> None:
+    def add(self, segments: Segments) -> None:
+        """Count a call of the decoder on these segments, unless it computes no gradients."""
         if not torch.is_grad_enabled():
             return
-        keys = _visible_tokens(plan.segments)
+        keys = _visible_tokens(segments)
         self.total += self._per_token * len(keys)
         for window, width in self._attention.items():
             # Two products in the forward pass, and four in the backward pass

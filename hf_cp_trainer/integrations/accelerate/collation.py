@@ -53,9 +53,16 @@ def wrap_collator(loader: DataLoader, peers: Group, collate_once: bool | None, h
         loader.base_dataloader.collate_fn = _CollateOnEachRank(collate, peers.device)
 
 
+def chat_collator_in(collate: Collator) -> ChatCollator | None:
+    """Return the `ChatCollator` that a collator is or wraps. `Trainer`'s wrapper holds it as `data_collator`."""
+    while hasattr(collate, "data_collator"):
+        collate = collate.data_collator
+    return collate if isinstance(collate, ChatCollator) else None
+
+
 def _decodes_media(collate: Collator) -> bool:
-    unwrapped = getattr(collate, "data_collator", collate)  # `Trainer` may have wrapped it
-    return isinstance(unwrapped, ChatCollator) and unwrapped.processor is not unwrapped.tokenizer
+    collator = chat_collator_in(collate)
+    return collator is not None and collator.processor is not collator.tokenizer
 
 
 def _node_leader(peers: Group) -> int:

@@ -9,9 +9,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import IterableDataset
 
 from hf_cp_trainer.data.cache import digest
-from hf_cp_trainer.data.collator import ChatCollator
 from hf_cp_trainer.data.files import Rows
 from hf_cp_trainer.data.inventory import fingerprint_rows
+from hf_cp_trainer.integrations.accelerate.collation import chat_collator_in
 from hf_cp_trainer.integrations.trainer.loaders import ReplicaLoaders
 from hf_cp_trainer.integrations.trainer.run_record import RunRecord, Settings, describe_changes
 
@@ -43,8 +43,8 @@ class RunSettings(ReplicaLoaders):
         if self._cp_fingerprint is None:
             self._cp_fingerprint = self._cp_fingerprint_data()
         settings = dict(self._cp_fingerprint)
-        if isinstance(self.data_collator, ChatCollator):
-            template = self.data_collator.processor.chat_template
+        if collator := chat_collator_in(self.data_collator):
+            template = collator.processor.chat_template
             settings["chat template's fingerprint"] = digest(template)[:FINGERPRINT_DIGITS]
         if hasattr(self.train_dataset, "__len__"):
             settings["len(train_dataset)"] = len(self.train_dataset)

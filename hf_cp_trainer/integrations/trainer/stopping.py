@@ -10,6 +10,8 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase, Trainer
 from hf_cp_trainer.compat.trainer import ignored_flags_allowed
 from hf_cp_trainer.data.collator import ChatCollator
 from hf_cp_trainer.data.conversation import PlainText
+from hf_cp_trainer.data.template import ChatTemplate
+from hf_cp_trainer.integrations.accelerate.collation import chat_collator_in
 
 
 class StopTokens(Trainer):
@@ -19,36 +21,35 @@ class StopTokens(Trainer):
         config = self._cp_generation_config()
         if config is not None:
             config.validate()  # so that a config that cannot be saved raises before the first step
-            if isinstance(self.data_collator, ChatCollator):
-                template = self.data_collator.template
-                _add_stop_tokens(config, template.tokenizer.convert_tokens_to_ids(sorted(template.stop_tokens)))
+            if collator := chat_collator_in(self.data_collator):
+                add_stop_tokens(config, collator.template)
         return super()._prepare_for_training(*args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         config = self._cp_generation_config()
-        is_chat_adapter = isinstance(self.data_collator, ChatCollator) and hasattr(self.model, "peft_config")
+        collator = chat_collator_in(self.data_collator)
         with ExitStack() as stack:
             if config is not None:
                 stack.enter_context(ignored_flags_allowed(config))
-                if is_chat_adapter and self.args.should_save:
+                if collator and hasattr(self.model, "peft_config") and self.args.should_save:
                     config.save_pretrained(output_dir or self.args.output_dir)  # PEFT does not
-                    stack.enter_context(self._cp_closing_token_as_eos())
+                    stack.enter_context(self._cp_closing_token_as_eos(collator))
             super()._save(output_dir, state_dict)
 
     def _cp_generation_config(self) -> GenerationConfig | None:
         return getattr(self.model, "generation_config", None)
 
     @contextmanager
-    def _cp_closing_token_as_eos(self) -> Iterator[None]:
+    def _cp_closing_token_as_eos(self, collator: ChatCollator) -> Iterator[None]:
         """Make the token that closes an answer the EOS of the tokenizer that is saved in the block.
 
         An adapter is loaded with its base model's generation config, but with its own tokenizer.
         """
-        template = self.data_collator.template
-        processor = self.data_collator.tokenizer if self.processing_class is None else self.processing_class
+        template = collator.template
+        processor = collator.tokenizer if self.processing_class is None else self.processing_class
         tokenizer: PreTrainedTokenizerBase = getattr(processor, "tokenizer", processor)
         eos_token = tokenizer.eos_token
-        template_uses_eos = "eos_token" in str(self.data_collator.processor.chat_template)
+        template_uses_eos = "eos_token" in str(collator.processor.chat_template)
         stops_at_eos = eos_token in template.stop_tokens
         if not template.answer_stop_token or stops_at_eos or template_uses_eos or self._cp_trains_on_plain_text():
             yield
@@ -69,8 +70,9 @@ class StopTokens(Trainer):
             return False
 
 
-def _add_stop_tokens(config: GenerationConfig, token_ids: list[int]) -> None:
-    """Append the tokens that are missing from a generation config's `eos_token_id`."""
+def add_stop_tokens(config: GenerationConfig, template: ChatTemplate) -> None:
+    """Append those of a template's stop tokens that are missing from a generation config's `eos_token_id`."""
+    token_ids = template.tokenizer.convert_tokens_to_ids(sorted(template.stop_tokens))
     if isinstance(config.eos_token_id, int):
         present = [config.eos_token_id]
     else:

@@ -1,4 +1,4 @@
-"""The trainer of `--method sft`."""
+"""`--method sft`."""
 
 from typing import Any
 
@@ -6,8 +6,10 @@ import torch
 from torch import nn
 from transformers.trainer_utils import EvalLoopOutput
 
+from hf_cp_trainer.data.sampler import PackingSampler
 from hf_cp_trainer.plan.batch import Inputs
 from hf_cp_trainer.plan.scale import count_targets
+from hf_cp_trainer.tuning.methods.base import Ingredients, Method
 from hf_cp_trainer.tuning.trainer import TuningTrainer
 
 
@@ -34,3 +36,36 @@ class SupervisedTrainer(TuningTrainer):
     def _cp_only_own_loss_reads_logits(self) -> bool:
         """Whether only the model's own loss reads the logits. This class's `prediction_step` does not read them."""
         return self._cp_uses_models_loss()
+
+
+class Supervised(Method):
+    """Learns each row's answers."""
+
+    learning_rate = 2e-5
+    adapter_learning_rate = 2e-4
+
+    def build_trainer(self, ingredients: Ingredients) -> SupervisedTrainer:
+        data = ingredients.data
+        return SupervisedTrainer(
+            ingredients.setup,
+            model=ingredients.model,
+            args=ingredients.args,
+            data_collator=data.collator,
+            train_dataset=ingredients.setup.rows,
+            eval_dataset=data.rows.select(ingredients.eval_examples) or None,
+            processing_class=data.collator.processor,
+            packs=_packing_sampler(ingredients),
+            cp_config=ingredients.cp_config,
+        )
+
+
+def _packing_sampler(ingredients: Ingredients) -> PackingSampler | None:
+    budget = ingredients.data.options.pack_length
+    if not budget:
+        return None
+    survey = ingredients.survey
+    args = ingredients.args
+    lengths = [survey.lengths[example] or 0 for example in ingredients.train_examples]
+    prefixes = [survey.prefixes[example] for example in ingredients.train_examples]
+    seed = args.seed if args.data_seed is None else args.data_seed
+    return PackingSampler(lengths, budget, seed=seed, prefixes=prefixes)
