@@ -27,6 +27,7 @@ if __name__ == "__main__":
     parser.add_argument("--dataset", help="a name or folder for `datasets`; by default, a few sums")
     parser.set_defaults(
         output_dir="outputs/dpo",
+        max_length=None,  # TRL's default would cut each example to 1,024 tokens
         per_device_train_batch_size=2,
         num_train_epochs=1,
         learning_rate=5e-4,

@@ -1,4 +1,4 @@
-"""TRL's supervised fine-tuning, with packing and LoRA.
+"""TRL's supervised fine-tuning, with LoRA, on batches without padding.
 
 accelerate launch --config_file accelerate_configs/cpu_2.yaml examples/trl_sft.py
 """
@@ -28,9 +28,9 @@ if __name__ == "__main__":
     parser.add_argument("--dataset", help="a name or folder for `datasets`; by default, a few sums")
     parser.set_defaults(
         output_dir="outputs/sft",
-        packing=True,
-        max_length=256,
-        per_device_train_batch_size=1,
+        max_length=None,  # TRL's default would cut each example to 1,024 tokens
+        padding_free=True,
+        per_device_train_batch_size=8,
         num_train_epochs=1,
         learning_rate=5e-4,
         logging_steps=1,

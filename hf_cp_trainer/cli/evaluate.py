@@ -82,7 +82,7 @@ def _check_flags(flags: argparse.Namespace) -> None:
     if not flags.data and not flags.needle:
         raise ValueError("Give DATA after MODEL to measure the loss, or `--needle`, or both.")
     data_flags = {option.name for option in fields(DataOptions)} - {*_PROMPT_FLAGS}
-    reasons = {}
+    reasons: dict[str, str] = {}
     if not flags.needle:
         reasons |= dict.fromkeys(_NEEDLE_FLAGS, "is for the needle test. Add `--needle`")
     if not _measures_loss(flags):
@@ -116,7 +116,8 @@ def _find_subjects(flags: argparse.Namespace) -> list[Subject]:
         lengths = options.parsed_lengths() or default_lengths(limit)
         grid = NeedleGrid(lengths, options.parsed_depths(), options.trials, options.seed)
         for subject in subjects:
-            subject.needle_test = NeedleTest(subject.processor, grid, subject.data and sentences_of(subject.data))
+            sentences = sentences_of(subject.data) if subject.data else None
+            subject.needle_test = NeedleTest(subject.processor, grid, sentences)
     return subjects
 
 

@@ -26,8 +26,8 @@ def run(flags: argparse.Namespace) -> int:
     source = ModelSource.from_flags(flags)
     data = Data.read(source, flags.data, data_options, collator_class=PromptCollator)
     survey = data.survey()
-    for line in survey.report():
-        note(f"Skipped {line}")
+    for bad_rows in survey.report():
+        note(f"Skipped {bad_rows}")
     if survey.dropped:
         note(f"Dropped {len(survey.dropped):,} rows of more than {data_options.max_length:,} tokens.")
     examples, _ = data.split(survey)

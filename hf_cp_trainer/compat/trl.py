@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from types import ModuleType
 from typing import Any
+from uuid import uuid4
 
 import torch
 from torch import Tensor, nn
@@ -56,12 +57,28 @@ def models_loaded_on_host(trainer_class: type) -> Iterator[None]:
 
 
 @contextmanager
-def references_loaded_by(trainer_class: type, load: Callable[[], nn.Module]) -> Iterator[None]:
-    """Make a TRL trainer get its reference model from `load`. It would read the policy's checkpoint as published."""
+def references_made_by(
+    trainer_class: type, load: Callable[[], nn.Module], shard: Callable[[nn.Module], object]
+) -> Iterator[None]:
+    """Make a TRL trainer get its reference model from `load`, and shard it in place with `shard`.
+
+    It would read the policy's checkpoint as published on every rank, and make all of it one FSDP2 unit.
+    """
+
+    def prepare_fsdp(model: nn.Module, accelerator: object) -> nn.Module:
+        with patched(accelerator, "_models", []):  # `Trainer` would take an entry there for its own prepared model
+            shard(model)
+        return model.eval()
+
+    replacements = {
+        "create_model_from_path": lambda *_, **__: load(),
+        "prepare_fsdp": prepare_fsdp,
+        "hash_module": lambda _: uuid4().hex,  # the key of a cache. Only the first rank may have weights to hash.
+    }
     with ExitStack() as stack:
         for module in _trl_modules(trainer_class):
-            if "create_model_from_path" in vars(module):
-                stack.enter_context(patched(module, "create_model_from_path", lambda *_, **__: load()))
+            for name in replacements.keys() & vars(module):
+                stack.enter_context(patched(module, name, replacements[name]))
         yield
 
 

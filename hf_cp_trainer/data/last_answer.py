@@ -26,7 +26,7 @@ def with_answer(fields: Fields, reply: object) -> Fields:
     if column := _message_column(fields):
         messages = message_list(fields[column], f"`{column}`")
         if _is_pair(messages[-1]):
-            return asked | {column: [*messages[:-1], {**messages[-1], "assistant": _text_of(replies)}]}
+            return asked | {column: [*messages[:-1], {**_keys(messages[-1]), "assistant": _text_of(replies)}]}
         return asked | {column: [*_without_last_answer(messages), *replies]}
     prompt = given(fields, "prompt")
     if any(given(fields, key) is not None for key in _QUESTION_COLUMNS) and not holds_messages(prompt):
@@ -43,7 +43,7 @@ def last_answer(fields: Fields) -> str | None:
     if column := _message_column(fields):
         last = message_list(fields[column], f"`{column}`")[-1]
         if _is_pair(last):
-            return last.get("assistant")
+            return str(_keys(last).get("assistant") or "") or None
         return _content(last) if _role(last) == "assistant" else None
     reply = next((answer(fields, key) for key in _ANSWER_COLUMNS if answer(fields, key) is not None), None)
     if holds_messages(reply):

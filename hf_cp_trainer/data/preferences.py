@@ -3,9 +3,9 @@
 Each answer of a row becomes an ordinary example, in which only that answer is labelled.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 from typing import Literal, NamedTuple
 
 import torch
@@ -74,7 +74,7 @@ def split_pair(fields: Fields) -> tuple[Fields, Fields] | None:
         return rest, with_answer(rest, rejected)
     pair = with_answer(rest, chosen), with_answer(rest, rejected)
     if given(rest, "prompt") is None and all(isinstance(row.get("completion"), str) for row in pair):
-        prompt = os.path.commonprefix([chosen, rejected]).rpartition(" ")[0]  # each text begins with it
+        prompt = commonprefix([chosen, rejected]).rpartition(" ")[0]  # each text begins with it
         rest["prompt"] = prompt
         return with_answer(rest, chosen[len(prompt) :]), with_answer(rest, rejected[len(prompt) :])
     return pair

@@ -37,7 +37,7 @@ def save(report: Report, file: Path) -> None:
     """Draw the loss by position above the needle grids, or whichever of them the report has."""
     first = report.results[0]
     painters = [paint for paint, is_shown in ((_draw_curves, first.losses), (_draw_grids, first.cells)) if is_shown]
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((WIDTH_INCHES, PANEL_INCHES * len(painters) + 0.4), dpi=150, layout="constrained")
         for paint, panel in zip(painters, figure.subfigures(len(painters), squeeze=False).flat, strict=True):
             paint(panel, report)

@@ -39,7 +39,7 @@ class Evaluator:
     """
 
     def __init__(self, subjects: list[Subject], ranks: RankOptions, args: TrainingArguments) -> None:
-        largest = max(subjects, key=lambda subject: subject.parts.model.num_parameters())
+        largest = max(subjects, key=lambda subject: sum(weight.numel() for weight in subject.parts.model.parameters()))
         media_share = largest.loss_test.survey.share("media") if largest.loss_test else 0.0
         batch = LongestBatch(max(subject.longest_batch for subject in subjects), media_share)
         configure_mesh(args, ranks, largest.parts, batch, lora=True)

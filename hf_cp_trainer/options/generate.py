@@ -12,7 +12,7 @@ class GenerateOptions(Options):
     title = "the answers"
 
     max_new_tokens: int = flag(256, "The most tokens in an answer.")
-    temperature: float = flag(0, "Sample at this temperature. With 0, always take the likeliest token.")
+    temperature: float = flag(0.0, "Sample at this temperature. With 0, always take the likeliest token.")
     top_p: float | None = flag(
         None, "Sample from the likeliest tokens of this total probability. Default: the model's."
     )

@@ -49,7 +49,8 @@ def check_cache_fits(config: PreTrainedConfig, length: int, on_gpu: bool) -> Non
     needed = cache_values(ModelParts.of(skeleton(config)), length) * _dtype(on_gpu).itemsize
     if needed > memory:
         raise ValueError(
-            f"The cache for {length:,} tokens takes {needed / GIB:,.1f} GiB, and there are {memory / GIB:,.1f}. {_REMEDY}"
+            f"The cache for {length:,} tokens takes {needed / GIB:,.1f} GiB, and there are {memory / GIB:,.1f}. "
+            + _REMEDY
         )
 
 

@@ -125,16 +125,21 @@ class Run:
             "freeze_towers": options.freeze_towers,
             "tower_learning_rate": options.tower_learning_rate,
         }
-        resumed = self.args.resume_from_checkpoint
-        stands_in_for_its_base = resumed and Path(str(resumed)).resolve() == Path(self.source.name).resolve()
-        if not stands_in_for_its_base:
-            settings.update(model_settings(model, self.source.config()))
         if self.source.adapter:
             model = add_saved_adapter(model, self.source.adapter, is_trainable=True)
-        elif options.lora:
+        if not self._resumes_model_itself():
+            settings.update(model_settings(model, self.source.config()))
+        if options.lora and not self.source.adapter:
             model = add_lora(model, options)
         apply_tower_options(model, options)
         return model, settings
+
+    def _resumes_model_itself(self) -> bool:
+        """Whether `MODEL` is the resumed checkpoint, standing in for its base. It cannot stand in for a reference."""
+        resumed = self.args.resume_from_checkpoint
+        if not resumed or self.method.has_reference:
+            return False
+        return Path(str(resumed)).resolve() == Path(self.source.adapter or self.source.name).resolve()
 
     def _build_trainer(
         self, train_examples: list[ExampleId], eval_examples: list[ExampleId], description: RunDescription

@@ -104,7 +104,7 @@ class TuningTrainer(ContextParallelTrainer):
         if self.args.should_save:
             self._setup.description.write_beside_weights(Path(output_dir or self.args.output_dir))
 
-    def create_model_card(self, **_: object) -> None:
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         if self.args.should_save:
             self._setup.description.write_card(Path(self.args.output_dir), self.state)
 

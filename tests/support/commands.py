@@ -13,6 +13,7 @@ import tiny
 import torch
 from accelerate import Accelerator
 from harness import run
+from safetensors.torch import load_file
 from zoo import FAMILIES
 
 from hf_cp_trainer import cli
@@ -64,3 +65,8 @@ def write_chats(count):
     write_lines(
         {"messages": tiny.turn("user", i, 10 + 5 * i) + tiny.turn("assistant", 50 + i, 8)} for i in range(count)
     )
+
+
+def weights_in(folder):
+    (file,) = Path(folder).glob("*.safetensors")
+    return load_file(file)

@@ -63,6 +63,7 @@ class Method(ABC):
         adapter_learning_rate: The default with LoRA.
         flag_defaults: The fields of its arguments class whose default is not the command's usual one.
         sequences_per_entry: The sequences in a batch for each entry of the data set.
+        has_reference: Whether its loss compares the model with the one that the run began with.
     """
 
     collator_class: ClassVar[type[ChatCollator]] = ChatCollator
@@ -70,6 +71,7 @@ class Method(ABC):
     adapter_learning_rate: ClassVar[float]
     flag_defaults: ClassVar[Mapping[str, object]] = {}
     sequences_per_entry: ClassVar[int] = 1
+    has_reference: ClassVar[bool] = False
 
     def __init__(self, flags: argparse.Namespace) -> None:
         self.flags = flags

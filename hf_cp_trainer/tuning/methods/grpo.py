@@ -45,7 +45,7 @@ class PromptEntries:
         return [blank | distinct[entry] for entry in entries]
 
 
-class GrpoTrainer(TrlTuningTrainer, trl.GRPOTrainer):
+class GrpoTrainer(TrlTuningTrainer, trl.GRPOTrainer):  # type: ignore[misc]
     """TRL's GRPO on the command's prompts."""
 
     def __init__(self, ingredients: Ingredients, rewards: list[Reward]) -> None:

@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 
 import torch
 from datasets import Dataset
+from torch import nn
 
-from hf_cp_trainer.compat.trl import references_loaded_by
+from hf_cp_trainer.compat.trl import references_made_by
 from hf_cp_trainer.data.collator import ChatCollator
 from hf_cp_trainer.data.conversation import PlainText
 from hf_cp_trainer.data.files import Rows
 from hf_cp_trainer.integrations.trainer.run_record import Settings
+from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.plan.batch import Inputs
 from hf_cp_trainer.tuning.methods.base import Ingredients, Method
 from hf_cp_trainer.tuning.trainer import TuningTrainer
@@ -60,10 +62,9 @@ class TrlTuningTrainer(TuningTrainer):
         num_train = len(ingredients.train_examples)
         self._has_plain_text = isinstance(data.collator.read(ingredients.all_rows[0]), PlainText)
         eval_entries = list(range(num_train, len(ingredients.all_rows)))
-        if hasattr(ingredients.model, "peft_config"):  # TRL adds a frozen copy of the adapter, as the reference
-            model = ingredients.model
-            model.save_pretrained = partial(model.save_pretrained, selected_adapters=["default"])  # type: ignore
-        with references_loaded_by(type(self), ingredients.load_reference):
+        if hasattr(ingredients.model, "peft_config"):
+            _allow_reference_adapter(ingredients.model)
+        with references_made_by(type(self), ingredients.load_reference, self._shard_reference):
             super().__init__(
                 ingredients.setup,
                 model=ingredients.model,
@@ -74,6 +75,11 @@ class TrlTuningTrainer(TuningTrainer):
                 cp_config=ingredients.cp_config,
                 **arguments,
             )
+
+    def _shard_reference(self, model: nn.Module) -> None:
+        """Shard the reference model by layer, as the policy is."""
+        self.accelerator.sharded(model.requires_grad_(False))
+        self.accelerator.prepare(model)
 
     def _prepare_dataset(self, dataset: Dataset, *args: Any) -> Dataset:
         return dataset
@@ -88,6 +94,17 @@ class TrlTuningTrainer(TuningTrainer):
         return {**super()._cp_training_settings(), **values}
 
 
+def _allow_reference_adapter(model: nn.Module) -> None:
+    """Let TRL copy the adapter as its reference, and keep that copy out of what is saved.
+
+    A rank that gets its weights only as they are sharded has nothing to copy from, so it is given zeros.
+    """
+    for weight in trainable(model):
+        if weight.is_meta:
+            torch.utils.swap_tensors(weight, nn.Parameter(torch.zeros_like(weight, device="cpu")))
+    model.save_pretrained = partial(model.save_pretrained, selected_adapters=["default"])  # type: ignore
+
+
 class TrlMethod(Method):
     """A method of TRL's.
 
@@ -97,6 +114,7 @@ class TrlMethod(Method):
 
     learning_rate = 1e-6  # TRL's
     adapter_learning_rate = 1e-5
+    has_reference = True
     unused_options: ClassVar[Sequence[str]] = _UNUSED_OPTIONS
     config_class: ClassVar[type]
 

@@ -11,11 +11,10 @@ import tiny
 import torch
 import transformers
 import yaml
-from commands import command, run_commands, write_chats, write_model
+from commands import command, run_commands, weights_in, write_chats, write_model
 from files import write_media, write_rows
 from harness import on_ranks
 from huggingface_hub import ModelCard
-from safetensors.torch import load_file
 
 TRAIN = "train model rows.jsonl --max_steps 3 --learning_rate 0.01"
 YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 32, "rope_theta": 10000.0}
@@ -28,11 +27,6 @@ def folder(tmp_path, monkeypatch):
     write_model("llama", max_position_embeddings=32)
     write_chats(12)
     return tmp_path
-
-
-def weights_in(folder):
-    (file,) = Path(folder).glob("*.safetensors")
-    return load_file(file)
 
 
 def plain_loss(model, row):

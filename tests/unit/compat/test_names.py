@@ -144,6 +144,13 @@ def test_each_private_override_still_overrides_something(name):
             assert list(inspect.signature(getattr(theirs, name)).parameters)[: len(leading)] == leading, name
 
 
+@pytest.mark.parametrize("name", ["DPO", "KTO", "GRPO"])
+def test_trl_makes_its_reference_by_the_names_that_we_replace(name):
+    source = inspect.getsource(getattr(trl, f"{name}Trainer").__init__)
+    assert "create_model_from_path(" in source and "prepare_fsdp(self.ref_model, self.accelerator)" in source
+    assert name == "GRPO" or ("hash_module(" in source and "self._prepare_dataset(" in source)
+
+
 def test_trls_heads_take_their_tokens_where_we_think():
     assert trl.DistillationTrainer and trl.trainer.utils._supports_trl_loss_kernel
     names = [
