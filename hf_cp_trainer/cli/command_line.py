@@ -117,7 +117,9 @@ def _remedy(name: str, known: Collection[str], command_name: str) -> str:
 
 def _suggestion(word: str, choices: Collection[str]) -> str | None:
     """Return a question that names the closest choice, or else the shortest that contains the word."""
-    close = difflib.get_close_matches(word, choices, n=1, cutoff=0.75)
+    same_first_word = [choice for choice in choices if choice.partition("_")[0] == word.partition("_")[0]]
+    close = difflib.get_close_matches(word, same_first_word, n=1, cutoff=0.75)
+    close += difflib.get_close_matches(word, choices, n=1, cutoff=0.75)
     close += sorted((choice for choice in choices if word.lstrip("-") in choice), key=len)
     return f"Did you mean `{close[0]}`?" if close else None
 

@@ -9,6 +9,8 @@ from hf_cp_trainer.cli.notes import extend_or_note, silence_libraries
 from hf_cp_trainer.data.files import ExampleId
 from hf_cp_trainer.data.mixture import Portion, examples_of
 from hf_cp_trainer.data.survey import Survey
+from hf_cp_trainer.integrations.trainer.output_folder import CONFIG
+from hf_cp_trainer.model.loading import find_file
 from hf_cp_trainer.options.reports import InspectOptions
 from hf_cp_trainer.tensors import ceil_div
 from hf_cp_trainer.tuning.dataset import Data
@@ -25,7 +27,8 @@ def run(flags: argparse.Namespace) -> int:
     source = ModelSource.from_flags(flags)
     data = method_class(flags.method)(flags).read_data(source)
     survey = data.survey()
-    extend_or_note(source, max(survey.known_lengths, default=0), data.options.max_length)
+    if find_file(source.name, CONFIG):  # a folder with only a processor can be inspected too
+        extend_or_note(source, max(survey.known_lengths, default=0), data.options.max_length)
     portions = data.portions(survey) if survey.lengths else []
     rows = [unit for portion in portions if not portion.ingredient.evaluates for unit in portion.kept]
     eval_rows = [unit for portion in portions if portion.ingredient.evaluates for unit in portion.evaluation]

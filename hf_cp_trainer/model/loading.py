@@ -24,6 +24,7 @@ _AUTO_CLASSES = {
     "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING",
     "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",  # some audio models
 }
+_LINEAR_CLASSES = ("Linear", "Conv1D", "Linear4bit", "Linear8bitLt")
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,6 @@ def lora_targets(model: PreTrainedModel, within: nn.Module) -> list[str]:
         within: The part of it to search, or the model itself.
     """
     searched = set(within.modules()) - {model.get_output_embeddings()}
-    linears = [name for name, x in model.named_modules() if x in searched and type(x).__name__ in ("Linear", "Conv1D")]
+    linears = [name for name, x in model.named_modules() if x in searched and type(x).__name__ in _LINEAR_CLASSES]
     # PEFT refuses a Mamba layer's `out_proj`, and some layers read the other weights without calling their modules.
     return [name for name in linears if not name.endswith(("out_proj", "dt_proj", "router", ".gate"))]

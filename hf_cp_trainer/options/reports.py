@@ -28,7 +28,7 @@ class PlanOptions(Options):
     host_memory: float = flag(2048, "Memory of each node.", metavar="GIB")
     lora: bool = flag(False, "Plan for LoRA adapters instead of all the weights.")
     media: float = flag(0.9, "The share of tokens that come from images.")
-    shared: float = flag(0, "The share of tokens that repeat a prefix, as `inspect` shows it.")
+    shared: float = flag(0.0, "The share of tokens that repeat a prefix, as `inspect` shows it.")
     output: str | None = flag(None, "The Accelerate config to write. Default: cpN_dpM.yaml.", metavar="FILE")
     json: bool = flag(False, "Print one JSON object.")
 

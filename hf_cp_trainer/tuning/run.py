@@ -195,7 +195,7 @@ class Run:
         with explaining_write_errors(self.folder):
             if is_new:
                 trainer.save_metrics("train", train_metrics)
-            if eval_metrics:
+            if eval_metrics and (is_new or not (self.folder / "eval_results.json").exists()):
                 trainer.save_metrics("eval", eval_metrics)
             trainer.create_model_card()
         if self.args.push_to_hub:

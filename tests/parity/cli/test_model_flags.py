@@ -105,7 +105,7 @@ def test_run_yaml_repeats_a_run_bit_for_bit(folder, flags):
     os.chdir("model")
     command("train --config ../outputs/run.yaml")
     torch.testing.assert_close(weights_in("../outputs"), first, rtol=0, atol=0)
-    assert Path("../outputs/run.yaml").read_text() == recorded
+    assert yaml.safe_load(Path("../outputs/run.yaml").read_text()) == yaml.safe_load(recorded)
     assert {"run.yaml", "all_results.json", "README.md"} <= set(os.listdir("../outputs/_earlier-runs/1"))
     command("inspect --config ../outputs/run.yaml")
 

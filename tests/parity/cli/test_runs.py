@@ -22,6 +22,7 @@ from harness import on_ranks
 from safetensors.torch import load_file
 
 from hf_cp_trainer import ChatCollator, Pretrained, cli, read_chats
+from hf_cp_trainer.cli import startup
 from hf_cp_trainer.tuning import ranks
 from hf_cp_trainer.tuning.launcher import launch
 from hf_cp_trainer.tuning.trainer import TuningTrainer
@@ -162,7 +163,7 @@ def test_nan_names_its_step_and_rows():
     model.save_pretrained("model")
     printed = train("model a.jsonl --lora", 1)
     assert f"step {printed.count('Step ') + 1} are NaN" in printed and "It held Row 5 of a.jsonl. " in printed
-    assert not file_contents("outputs")
+    assert os.listdir("outputs") == ["run.yaml"]
 
 
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
@@ -304,11 +305,11 @@ def test_an_adapters_tokenizer_ends_at_the_closing_token_unless_it_was_trained_o
 def test_the_remedy_for_a_refused_resume_starts_from_the_adapter():
     prepare()
     train("model a.jsonl --lora --lora_r 4 --lora_alpha 64 --max_steps 2")
-    remedy = "--lora --lora_from outputs/checkpoint-2"
-    assert f"`{remedy}`" in train("model b.jsonl --lora --resume", 2)
-    assert f"`{remedy}`" in train("outputs/checkpoint-2 b.jsonl --output_dir next", 2)
-    assert "would replace its adapter" in train(f"model b.jsonl {remedy}", 2)
-    train(f"model b.jsonl {remedy} --output_dir next --max_steps 2 --warmup_steps 1 --save_steps 1")
+    assert "outputs/checkpoint-2 as MODEL" in train("model b.jsonl --lora --resume", 2)
+    assert "would replace its adapter" in train("outputs/checkpoint-2 b.jsonl", 2)
+    train("outputs/checkpoint-2 b.jsonl --output_dir next --max_steps 2 --warmup_steps 1 --save_steps 1")
+    train("model b.jsonl --lora --lora_from outputs/checkpoint-2 --output_dir other --max_steps 2 --warmup_steps 1")
+    assert_same_weights("other", "next")
     torch.testing.assert_close(logits("next/checkpoint-1"), logits("outputs"))  # the first step's rate is zero
     assert not logits("next").equal(logits("outputs"))
 
@@ -346,7 +347,7 @@ def test_ranks_on_rtx_40_cards_get_the_variables_that_accelerate_demands():
         mock.patch.object(torch.cuda, "device_count", return_value=2),
         mock.patch.object(ranks, "check_cuda_p2p_ib_support", return_value=False),
         mock.patch.object(sys, "executable", shutil.which("sh")),
-        mock.patch.object(cli.train, "launch", partial(launch_shell, "echo $NCCL_P2P_DISABLE$NCCL_IB_DISABLE > $RANK")),
+        mock.patch.object(startup, "launch", partial(launch_shell, "echo $NCCL_P2P_DISABLE$NCCL_IB_DISABLE > $RANK")),
     ):
         train("model a.jsonl")
     assert [Path(rank).read_text() for rank in "01"] == ["11\n", "11\n"]

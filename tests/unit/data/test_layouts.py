@@ -101,10 +101,10 @@ SAME = {
     ],
 }  # fmt: skip
 BAD = [
-    ({"prompt": "Ice is", "chosen": " cold.", "rejected": " hot."}, "DPOTrainer"),
+    ({"prompt": "Ice is", "chosen": " cold.", "rejected": " hot."}, "--method dpo"),
     ({"messages": TURNS, "rejected_response": "4"}, "preference"),
-    ({"messages": TURNS, "label": False}, "KTOTrainer"),
-    ({"messages": TURNS, "kto_tag": True}, "KTOTrainer"),
+    ({"messages": TURNS, "label": False}, "--method kto"),
+    ({"messages": TURNS, "kto_tag": True}, "--method kto"),
     ({"prompt": "Ice is"}, "nothing to label"),
     ({"prompt": [HI]}, "nothing to label"),
     ({"messages": [HI, HELLO | {"weight": 0}]}, "nothing to label"),

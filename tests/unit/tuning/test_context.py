@@ -56,7 +56,7 @@ def test_theta_lifts_the_limit():
     assert (limit_of(longer), longer.rope_parameters) == (100, {"rope_type": "default", "rope_theta": 5e5})
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "qwen2_5_vl", "qwen3_5", "deepseek_v3", "llava"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen2_5_vl", "qwen3_5", "deepseek_v3", "llava"])
 def test_only_the_decoders_far_seeing_layers_are_scaled(name):
     config = FAMILIES[name].build().config
     longer = extended(config, 4 * limit_of(config), "yarn")
