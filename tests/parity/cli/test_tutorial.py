@@ -1,4 +1,4 @@
-"""The tutorial's commands run as they are written, on a tiny model and with every length divided by 64."""
+"""The tutorial's commands run as they are written, on a tiny model and with every length shrunk."""
 
 import json
 import os
@@ -15,7 +15,13 @@ from zoo import FAMILIES
 
 ROOT = Path(__file__).parents[3]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a folder of that name takes the hub model's place
-SHRUNK = {"4096": "64", "32768": "512", "4k 8k 16k 32k": "128 512", "--max_steps 32": "--max_steps 2"}
+SHRUNK = {
+    "4096": "64",
+    "32768": "512",
+    "4k 8k 16k 32k": "128 512",
+    "--max_steps 32": "--max_steps 2",
+    'cp "$source/$name.py"': 'head -c 2000 "$source/$name.py" >',
+}
 
 
 @pytest.fixture
