@@ -40,7 +40,7 @@ class Thresholds:
 class ContextParallelConfig:
     """Options of the trainer and the accelerator. The defaults are the fast path, and no option changes the results.
 
-    `cp_size` is not here: it comes from Accelerate's `ParallelismConfig`.
+    `cp_size` and `tp_size` are not here: they come from Accelerate's `ParallelismConfig`.
 
     Args:
         strategy: How attention communicates. `"all_to_all"` (Ulysses) exchanges tokens for heads, `"ring"` passes keys
@@ -61,6 +61,9 @@ class ContextParallelConfig:
             With `False` these run the model's own code, which helps to find the cause of a numerical problem.
         share_prefixes: Compute the tokens and media that several sequences of a batch begin with only once, if that
             saves a tenth of its tokens. The sequences then also share those tokens' dropout masks.
+        ep_size: Deal each layer's experts out to this many ranks, and send the tokens to them. It takes no ranks of its
+            own, and must divide the number of ranks.
+        sequence_parallel: With `tp_size`, give the ranks of a TP group different tokens outside attention and the MLPs.
     """
 
     strategy: str = "auto"
@@ -72,6 +75,8 @@ class ContextParallelConfig:
     collate_once: bool | None = None
     fused_kernels: bool = True
     share_prefixes: bool = True
+    ep_size: int = 1
+    sequence_parallel: bool = False
     thresholds: Thresholds = field(default=Thresholds(), repr=False)
 
     def __post_init__(self) -> None:
@@ -80,10 +85,10 @@ class ContextParallelConfig:
         for name in ("keep_attention", "collate_once"):
             if not isinstance(getattr(self, name), bool | None):
                 raise ValueError(f"`{name}` is {getattr(self, name)!r}. Give True, False or None.")
-        for name in ("shard_logits", "fused_kernels", "share_prefixes"):
+        for name in ("shard_logits", "fused_kernels", "share_prefixes", "sequence_parallel"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"`{name}` is {getattr(self, name)!r}. Give True or False.")
-        for name in ("head_groups", "loss_chunk_tokens", "mlp_chunk_tokens"):
+        for name in ("head_groups", "loss_chunk_tokens", "mlp_chunk_tokens", "ep_size"):
             value = getattr(self, name)
             if not (type(value) is int and value > 0) and not (name == "head_groups" and value is None):
                 raise ValueError(f"`{name}` is {value!r}. Give a positive integer.")

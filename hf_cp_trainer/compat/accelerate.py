@@ -44,12 +44,6 @@ def disable_stock_context_parallel(accelerator: Accelerator) -> None:
     accelerator._prepare_cp = lambda *objects: objects
 
 
-def add_mesh(accelerator: Accelerator, parallelism: ParallelismConfig) -> None:
-    """Give a mesh to an accelerator that is already built. Built with a CP axis, it would insist on sharding."""
-    accelerator.state.parallelism_config = parallelism
-    accelerator.state.device_mesh = parallelism.get_device_mesh(accelerator.device.type)
-
-
 def set_sizes(parallelism: ParallelismConfig, **sizes: int) -> None:
     """Change the sizes of some axes, as in `set_sizes(parallelism, dp_shard=4)`."""
     for axis, size in sizes.items():

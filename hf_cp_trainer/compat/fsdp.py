@@ -112,32 +112,31 @@ def weight_shards(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
     return shards
 
 
-@contextmanager
-def only_fsdp_units(
-    is_allowed: Callable[[nn.Module], bool], around: Callable[[nn.Module], AbstractContextManager]
-) -> Iterator[None]:
-    """Filter the calls of `fully_shard` that other code makes in this block.
+def fully_shard_wrapped(around: Callable[..., None]) -> AbstractContextManager:
+    """Return a context in which other code's calls of `fully_shard` become `around(shard, modules, **options)`.
 
-    Args:
-        is_allowed: Whether a module may become a unit. The weights of any other join the enclosing unit.
-        around: Returns the context in which an allowed module is sharded.
+    `shard(modules, **options)` makes one unit of a list of modules.
     """
     stock_fully_shard = torch.distributed.fsdp.fully_shard
 
-    def fully_shard(target: nn.Module | list[nn.Module], **kwargs: Any) -> nn.Module | list[nn.Module]:
-        candidates = target if isinstance(target, list) else [target]
-        modules = [module for module in candidates if is_allowed(module)]
-        with ExitStack() as stack:
-            for module in modules:
-                stack.enter_context(around(module))
-            if isinstance(target, list) and modules:
-                stock_fully_shard(modules, **kwargs)
-            elif modules:
-                stock_fully_shard(modules[0], **kwargs)
+    def shard(modules: list[nn.Module], **options: Any) -> None:
+        stock_fully_shard(modules if len(modules) > 1 else modules[0], **options)
+
+    def fully_shard(target: nn.Module | list[nn.Module], **options: Any) -> nn.Module | list[nn.Module]:
+        around(shard, target if isinstance(target, list) else [target], **options)
         return target
 
-    with patched(torch.distributed.fsdp, "fully_shard", fully_shard):
-        yield
+    return patched(torch.distributed.fsdp, "fully_shard", fully_shard)
+
+
+def gather_as_plain_tensors(unit: nn.Module) -> None:
+    """Make a new unit gather each weight that was a `DTensor` as a plain tensor: this rank's part of it.
+
+    Its modules, and the fused forms of them, then compute as if they were smaller. The shards stay `DTensor`s.
+    """
+    for group in _param_groups_of([unit] if isinstance(unit, FSDPModule) else []):
+        for parameter in group.fsdp_params:
+            vars(parameter).update(is_dtensor=False, _unsharded_dtensor_spec=None)
 
 
 def class_unsharded(module: nn.Module) -> type:
@@ -161,12 +160,11 @@ def original_classes(model: nn.Module) -> Iterator[None]:
             unit.__class__ = sharded_class
 
 
-def remove_fsdp(model: nn.Module, gather_device: torch.device, final_device: torch.device) -> None:
-    """Undo `fully_shard`. Each weight is gathered on `gather_device`, and then moved to `final_device`."""
+def remove_fsdp(model: nn.Module, replace_shard: Callable[[Any], Tensor]) -> None:
+    """Undo `fully_shard`. Each weight becomes a new parameter of `replace_shard(shard)`."""
     for parameter in _fsdp_params(model):
-        shard: Any = parameter.sharded_param
-        full = shard.detach().to(gather_device).full_tensor().to(final_device)
-        parameter._setattr_on_modules(nn.Parameter(full, shard.requires_grad))
+        shard = parameter.sharded_param
+        parameter._setattr_on_modules(nn.Parameter(replace_shard(shard.detach()), shard.requires_grad))
         parameter._post_load_hook_handle.remove()
     for module in list(model.modules()):
         _remove_fsdp_hooks(module)
@@ -174,7 +172,6 @@ def remove_fsdp(model: nn.Module, gather_device: torch.device, final_device: tor
             vars(module).pop(name, None)
         _module_state_mapping.pop(module, None)
         module.__class__ = class_unsharded(module)
-    model.to(final_device)
 
 
 def _remove_fsdp_hooks(module: nn.Module) -> None:
@@ -335,6 +332,28 @@ def before_gradient_reduction(unit: FSDPModule, hook: Callable[[dict[Tensor, Ten
             if gathered is not None and gathered.requires_grad:
                 shards[gathered] = parameter.sharded_param
         hook(shards)
+        stock_post_backward(*args)
+
+    return patched(group, "post_backward", post_backward)
+
+
+def before_last_reduction(unit: FSDPModule, hook: Callable[[Tensor, Tensor], None]) -> AbstractContextManager:
+    """Return a context in which `hook(shard, gradient)` may change each gradient in place before FSDP2 reduces it.
+
+    It is not called for a micro-batch that only accumulates, so it sees each term of a gradient once.
+    """
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is None:
+        return nullcontext()
+    stock_post_backward = group.post_backward
+
+    def post_backward(*args: Any) -> None:
+        for parameter in group.fsdp_params if group.reduce_grads else ():
+            if hasattr(parameter, "_unsharded_param"):
+                # In torch 2.16, these are one tensor.
+                terms = {id(x): x for x in (parameter._unsharded_param.grad, parameter.unsharded_accumulated_grad)}
+                for term in filter(torch.is_tensor, terms.values()):
+                    hook(parameter.sharded_param, term)
         stock_post_backward(*args)
 
     return patched(group, "post_backward", post_backward)

@@ -16,6 +16,12 @@ from transformers.utils import ModelOutput
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import Context, checkpoints_wrapped, forward_hooks, hooks_filtered
 
+# What transformers, and PEFT after it, put on the modules of a model that is sharded as it loads.
+_PARALLELISM_ATTRIBUTES = (
+    "_is_distributed_loading_by_transformers", "_mesh_manager", "_device_mesh", "_tp_size", "_fsdp_size", "_is_hooked",
+    "_unit_mesh", "_hf_tp_plan", "_hf_device_mesh",
+)  # fmt: skip
+
 
 def attention_of(config: PreTrainedConfig) -> str | None:
     """Return the name of the config's attention function, such as "sdpa"."""
@@ -46,15 +52,21 @@ def _call_checkpoint(_: nn.Module, checkpoint: Callable[..., Any], /, *args: Any
     return checkpoint(*args, **kwargs)
 
 
-def unsum_replicated_gradients(model: nn.Module, ranks: int) -> None:
-    """Divide the accumulated gradients of replicated weights by `ranks`, before the next micro-batch's backward.
-
-    Tensor parallelism sums them over its ranks after each backward, the earlier micro-batches' included.
-    """
-    for parameter in model.parameters():
-        hooks = (parameter._post_accumulate_grad_hooks or {}).values()
-        if parameter.grad is not None and any(getattr(hook, "__name__", "") == "_all_reduce_grad" for hook in hooks):
-            parameter.grad /= ranks
+def remove_parallelism(model: nn.Module) -> None:
+    """Take out what `from_pretrained(distributed_config=...)` has done to a model, but for its weights and FSDP2."""
+    for module in model.modules():
+        attributes = vars(module)
+        if defining_module(attributes.get("forward")).startswith("transformers.distributed."):
+            del attributes["forward"]
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if defining_module(hook).startswith("transformers.distributed."):
+                del module._forward_pre_hooks[key]
+        if attributes.get("_is_expert_parallel"):
+            attributes.update(_is_expert_parallel=False, num_experts=len(next(module.parameters())))
+        for name in _PARALLELISM_ATTRIBUTES:
+            attributes.pop(name, None)
+        if isinstance(module, PreTrainedModel):
+            vars(module.config).pop("distributed_config", None)
 
 
 def shifts_labels(model: nn.Module) -> bool:

@@ -63,6 +63,10 @@ class Group:
         """Return the sum of the ranks' `x`."""
         return x if self.size == 1 else linear_map(x, self._all_reduce, self._all_reduce)
 
+    def sum_and_scatter(self, x: Tensor) -> Tensor:
+        """Return the sum over the ranks of `x[rank]`."""
+        return x[0] if self.size == 1 else linear_map(x, self.reduce_scatter, self._all_gather)
+
     def mark_replicated(self, x: Tensor) -> Tensor:
         """Return `x`, which all ranks have. Its gradient is averaged over them, so that each gets all of it."""
         if self.size == 1 or not x.requires_grad:

@@ -176,7 +176,7 @@ def _can_shard_logits(model: ShardedModel) -> bool:
     if head is None or not job.config.shard_logits or not vocabulary(head) or is_sharded(head):
         return False
     is_ddp = mesh.cp.size == 1 and mesh.world.size > 1
-    if not job.fsdp and (is_ddp or isinstance(model.parts.model, FSDPModule) or mesh.tp_size > 1):
+    if not job.fsdp and (is_ddp or isinstance(model.parts.model, FSDPModule)):
         return False
     return not any(map(has_hook, head.modules()))  # a hook expects all the logits, during the call
 
@@ -185,7 +185,7 @@ def _make_context(call: Call, plan: ShardPlan, positions: Tensor, inputs: Inputs
     """Collect what the layers need to know of this call."""
     ulysses, ring = call.job.attention_groups(call.parts)
     reads_only_targets = call.returns_only_loss and call.model.findings.reads_only_targets
-    return ShardContext(
+    context = ShardContext(
         plan,
         ulysses,
         ring,
@@ -198,6 +198,10 @@ def _make_context(call: Call, plan: ShardPlan, positions: Tensor, inputs: Inputs
         gather_keys=call.job.gather_keys,
         budget=Budget(call.memory.kept_bytes, call.memory.keeps_mlps),
     )
+    if (mesh := call.job.mesh.in_tp_blocks) is None:
+        return context
+    ulysses, ring = call.job.attention_groups(call.parts, mesh)
+    return replace(context, in_tp_blocks=replace(context, plan=plan.merged_into(mesh.cp), ulysses=ulysses, ring=ring))
 
 
 def add_noise_before_sharding(embedding: nn.Module, call: Call) -> Undoable:

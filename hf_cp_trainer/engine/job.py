@@ -44,29 +44,31 @@ class Job:
     gather_keys: bool = False
     layout: type[Layout] = Zigzag
     tokenwise: dict[type, Sequence[int]] = field(default_factory=dict)
-    _attention_groups: dict[int, tuple[Group, Group]] = field(default_factory=dict)
-
-    def ulysses_size(self, parts: ModelParts) -> int:
-        """Return how many ranks exchange tokens for this model's attention heads. The rest of CP is a ring."""
-        mesh = self.mesh
-        heads = config_size(parts.config, "num_attention_heads") or mesh.peers.size
-        return ulysses_size(self.config.strategy, mesh.cp.size, mesh.cp_ranks_per_node, max(1, heads // mesh.tp_size))
+    _attention_groups: dict[tuple[int, int], tuple[Group, Group]] = field(default_factory=dict)
 
     def strategy(self, parts: ModelParts) -> str:
         """Describe how this model's attention communicates."""
+        mesh = self.mesh.in_tp_blocks or self.mesh
         if self.config.strategy == "transformer_engine":
-            return f"Transformer Engine's ring of {self.mesh.cp.size}"
-        inner = self.ulysses_size(parts)
-        return f"Ulysses (all-to-all) among {inner}, ring of {self.mesh.cp.size // inner}"
+            return f"Transformer Engine's ring of {mesh.cp.size}"
+        inner = self._ulysses_size(parts, mesh)
+        return f"Ulysses (all-to-all) among {inner}, ring of {mesh.cp.size // inner}"
 
-    def attention_groups(self, parts: ModelParts) -> tuple[Group, Group]:
-        """Return the Ulysses group and the ring. All ranks must ask together."""
-        inner = self.ulysses_size(parts)
-        if inner not in self._attention_groups:
-            self._attention_groups[inner] = self.mesh.split_cp(inner)
-            if self.config.strategy == "auto" and self.mesh.cp.size > 1:
-                announce(f"Context parallelism over {self.mesh.cp.size} ranks: {self.strategy(parts)}.")
-        return self._attention_groups[inner]
+    def attention_groups(self, parts: ModelParts, mesh: Mesh | None = None) -> tuple[Group, Group]:
+        """Return the Ulysses group and the ring, of the job's mesh or of another. All ranks must ask together."""
+        mesh = mesh or self.mesh
+        sizes = (mesh.cp.size, self._ulysses_size(parts, mesh))
+        if sizes not in self._attention_groups:
+            self._attention_groups[sizes] = mesh.split_cp(sizes[1])
+            if self.config.strategy == "auto" and mesh.cp.size > 1 and not mesh.is_sequence_parallel:
+                announce(f"Context parallelism over {mesh.cp.size} ranks: {self.strategy(parts)}.")
+        return self._attention_groups[sizes]
+
+    def _ulysses_size(self, parts: ModelParts, mesh: Mesh) -> int:
+        """Return how many ranks exchange tokens for this model's attention heads. The rest of CP is a ring."""
+        heads = config_size(parts.config, "num_attention_heads") or mesh.peers.size
+        local_heads = max(1, heads // mesh.ranks_per_shard)
+        return ulysses_size(self.config.strategy, mesh.cp.size, mesh.cp_ranks_per_node, local_heads)
 
     def buffers_sharded(self, buffers: list[Tensor], dims: list[int]) -> AbstractContextManager:
         """Return a context in which `context_parallel` has sharded the buffers in place."""

@@ -11,6 +11,7 @@ from torch import nn
 
 from hf_cp_trainer.compat.fsdp import freezing_followed, gathered_bit_for_bit, gathered_until_backward
 from hf_cp_trainer.compat.liger import liger_in_triton
+from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine import decoder, forward
 from hf_cp_trainer.engine.call import Call
 from hf_cp_trainer.engine.head import record_head_calls
@@ -20,6 +21,9 @@ from hf_cp_trainer.layers import halo, mlp, recurrent, rope, sparse
 from hf_cp_trainer.layers.attention.band import position_biases
 from hf_cp_trainer.layers.attention.interface import use_sharded_attention
 from hf_cp_trainer.layers.fast import experts, gated_mlp, lora, pointwise
+from hf_cp_trainer.layers.parallel.experts import dispatch_to_experts, splittable_experts
+from hf_cp_trainer.layers.parallel.sequence import gather_tokens_for
+from hf_cp_trainer.layers.parallel.tensor import splittable_blocks, sum_over_ranks
 from hf_cp_trainer.layers.patch import Patch, replace_when_sharded, wrap_forward
 from hf_cp_trainer.loss.logits.functions import gathering_for_functions
 from hf_cp_trainer.media import attention as tower_attention
@@ -67,7 +71,40 @@ def _towers(parts: ModelParts) -> list[nn.Module]:
     return list(parts.towers().values())
 
 
+def _tp(model: ShardedModel) -> Group:
+    assert model.job.mesh.tp is not None
+    return model.job.mesh.tp.group
+
+
 OWN_UNITS: list[Patch[ShardedModel]] = [
+    Patch(
+        "expert_parallel",
+        "Sends each token to the ranks that hold its experts",
+        splittable_experts,
+        lambda layer, model: dispatch_to_experts(layer, model.job.mesh),
+        needs="ep",
+    ),
+    Patch(
+        "tensor_parallel",
+        "Adds up the ranks' outputs of each split attention layer and MLP",
+        splittable_blocks,
+        lambda block, model: sum_over_ranks(block, _tp(model)),
+        needs="tp",
+    ),
+    Patch(
+        "split_gradients",
+        "Averages the split layers' gradients over the TP group too",
+        _root,
+        lambda root, model: gradients.averaged_over_axis(root, model.job.mesh.tp),
+        needs="tp",
+    ),
+    Patch(
+        "experts_gradients",
+        "Averages the experts' gradients over the EP group too",
+        _root,
+        lambda root, model: gradients.averaged_over_axis(root, model.job.mesh.ep),
+        needs="ep",
+    ),
     Patch(
         "gradient_hooks",
         "Runs the hooks on the weights, with their full gradients",
@@ -193,6 +230,13 @@ _TOKENWISE_LAYERS: list[Patch[ShardedModel]] = [
         gated_mlp.gated_mlps,
         lambda module, model: gated_mlp.fuse_gated_mlp(module, model.parts),
         is_fused_kernel=True,
+    ),
+    Patch(
+        "sequence_parallel",
+        "Gathers a TP group's tokens for each split attention layer and MLP",
+        splittable_blocks,
+        lambda block, model: gather_tokens_for(block, _tp(model)),
+        needs="sequence_parallel",
     ),
     Patch(
         "mlp_chunks",

@@ -1,7 +1,7 @@
 """A user's model as the engine holds it: its parts, what is known of it, and the patches that are applied to it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from hf_cp_trainer.compat.fsdp import recover_fsdp
 from hf_cp_trainer.compat.hub_kernels import turn_hub_kernels_off
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.distributed.agreement import can_tell_other_ranks
+from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.engine.job import Job
 from hf_cp_trainer.engine.step import Step
 from hf_cp_trainer.layers.patch import Function, Patch, apply_patches
@@ -20,16 +21,17 @@ from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
 from hf_cp_trainer.plan.segments import Segments
 from hf_cp_trainer.weights.checkpointing import Checkpointing
+from hf_cp_trainer.weights.parallelize import parallelized
 from hf_cp_trainer.weights.quantized import check_not_cast
-from hf_cp_trainer.weights.units import check_units, safe_units
-from hf_cp_trainer.weights.usable import keep_until_unsharded, kept_gathered
+from hf_cp_trainer.weights.units import check_units
+from hf_cp_trainer.weights.usable import keep_until_unsharded, kept_gathered, splits_of, unshard_weights
 
 
 class PatchTables(NamedTuple):
     """The engine's patches, by how long they last. `engine.patches` has the one instance."""
 
     own_units: Sequence[Patch[Any]]  # while FSDP2 holds the weights, in units that we chose
-    fsdp: Sequence[Patch[Any]]  # while FSDP2 holds the weights, also if the model was sharded as it loaded
+    fsdp: Sequence[Patch[Any]]  # while FSDP2 holds the weights, also if other code has sharded them
     step: Sequence[Patch[Any]]  # through forward and backward, so that a recomputation runs the same code
     media: Sequence[Patch[Any]]  # during a call, from before its media are merged
     call: Sequence[Patch[Any]]  # during a call, once it has a plan
@@ -80,9 +82,11 @@ class ShardedModel:
         self._step_patches = ExitStack()
         check_model(self.parts)
         turn_hub_kernels_off(model)  # the fused layers and the exchanges stand on transformers' own code
+        if splits_of(model) not in (None, job.mesh.splits):  # by an earlier trainer
+            unshard_weights(model, "A trainer with another `tp_size` or `ep_size`")
         if isinstance(model, FSDPModule):
             check_units(self.parts)
-            keep_until_unsharded(model, job.mesh.world, False, self.applying(patches.fsdp, self))
+            keep_until_unsharded(model, job.mesh.world, None, self.applying(patches.fsdp, self))
 
     def __str__(self) -> str:
         parts, patches = self.parts, self.patches
@@ -110,12 +114,17 @@ class ShardedModel:
                 lines += [f"    {patch.name:20}{patch.description}" for patch in needed]
         return "\n".join(lines)
 
-    def applying(self, patches: Sequence[Patch[Any]], scope: object) -> AbstractContextManager[None]:
-        """Return a context in which those of the patches are applied that the options allow."""
-        return apply_patches(self._enabled(patches), self.parts, scope)
+    @contextmanager
+    def applying(self, patches: Sequence[Patch[Any]], scope: object) -> Iterator[None]:
+        """Apply those of the patches that the options allow, until the block ends."""
+        with apply_patches(self._enabled(patches), self.parts, scope):
+            yield
 
     def _enabled(self, patches: Sequence[Patch[Any]]) -> list[Patch[Any]]:
-        return [patch for patch in patches if self.job.config.fused_kernels or not patch.is_fused_kernel]
+        splits = splits_of(self.parts.model) or Splits()
+        is_split = {None: True, "tp": splits.tp > 1, "ep": splits.ep > 1, "sequence_parallel": splits.sequence_parallel}
+        allowed = [patch for patch in patches if self.job.config.fused_kernels or not patch.is_fused_kernel]
+        return [patch for patch in allowed if is_split[patch.needs]]
 
     @contextmanager
     def sharding_weights(self, head_is_called: bool, checkpointing: Checkpointing | None = None) -> Iterator[None]:
@@ -126,13 +135,13 @@ class ShardedModel:
             checkpointing: The activation checkpointing that the FSDP config asks for.
         """
         self.checkpointing = checkpointing or Checkpointing()
-        world = self.job.mesh.world
+        mesh = self.job.mesh
         check_not_cast(self.parts, self.job.dtype)
-        with safe_units(self.parts, world, in_fp32=self.job.dtype is not None, head_is_called=head_is_called):
+        with parallelized(self.parts, mesh, in_fp32=self.job.dtype is not None, head_is_called=head_is_called):
             yield
         self.parts.notice_changes()
         patches = self.applying([*self.patches.own_units, *self.patches.fsdp], self)
-        keep_until_unsharded(self.parts.model, world, True, patches)
+        keep_until_unsharded(self.parts.model, mesh.world, mesh.splits, patches)
 
     @contextmanager
     def during(self, step: Step) -> Iterator[None]:

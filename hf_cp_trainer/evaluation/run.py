@@ -56,7 +56,7 @@ class Evaluator:
     def describe(self) -> str:
         mesh = self.accelerator.mesh
         precision = "bf16" if self._args.bf16 else "fp32"
-        return f"cp={mesh.cp.size}, {mesh.replicas.size} replica(s), {precision} on {mesh.device.type}"
+        return f"{mesh.describe()}, {precision} on {mesh.device.type}"
 
     def evaluate(self, subject: Subject) -> Result:
         """Load a model, run its tests, and free it. Every rank must call it, and gets the same result."""

@@ -58,6 +58,7 @@ class ShardContext:
         probed_masks: Collects the masks that attention is given during the probe.
         budget: The memory for outputs that are kept through checkpointing.
         kernels: Collects the names of the kernels that each kind of layer has run.
+        in_tp_blocks: With sequence parallelism, the context of attention, which has the tokens of its whole TP group.
     """
 
     plan: ShardPlan
@@ -74,6 +75,7 @@ class ShardContext:
     probed_masks: list[object] = field(default_factory=list)
     budget: Budget = field(default_factory=Budget)
     kernels: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    in_tp_blocks: "ShardContext | None" = None
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -29,6 +29,7 @@ class Patch(Generic[Scope]):
             If it finds nothing, the patch is not needed.
         change: Changes one target.
         is_fused_kernel: It only makes a layer faster, and `fused_kernels=False` leaves it out.
+        needs: It is only for a model whose weights are split in this way.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Patch(Generic[Scope]):
     targets: Callable[[ModelParts], Sequence[Any]]
     change: Callable[[Any, Scope], Undoable]
     is_fused_kernel: bool = False
+    needs: Literal["tp", "ep", "sequence_parallel"] | None = None
 
 
 @contextmanager

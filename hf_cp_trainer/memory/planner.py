@@ -105,6 +105,7 @@ class MemoryPlanner:
         self.dtype = dtype
         self.is_lean = config.keep_attention is False
         self.allocator = Allocator(mesh.device) if mesh.device.type == "cuda" else None
+        self._has_expert_parallelism = mesh.ep is not None
         self.nccl_bytes = NCCL_BYTES if mesh.world.size > 1 else 0
 
         # What earlier steps have shown
@@ -210,6 +211,8 @@ class MemoryPlanner:
         spare = int(min(tensor_limit, cache_limit) - self.nccl_bytes - profile.lean_rise.bound(workload))
         if self._max_calls > 1:  # the first call cannot know how long the others' sequences are
             return MemoryOffer(max(0, spare) // self._max_calls)
+        if self._has_expert_parallelism:  # what a layer saves depends on how many tokens the other ranks send
+            return MemoryOffer(max(0, spare) // 2)
 
         outputs = self._output_bytes(parts, workload)
         costs = [max(0, saved[layer] - outputs[layer]) for layer in last_first]

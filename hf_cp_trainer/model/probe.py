@@ -20,7 +20,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import (
     BatchNorm,
     buffers_copied,
@@ -234,7 +234,7 @@ def _prepare_modules(decoder: nn.Module, hooks: Container[Hook], tracker: _Modul
     """Put the decoder in evaluation mode, with the tracker's hooks, the libraries' hooks, and `hooks`."""
 
     def should_run(hook: Hook) -> bool:
-        return is_library_code(hook) or hook in hooks
+        return _is_part_of_the_model(hook) or hook in hooks
 
     with ExitStack() as stack:
         for path, module in decoder.named_modules():
@@ -244,6 +244,11 @@ def _prepare_modules(decoder: nn.Module, hooks: Container[Hook], tracker: _Modul
             stack.enter_context(module.register_forward_pre_hook(partial(tracker.enter, name)))
             stack.enter_context(module.register_forward_hook(tracker.leave))
         yield
+
+
+def _is_part_of_the_model(hook: Hook) -> bool:
+    """Whether a hook is a library's, or one of ours that completes a split layer."""
+    return is_library_code(hook) or defining_module(hook).startswith("hf_cp_trainer.layers.")
 
 
 @contextmanager
@@ -269,7 +274,7 @@ def changing_hooks(modules: Iterable[nn.Module]) -> Iterator[list[Hook]]:
     tables = [table for module in modules for table in forward_hooks(module).values()]
     with ExitStack() as stack:
         for table in tables:
-            users_hooks = {key: hook for key, hook in table.items() if not is_library_code(hook)}
+            users_hooks = {key: hook for key, hook in table.items() if not _is_part_of_the_model(hook)}
             for key, hook in users_hooks.items():
                 table[key] = partial(run_and_watch, hook)
                 stack.callback(restore, table, key, hook)

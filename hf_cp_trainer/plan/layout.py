@@ -26,12 +26,14 @@ class Layout(ABC):
         length: The tokens in each, before the layout's own padding.
         cp_size: The number of ranks.
         rank: This one.
+        refinement: The padding is that of a layout with this many times the ranks, each of which has a part of a shard.
     """
 
     batch_size: int
     length: int
     cp_size: int = 1
     rank: int = 0
+    refinement: int = 1
 
     @abstractmethod
     def deal_chunks(self) -> Tensor:
@@ -53,7 +55,7 @@ class Layout(ABC):
         """A multiple of the number of chunks, and of the 2·cp that torch's `context_parallel` needs."""
         if self.cp_size == 1:
             return self.length
-        multiple = math.lcm(self.chunk_table.numel(), 2 * self.cp_size)
+        multiple = math.lcm(self.chunk_table.numel(), 2 * self.cp_size) * self.refinement
         return ceil_div(self.length, multiple) * multiple
 
     @property

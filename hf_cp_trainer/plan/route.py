@@ -172,6 +172,15 @@ class Route:
             Gather(torch.from_numpy(arrival), len(outputs), group.device),
         )
 
+    @classmethod
+    def all_to_all(cls, group: Group, send_counts: list[int], receive_counts: list[int]) -> "Route":
+        """Return the route that sends the next `send_counts[r]` tokens to each rank r, and keeps their order."""
+        return cls(
+            Gather(None, sum(send_counts), group.device),
+            AllToAll(group, send_counts, receive_counts),
+            Gather(None, sum(receive_counts), group.device),
+        )
+
     def __call__(self, x: Tensor) -> Tensor:
         """Move the tokens. It is differentiable."""
         return linear_map(x, self._run, self._run_adjoint)

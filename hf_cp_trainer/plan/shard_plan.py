@@ -71,6 +71,11 @@ class ShardPlan:
         layout = type(self.layout)(*tree.segments.shape, self.cp.size, self.cp.rank)
         return replace(self, segments=tree.segments, layout=layout, tree=tree)
 
+    def merged_into(self, cp: Group) -> "ShardPlan":
+        """Return the plan of a smaller group, each of whose ranks holds the shards of some consecutive ones of this."""
+        layout = type(self.layout)(*self.segments.shape, cp.size, cp.rank, refinement=self.cp.size // cp.size)
+        return replace(self, cp=cp, layout=layout)
+
     # The caller's batch
 
     @property

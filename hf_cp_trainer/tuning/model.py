@@ -11,8 +11,9 @@ from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 from transformers.trainer_utils import align_special_tokens
 
 from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.data.template import Processor
-from hf_cp_trainer.integrations.accelerate.launch import as_parallelism_config, job_parallelism
+from hf_cp_trainer.integrations.accelerate.launch import as_parallelism_config, job_sizes
 from hf_cp_trainer.integrations.trainer.run_record import Settings
 from hf_cp_trainer.model.loading import Pretrained
 
@@ -91,6 +92,8 @@ def _will_be_sharded(args: TrainingArguments) -> bool:
     """Whether the trainer will shard the weights with FSDP2."""
     if args.world_size == 1:
         return False
-    parallelism = job_parallelism(as_parallelism_config(args.parallelism_config), args.world_size, loaded=None)
+    parallelism = job_sizes(
+        as_parallelism_config(args.parallelism_config), ContextParallelConfig(), args.world_size, loaded=None
+    ).parallelism
     has_fsdp_axes = parallelism is not None and bool(parallelism.dp_shard_cp_dim_names)
     return has_fsdp_axes or parse_flag_from_env("ACCELERATE_USE_FSDP")

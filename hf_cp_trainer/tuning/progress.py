@@ -59,8 +59,7 @@ class ProgressPrinter(TrainerCallback):
         print_field("Model", f"{name}; {num_trainable:,} of {num_weights:,} weights are trainable")
         if extension:
             print_field("Context", extension.describe())
-        sizes = f"cp={mesh.cp.size}, {mesh.replicas.size} replica(s)"
-        print_field("Ranks", f"{mesh.world.size} on {mesh.cp.device.type}: {sizes}")
+        print_field("Ranks", f"{mesh.world.size} on {mesh.cp.device.type}: {mesh.describe()}")
         print_field("Strategy", self.model.job.strategy(self.model.parts) if mesh.cp.size > 1 else "unsplit sequences")
         print_field("Memory", memory.describe() if memory else "estimated only for GPUs")
 

@@ -7,12 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
-from hf_cp_trainer.compat.fsdp import before_gradient_reduction, discard_unreduced_gradients
+from hf_cp_trainer.compat.fsdp import before_gradient_reduction, before_last_reduction, discard_unreduced_gradients
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import gradient_hooks
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.distributed.mesh import is_sharded
+from hf_cp_trainer.distributed.mesh import Axis, is_sharded
+from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.weights.usable import reshard
 
@@ -43,6 +45,11 @@ def gradient_hooks_run(model: nn.Module, world: Group) -> Iterator[None]:
             hooks = gradient_hooks(shard)
             if weight.grad is None or not hooks:
                 continue
+            if weight.shape != shard.shape:
+                raise UnsupportedError(
+                    "A weight that `tp_size` or `ep_size` splits has a hook on its gradient, and no rank has all of "
+                    "that. Remove the hook, and read `.grad` before the optimizer's step."
+                )
             grad = world.all_reduce(weight.grad.to(shard.dtype)) / world.size
             for hook in hooks.values():
                 replacement = hook(grad)
@@ -54,6 +61,26 @@ def gradient_hooks_run(model: nn.Module, world: Group) -> Iterator[None]:
         for unit in model.modules():
             if isinstance(unit, FSDPModule):
                 stack.enter_context(before_gradient_reduction(unit, run_hooks))
+        yield
+
+
+@contextmanager
+def averaged_over_axis(model: nn.Module, axis: Axis | None) -> Iterator[None]:
+    """Complete the average over all ranks, for the units that FSDP2 shards and averages only over `axis.fsdp_mesh`."""
+    assert axis is not None
+    group = axis.group
+
+    def average(shard: Tensor, gradient: Tensor) -> None:
+        assert isinstance(shard, DTensor)
+        if axis.name in (shard.device_mesh.mesh_dim_names or ()):  # only this rank of the group has that part
+            gradient /= group.size
+        elif shard.device_mesh == axis.fsdp_mesh:
+            gradient.copy_(group.all_reduce(gradient.to(shard.dtype)) / group.size)
+
+    with ExitStack() as stack:
+        for unit in model.modules():
+            if isinstance(unit, FSDPModule):
+                stack.enter_context(before_last_reduction(unit, average))
         yield
 
 

@@ -6,26 +6,22 @@ the ranks agree on which of the root's parameters have gradients.
 """
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Callable, Container
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
-from hf_cp_trainer.compat.fsdp import fsdp_pre_forward_wrapped, in_fsdp_forward, is_fsdp_code, only_fsdp_units
+from hf_cp_trainer.compat.fsdp import fsdp_pre_forward_wrapped, in_fsdp_forward, is_fsdp_code
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import (
     call_with_hooks,
     forward_hooks,
     hooks_filtered,
-    share_gradient_hooks,
     tree_map_only,
 )
-from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.halo import halo_sizes
 from hf_cp_trainer.layers.sparse import indexers
@@ -38,34 +34,7 @@ from hf_cp_trainer.weights.usable import is_sharded_by_us
 T = TypeVar("T")
 
 
-@contextmanager
-def safe_units(parts: ModelParts, world: Group, in_fp32: bool, head_is_called: bool) -> Iterator[None]:
-    """Wrap the code that calls `fully_shard`, and skip the units that a batch could hang.
-
-    Args:
-        parts: The model.
-        world: All ranks.
-        in_fp32: Keep the trainable weights in fp32.
-        head_is_called: No loss reads the head's weight without calling the head.
-    """
-    if any(isinstance(module, FSDPModule) for module in parts.chain):
-        raise UnsupportedError(
-            "Other code has sharded a part of this model with FSDP2. Give the model unsharded, or shard its root too."
-        )
-    old_parameters = dict(parts.model.named_parameters())
-    allowed = _allowed_units(parts, head_is_called)
-    with only_fsdp_units(allowed.__contains__, around=partial(_first_ranks_values_loaded, world, in_fp32)):
-        yield
-    for name, parameter in parts.model.named_parameters():
-        share_gradient_hooks(old_parameters.get(name, parameter), parameter)
-        if parameter.requires_grad and not isinstance(parameter, DTensor):
-            raise UnsupportedError(
-                f"FSDP2 did not shard `{name}`, so each rank would have only a part of its gradient. Freeze it, or "
-                "take it out of `ignored_modules`."
-            )
-
-
-def _allowed_units(parts: ModelParts, head_is_called: bool) -> set[nn.Module]:
+def allowed_units(parts: ModelParts, head_is_called: bool) -> set[nn.Module]:
     """Return the modules that every rank calls equally often, and whose weights nothing else reads."""
     candidates = set(parts.layers.modules()) - {parts.layers} - _called_for_each_piece(parts)
     may_read_weights = parts.custom or any(map(has_merge_hook, parts.chain))
@@ -92,37 +61,6 @@ def _called_for_each_piece(parts: ModelParts) -> set[nn.Module]:
     """Return the modules that run once for each piece of a document. The ranks hold different numbers of pieces."""
     callers = (*indexers(parts), *parts.find(halo_sizes))
     return {inner for caller in callers for inner in caller.modules() if inner is not caller}
-
-
-@contextmanager
-def _first_ranks_values_loaded(world: Group, in_fp32: bool, unit: nn.Module) -> Iterator[None]:
-    """Put the first rank's values of a unit on every rank's device, while the unit is sharded.
-
-    Ranks draw new weights before the seed is set, and may have loaded the model on the meta device. Going unit by unit
-    leaves a memory-mapped checkpoint untouched on the host, where the ranks share one copy of it.
-    """
-    old_values = {}
-    for x in (*unit.parameters(), *unit.buffers()):
-        if type(x) not in (nn.Parameter, Tensor):  # sharded or quantized
-            continue
-        if x.is_meta:
-            _materialize(x, world)
-        old_values[x] = x.data
-        value = world.broadcast(x.detach().to(world.device, copy=True))
-        x.data = value.float() if in_fp32 and x.requires_grad else value
-    yield
-    for replaced in old_values.keys() - {*unit.parameters(), *unit.buffers()}:  # an optimizer may still hold it
-        replaced.data = old_values[replaced]
-
-
-def _materialize(x: Tensor, world: Group) -> None:
-    """Turn a meta tensor into zeros that take no memory."""
-    if world.rank == 0:
-        raise UnsupportedError("The first rank's model is on the meta device. Load its weights there.")
-    zeros = torch.zeros((), dtype=x.dtype).expand(x.shape)
-    if type(x) is nn.Parameter:
-        zeros = nn.Parameter(zeros, x.requires_grad)
-    torch.utils.swap_tensors(x, zeros)
 
 
 def inside_fsdp_root(root: nn.Module, module: nn.Module, run: Callable[[], T]) -> T:
@@ -159,7 +97,7 @@ def check_same_media(parts: ModelParts, media_keys: list[str]) -> None:
     if trains_towers or any(isinstance(module, FSDPModule) for module in modules):
         raise UnsupportedError(
             f"The replicas' batches hold different kinds of media (here: {media_keys or 'none'}), which hangs a model "
-            "that was sharded as it loaded. Load it without `distributed_config`, or give all batches the same."
+            "that other code has sharded. Give the model unsharded, or give all batches the same."
         )
 
 

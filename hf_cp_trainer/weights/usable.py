@@ -25,7 +25,7 @@ from hf_cp_trainer.compat.torch import in_backward
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.distributed.mesh import is_sharded
+from hf_cp_trainer.distributed.mesh import Splits, is_sharded
 from hf_cp_trainer.model.introspection import is_peft_tuner, named
 from hf_cp_trainer.tensors import free_bytes
 
@@ -39,27 +39,34 @@ class _ShardingRecord:
     """What was done to a sharded model. The model holds it, because the model may outlive the engine.
 
     Args:
-        by_us: Whether we chose its units.
+        splits: How we have split its weights, or `None` if other code chose its units.
         world: All ranks.
         patches: Undoes the patches that last while the model is sharded.
     """
 
-    by_us: bool
+    splits: Splits | None
     world: Group
     patches: ExitStack = field(default_factory=ExitStack)
 
 
-def keep_until_unsharded(model: nn.Module, world: Group, by_us: bool, patches: AbstractContextManager) -> None:
+def keep_until_unsharded(
+    model: nn.Module, world: Group, splits: Splits | None, patches: AbstractContextManager
+) -> None:
     """Record that a model is sharded, and apply `patches` until `unshard_weights`. Only the first call counts."""
     if _RECORD_ATTRIBUTE not in vars(model):
-        record = _ShardingRecord(by_us, world)
+        record = _ShardingRecord(splits, world)
         vars(model)[_RECORD_ATTRIBUTE] = record
         record.patches.enter_context(patches)
 
 
+def splits_of(model: nn.Module) -> Splits | None:
+    """Return how the weights are split, or `None` unless the model is the root of FSDP2 units that we chose."""
+    return vars(model)[_RECORD_ATTRIBUTE].splits if _RECORD_ATTRIBUTE in vars(model) else None
+
+
 def is_sharded_by_us(model: nn.Module) -> bool:
     """Whether the model is the root of FSDP2 units that we chose."""
-    return _RECORD_ATTRIBUTE in vars(model) and vars(model)[_RECORD_ATTRIBUTE].by_us
+    return splits_of(model) is not None
 
 
 def unshard_weights(model: nn.Module, caller: str) -> None:
@@ -74,7 +81,9 @@ def unshard_weights(model: nn.Module, caller: str) -> None:
     vars(model).pop(_RECORD_ATTRIBUTE).patches.close()
     num_bytes = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
     fits = world.all_true(num_bytes <= MAX_UNSHARDED_SHARE * free_bytes(world.device))
-    remove_fsdp(model, world.device, world.device if fits else torch.device("cpu"))
+    device = world.device if fits else torch.device("cpu")
+    remove_fsdp(model, lambda shard: shard.to(world.device).full_tensor().to(device))
+    model.to(device)
 
 
 def reshard(model: nn.Module) -> None:
@@ -220,7 +229,8 @@ def gathered_if_it_fits(
         yield True
         return
     num_bytes = sum(x.numel() * (dtype or x.dtype).itemsize for x in model.parameters())
-    if not world.all_true(num_bytes <= max_share * free_bytes(world.device)):
+    is_split = splits_of(model) not in (None, Splits())  # gathering would give a rank only its own part
+    if is_split or not world.all_true(num_bytes <= max_share * free_bytes(world.device)):
         yield False
         return
     with all_units_gathered(model), patched(model, "generate", partial(model.generate, synced_gpus=False)):

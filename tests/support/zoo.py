@@ -356,6 +356,10 @@ FAMILIES: dict[str, Family] = {
         text_config=_text(num_hidden_layers=3, head_dim=16, rope_parameters=_mrope(4, 2, 2, mrope_interleaved=True)),
         vision_config=_QWEN3_VIT | dict(deepstack_visual_indexes=[0, 1]), **_IDS),
         _qwen3_vl, "visual", type_ids_key="mm_token_type_ids"),
+    "qwen3_vl_moe": _family("Qwen3VLMoeForConditionalGeneration", "image video mrope deepstack moe", dict(
+        text_config=_text(**_MOE, num_experts=4, head_dim=16, rope_parameters=_mrope(4, 2, 2, mrope_interleaved=True)),
+        vision_config=_QWEN3_VIT | dict(deepstack_visual_indexes=[0]), **_IDS),
+        _qwen3_vl, "visual", type_ids_key="mm_token_type_ids"),
     "qwen3_5": _family("Qwen3_5ForConditionalGeneration", "image mrope gdn", dict(
         text_config=_text(**_GDN, rope_parameters=_mrope(2, 1, 1, mrope_interleaved=True, partial_rotary_factor=0.5)),
         vision_config=_QWEN3_VIT, **_IDS), _qwen3_5, "visual", type_ids_key="mm_token_type_ids"),

@@ -29,7 +29,7 @@ from hf_cp_trainer.integrations.accelerate.fillers import FillerTracker
 from hf_cp_trainer.integrations.accelerate.launch import (
     as_parallelism_config,
     check_backend,
-    job_parallelism,
+    job_sizes,
     sharding_at_load,
 )
 from hf_cp_trainer.integrations.accelerate.loaders import Dispatcher, GroupLoader, Loader, deal_batches_unchanged
@@ -37,6 +37,7 @@ from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator, w
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.weights.checkpoint_files import load_optimizer
 from hf_cp_trainer.weights.optimizers import optimizers_updated
+from hf_cp_trainer.weights.parallelize import check_splits
 
 
 class ContextParallelAccelerator(ReplicaAccelerator):
@@ -77,8 +78,8 @@ class ContextParallelAccelerator(ReplicaAccelerator):
         group_options = _process_group_options(arguments)
         world_size = PartialState(arguments["cpu"], **group_options).num_processes
         requested = as_parallelism_config(arguments.pop("parallelism_config", None))
-        parallelism = job_parallelism(requested, int(world_size), None)
-        super().__init__(parallelism, cp_config, timeout=group_options.get("timeout"), **arguments)
+        sizes = job_sizes(requested, cp_config, int(world_size), None)
+        super().__init__(sizes, cp_config, timeout=group_options.get("timeout"), **arguments)
 
         self._language_models: list[nn.Module] = []
         self._last_forward_was_split = False
@@ -141,10 +142,12 @@ class ContextParallelAccelerator(ReplicaAccelerator):
         if sharding_at_load(model):
             raise UnsupportedError(
                 "The model was sharded as it loaded, which only `ContextParallelTrainer` supports. Load it without "
-                "`distributed_config`."
+                "`distributed_config`, and give `tp_size` and `ep_size` to the accelerator."
             )
         model = without_compilation(model)
         unwrapped = self.sharded(model).parts.model
+        if not self._language_models:
+            check_splits(self.sharded(model).parts, self.mesh.splits)
         if unwrapped not in self._language_models:
             self._language_models.append(unwrapped)
             self.compile_layers(unwrapped)

@@ -57,11 +57,10 @@ class ReplicaCollectives(Accelerator):
     def counting_replicas(self) -> AbstractContextManager:
         """Return a context in which a CP group is one process, as it is for `gather`. Losses expect that."""
         mesh = self.mesh
-        num_processes = mesh.replicas.size * mesh.tp_size
+        num_processes = mesh.replicas.size
         if self.loss_watch.in_step:
             num_processes = self.loss_watch.mark_processes(num_processes)
-        index = mesh.replicas.rank * mesh.tp_size + mesh.peers.rank % mesh.tp_size
-        return patched(self, "_shown_process", _Process(num_processes, index))
+        return patched(self, "_shown_process", _Process(num_processes, mesh.replicas.rank))
 
     def counting_ranks(self) -> AbstractContextManager:
         """Return a context that suspends `counting_replicas`."""

@@ -166,7 +166,7 @@ class _MarkedNumber(_Marked):
     def _divide(self, divide: Callable[[Any, Any], Any], divisor: Any) -> Any:
         """Divide. A number of processes over the size of a CP or tensor-parallel group is a number of processes."""
         watch = self.mark.watch
-        group_sizes = (1, watch.mesh.cp.size, watch.mesh.tp_size, watch.mesh.peers.size)
+        group_sizes = (1, watch.mesh.cp.size, watch.mesh.splits.tp, watch.mesh.peers.size)
         if self == self.mark.factor and type(divisor) is int and divisor in group_sizes:
             return watch.mark_processes(divide(_unmarked(self), divisor))
         return _call(divide, (self, divisor), {})

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from transformers import PreTrainedModel, TrainingArguments
 from transformers.distributed import DistributedConfig
 
 from hf_cp_trainer.compat.accelerate import set_sizes
+from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.errors import UnsupportedError
 
 CP_OPTION = "parallelism_config_cp_size"
@@ -53,42 +56,80 @@ def as_parallelism_config(given: ParallelismConfig | Mapping | None) -> Parallel
         raise ValueError(f"`parallelism_config` is {given}. Give integer sizes such as `cp_size`: {error}") from error
 
 
-def job_parallelism(
-    parallelism: ParallelismConfig | None, world_size: int, loaded: DistributedConfig | None
-) -> ParallelismConfig | None:
-    """Return the sizes of the job's mesh, or `None` if it needs none. Raise if the job cannot work.
+@dataclass(frozen=True)
+class JobSizes:
+    """The sizes of a job's axes.
+
+    Args:
+        parallelism: Accelerate's, or `None` if the job needs no mesh. Accelerate deals out the batches and has no part
+            in tensor parallelism, so its `cp_size` counts the TP ranks too.
+        splits: How the layers' weights are split.
+    """
+
+    parallelism: ParallelismConfig | None
+    splits: Splits
+
+
+def job_sizes(
+    parallelism: ParallelismConfig | None,
+    config: ContextParallelConfig,
+    world_size: int,
+    loaded: DistributedConfig | None,
+) -> JobSizes:
+    """Return the sizes of the job's mesh. Raise if the job cannot work.
 
     Args:
         parallelism: What the script asks for. Without it, the launcher's config is used.
+        config: It has `ep_size` and `sequence_parallel`.
         world_size: The number of ranks. Those that no axis takes become replicas.
         loaded: From `sharding_at_load`.
     """
     if parallelism is None and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
         parallelism = ParallelismConfig()
-    cp_size = parallelism.cp_size if parallelism else 1
-    if cp_size == 1:
+    if parallelism is None or parallelism.cp_size == 1:
         _check_cp_size_not_dropped()
-    if parallelism and parallelism.sp_size > 1:
+    parallelism = parallelism or ParallelismConfig(
+        dp_replicate_size=1, dp_shard_size=1, cp_size=1, tp_size=1, sp_size=1
+    )
+    if parallelism.sp_size > 1:
         raise UnsupportedError(f"`sp_size={parallelism.sp_size}` is DeepSpeed's sequence parallelism. Use `cp_size`.")
+    splits = Splits(parallelism.tp_size, config.ep_size, config.sequence_parallel)
     if loaded:
-        parallelism = _fit_into_loaded_mesh(loaded, parallelism or ParallelismConfig())
-    elif parallelism is None or parallelism.total_size == 1:
-        return None
-    elif parallelism.tp_size > 1:
+        splits = _take_loaded_sizes(loaded, parallelism, splits)
+    if splits.sequence_parallel and splits.tp == 1:
         raise UnsupportedError(
-            f"`tp_size={parallelism.tp_size}` needs `ContextParallelTrainer` and a model that was sharded as it "
-            f"loaded. Give `from_pretrained` `distributed_config=DistributedConfig(tp_size={parallelism.tp_size}, "
-            f"fsdp_size={max(1, world_size // parallelism.tp_size)})`."
+            "`sequence_parallel` is a form of tensor parallelism. Give a `tp_size`, or leave it out."
         )
-    elif parallelism.dp_shard_size == 1 and world_size % parallelism.total_size == 0:
+    if parallelism.total_size == 1 and splits.ep == 1:
+        return JobSizes(None, splits)
+    if parallelism.dp_shard_size == 1 and world_size % parallelism.total_size == 0:
         set_sizes(parallelism, dp_shard=world_size // parallelism.total_size)
+    _check_sizes(parallelism, splits, world_size)
+    return JobSizes(_with_tp_in_cp(parallelism), splits)
+
+
+def _check_sizes(parallelism: ParallelismConfig, splits: Splits, world_size: int) -> None:
     if parallelism.total_size != world_size:
+        sizes = f"cp_size={parallelism.cp_size}" + (f" and tp_size={splits.tp}" if splits.tp > 1 else "")
+        group = "`cp_size` times `tp_size`" if splits.tp > 1 else "`cp_size`"
         raise UnsupportedError(
-            f"The world size is {world_size}, but cp_size={cp_size} with {parallelism.data_parallel_size} "
-            f"replica(s) needs {parallelism.total_size} processes. `cp_size` must divide the number of processes: set "
-            "`num_processes` for `accelerate launch`, or change the sizes."
+            f"The world size is {world_size}, but {sizes} with {parallelism.data_parallel_size} replica(s) needs "
+            f"{parallelism.total_size} processes. {group} must divide the number of processes: set `num_processes` "
+            "for `accelerate launch`, or change the sizes."
         )
-    return parallelism
+    num_shards = world_size // parallelism.dp_replicate_size
+    if num_shards % splits.ep:
+        raise UnsupportedError(
+            f"`ep_size` is {splits.ep}, and the weights are sharded over {num_shards} rank(s). Give a number that "
+            "divides those, or start more ranks."
+        )
+
+
+def _with_tp_in_cp(parallelism: ParallelismConfig) -> ParallelismConfig:
+    """Return the sizes with each TP group as a part of its CP group."""
+    if parallelism.tp_size == 1:
+        return parallelism
+    return replace(parallelism, cp_size=parallelism.cp_size * parallelism.tp_size, tp_size=1, tp_handler=None)
 
 
 def check_training_arguments(args: TrainingArguments, parallelism: ParallelismConfig | None) -> None:
@@ -133,12 +174,10 @@ def sharding_at_load(model: PreTrainedModel) -> DistributedConfig | None:
     return None
 
 
-def _fit_into_loaded_mesh(loaded: DistributedConfig, parallelism: ParallelismConfig) -> ParallelismConfig:
-    """Take the CP axis out of the model's FSDP axis. Both average gradients, and order their ranks alike."""
+def _take_loaded_sizes(loaded: DistributedConfig, parallelism: ParallelismConfig, splits: Splits) -> Splits:
+    """Set the sizes to those that the model was loaded with. The CP axis is taken out of its FSDP axis."""
     if loaded.pp_size > 1:
         raise UnsupportedError("Context parallelism does not work with pipeline parallelism. Remove `pp_size`.")
-    if loaded.enable_sequence_parallel and parallelism.cp_size > 1:
-        raise UnsupportedError("Context parallelism splits the sequences itself. Turn `enable_sequence_parallel` off.")
     if loaded.fsdp_size % parallelism.cp_size or parallelism.tp_size not in (1, loaded.tp_size):
         raise UnsupportedError(
             f"The model was loaded with fsdp_size={loaded.fsdp_size} and tp_size={loaded.tp_size}, and the job has "
@@ -147,7 +186,8 @@ def _fit_into_loaded_mesh(loaded: DistributedConfig, parallelism: ParallelismCon
         )
     shards = loaded.fsdp_size // parallelism.cp_size
     set_sizes(parallelism, tp=loaded.tp_size, dp_shard=shards, dp_replicate=loaded.dp_replicate_size)
-    return parallelism
+    ep_size = splits.ep if splits.ep > 1 else loaded.ep_size
+    return Splits(loaded.tp_size, ep_size, splits.sequence_parallel or loaded.enable_sequence_parallel)
 
 
 def _check_cp_size_not_dropped() -> None:

@@ -1,21 +1,19 @@
 """The `Accelerator` that owns the engine. The trainer builds one, and `ContextParallelAccelerator` extends it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
 import torch
-from accelerate import ParallelismConfig
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import DynamoBackend, TorchDynamoPlugin, parse_flag_from_env, patch_environment
+from accelerate.utils import DynamoBackend, TorchDynamoPlugin, parse_flag_from_env
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hf_cp_trainer.compat.accelerate import (
-    add_mesh,
     disable_stock_context_parallel,
     fsdp_allowed_on_cpu,
     gather_functions_replaced,
@@ -39,7 +37,7 @@ from hf_cp_trainer.integrations.accelerate.collation import wrap_collator
 from hf_cp_trainer.integrations.accelerate.collectives import ReplicaCollectives
 from hf_cp_trainer.integrations.accelerate.ddp_losses import LossWatch
 from hf_cp_trainer.integrations.accelerate.finite import CheckedOptimizer
-from hf_cp_trainer.integrations.accelerate.launch import check_precision, job_fsdp_plugin
+from hf_cp_trainer.integrations.accelerate.launch import JobSizes, check_precision, job_fsdp_plugin
 from hf_cp_trainer.integrations.accelerate.loaders import Loader
 from hf_cp_trainer.integrations.accelerate.stored_counts import stored_counts_marked
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits
@@ -57,9 +55,8 @@ class ReplicaAccelerator(ReplicaCollectives):
     """Owns the engine, shards the weights in units that are safe for it, and counts each CP group as one replica.
 
     Args:
-        parallelism_config: From `job_parallelism`.
+        sizes: From `job_sizes`.
         cp_config: The engine's options.
-        weights_are_sharded: The model was sharded as it loaded, so the accelerator must not apply FSDP itself.
         head_is_called: Says whether the head runs only inside the model's own call, and so can be an FSDP2 unit.
         timeout: For the mesh's process groups.
         arguments: The other arguments of `Accelerator`.
@@ -67,9 +64,8 @@ class ReplicaAccelerator(ReplicaCollectives):
 
     def __init__(
         self,
-        parallelism_config: ParallelismConfig | None,
+        sizes: JobSizes,
         cp_config: ContextParallelConfig,
-        weights_are_sharded: bool = False,
         head_is_called: Callable[[], bool] = lambda: False,
         timeout: timedelta | None = None,
         **arguments: Any,
@@ -77,40 +73,37 @@ class ReplicaAccelerator(ReplicaCollectives):
         check_precision(arguments.get("mixed_precision"))
         self._head_is_called = head_is_called
         self._compile_options = _take_compile_options(arguments)
-        fsdp_plugin = arguments.pop("fsdp_plugin", None)
+        parallelism = sizes.parallelism
+        fsdp_plugin = job_fsdp_plugin(arguments.pop("fsdp_plugin", None), parallelism)
+        uses_fsdp = bool(parallelism or fsdp_plugin) or parse_flag_from_env("ACCELERATE_USE_FSDP")
         with groups_timing_out_after(timeout), mesh_safe_on_gloo():
-            if weights_are_sharded:
-                without_fsdp = patch_environment(accelerate_use_fsdp="false", accelerate_use_parallelism_config="false")
-                with without_fsdp, fsdp_allowed_on_cpu(True):
-                    super().__init__(**arguments)
-                    add_mesh(self, parallelism_config)
-            else:
-                fsdp_plugin = job_fsdp_plugin(fsdp_plugin, parallelism_config)
-                uses_fsdp = bool(parallelism_config or fsdp_plugin) or parse_flag_from_env("ACCELERATE_USE_FSDP")
-                with fsdp_allowed_on_cpu(uses_fsdp):
-                    super().__init__(parallelism_config=parallelism_config, fsdp_plugin=fsdp_plugin, **arguments)
+            with fsdp_allowed_on_cpu(uses_fsdp):
+                super().__init__(parallelism_config=parallelism, fsdp_plugin=fsdp_plugin, **arguments)
+            mesh = Mesh.of(self.torch_device_mesh, self.device, int(self.num_processes), timeout)
+            self.mesh = mesh = mesh.with_splits(sizes.splits, parallelism.dp_replicate_size if parallelism else 1)
         silence_harmless_warnings()
 
-        self.mesh = mesh = Mesh.of(self.torch_device_mesh, self.device, int(self.num_processes), timeout)
         self.loss_watch = LossWatch(mesh)
         if mesh.world.size > 1:
             replace_num_processes(self.loss_watch.mark_processes(mesh.world.size))  # a script may store it for its loss
             if timeout is not None and self.device.type == "cpu":  # `Trainer` sets no timeout there
                 set_default_groups_timeout(timeout)
-        if mesh.cp.size > 1:
+        if mesh.peers.size > 1:
             disable_stock_context_parallel(self)
-        if mesh.tp_size > 1:  # or FSDP2 would keep gradients where `unsum_replicated_gradients` cannot see them
-            self.gradient_state.plugin_kwargs["sync_each_batch"] = True
+        shards_as_accelerate_does = mesh.cp.size == mesh.peers.size
         job = Job(
             mesh,
             cp_config,
             dtype=_DTYPES.get(self.mixed_precision),
             autocast=nullcontext if self.is_fsdp2 else self.autocast,  # FSDP2 casts the weights instead
-            context_parallel=lambda **buffers: self.maybe_context_parallel(**buffers),
+            context_parallel=self._shard_buffers if shards_as_accelerate_does else None,
             fsdp=self.is_fsdp2,
             gather_keys=mesh.cp.size > 1 and self.parallelism_config.cp_handler.cp_comm_strategy == "allgather",
         )
         self.engine = Engine(job)
+
+    def _shard_buffers(self, **buffers: Any) -> AbstractContextManager:
+        return self.maybe_context_parallel(**buffers)
 
     # Preparing
 

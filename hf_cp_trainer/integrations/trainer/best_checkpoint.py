@@ -63,9 +63,6 @@ class BestCheckpoint(ExactResume):
     def _load_best_model(self) -> None:
         best = Path(self.state.best_model_checkpoint)
         self._cp_best_weights_step = weights_step_of(best)
-        if self.is_distributed_loading_by_transformers:
-            super()._load_best_model()
-            return
         load_weights(best, self.model)
         barrier(self.accelerator.mesh.world)  # no rank may move or delete the files while another reads them
 

@@ -104,10 +104,7 @@ class PortableCheckpoints(SeparateRuns, BestCheckpoint):
     # Loading
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self.is_distributed_loading_by_transformers:
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-        else:
-            load_weights(Path(resume_from_checkpoint), self.model)
+        load_weights(Path(resume_from_checkpoint), self.model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         source = newest_file(Path(checkpoint), OPTIMIZER_STATE) if checkpoint else None

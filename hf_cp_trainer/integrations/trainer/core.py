@@ -16,7 +16,6 @@ from transformers.trainer_utils import TrainOutput
 from hf_cp_trainer.compat.accelerate import state_with_num_processes
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import log_to_output_dir
-from hf_cp_trainer.compat.transformers import unsum_replicated_gradients
 from hf_cp_trainer.config import ContextParallelConfig, config_or_default
 from hf_cp_trainer.data.sampler import PackingSampler
 from hf_cp_trainer.distributed.batches import like
@@ -111,12 +110,9 @@ class ContextParallelTrainer(
             ValueError: If the gradients are NaN or infinite, or the checkpoint is from a run with different settings.
         """
         training_step = self.training_step
-        tp_size = self.accelerator.mesh.tp_size
 
         def training_step_in_engine(*args: Any, **kwargs: Any) -> Tensor:
             """Open the step here too: a subclass may never call `_prepare_context_parallel_inputs`."""
-            if tp_size > 1:
-                unsum_replicated_gradients(self.model, tp_size)
             with self._cp_step():
                 return training_step(*args, **kwargs)
 

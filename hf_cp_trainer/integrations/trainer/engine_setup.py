@@ -4,24 +4,28 @@ from datetime import timedelta
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 from transformers import Trainer
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import accelerator_built_by, use_cpu_ranks
 from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.integrations.accelerate.launch import (
     as_parallelism_config,
     check_backend,
     check_training_arguments,
     is_launched_on_cpu,
-    job_parallelism,
+    job_sizes,
     sharding_at_load,
 )
 from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator, without_compilation
 from hf_cp_trainer.media.merge_hook import MERGE_HOOK
 from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.plan.batch import OWN_KEYS
+from hf_cp_trainer.weights.optimizers import optimizers_updated
+from hf_cp_trainer.weights.parallelize import check_splits, take_over
 
 
 class EngineSetup(Trainer):
@@ -30,6 +34,7 @@ class EngineSetup(Trainer):
     # What `ContextParallelTrainer` gives this class.
     accelerator: ReplicaAccelerator
     cp_config: ContextParallelConfig
+    _cp_given_optimizer: Optimizer | None
 
     @property
     def sharded_model(self) -> ShardedModel:
@@ -44,14 +49,17 @@ class EngineSetup(Trainer):
             use_cpu_ranks(args)
         loaded_sharding = sharding_at_load(self.model)
         args.parallelism_config = as_parallelism_config(args.parallelism_config)
-        parallelism = job_parallelism(args.parallelism_config, int(args.world_size), loaded_sharding)
-        check_training_arguments(args, parallelism)
+        sizes = job_sizes(args.parallelism_config, self.cp_config, int(args.world_size), loaded_sharding)
+        check_training_arguments(args, sizes.parallelism)
+        if loaded_sharding:
+            with optimizers_updated([self._cp_given_optimizer], self.model):
+                take_over(self.model)
+            self.is_distributed_loading_by_transformers = False
 
         def build(parallelism_config: None = None, **arguments: Any) -> ReplicaAccelerator:
             return ReplicaAccelerator(
-                parallelism,
+                sizes,
                 self.cp_config,
-                weights_are_sharded=bool(loaded_sharding),
                 head_is_called=self._cp_only_own_loss_reads_logits,
                 timeout=timedelta(seconds=args.ddp_timeout),
                 **arguments,
@@ -60,6 +68,12 @@ class EngineSetup(Trainer):
         # `Trainer` would overwrite the sizes of any `parallelism_config` that it sees.
         with accelerator_built_by(build), patched(args, "parallelism_config", None):
             super().create_accelerator_and_postprocess()
+        if loaded_sharding:  # its weights cannot be used until they are sharded again
+            with optimizers_updated([self._cp_given_optimizer], self.model):
+                self.accelerator.sharded(self.model)
+                self.accelerator.prepare(self.model)
+        elif sizes.splits != Splits():
+            check_splits(self.accelerator.sharded(self.model).parts, sizes.splits)
 
     def _cp_only_own_loss_reads_logits(self) -> bool:
         """Whether nothing but the model's own loss reads the logits, so that the head can be an FSDP2 unit."""

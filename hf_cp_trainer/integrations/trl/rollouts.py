@@ -39,8 +39,8 @@ class RolloutSupport(TrlSupport):
         super().create_accelerator_and_postprocess()
         args = self.args
         mesh = self.accelerator.mesh
-        if mesh.cp.size > 1 and mesh.tp_size > 1:
-            raise UnsupportedError("A trainer that generates cannot have both `cp_size` and `tp_size`. Remove one.")
+        if mesh.tp is not None:
+            raise UnsupportedError("A trainer that generates cannot have `tp_size`. Give its ranks to `cp_size`.")
         if mesh.cp.size > 1 and getattr(args, "use_transformers_continuous_batching", False):
             raise UnsupportedError(
                 "Context parallelism does not support `use_transformers_continuous_batching`, which casts the model "

@@ -1,7 +1,6 @@
 """transformers' grouped experts, with fewer passes over memory.
 
-An *assignment* is one token with one of its top-k experts. The two grouped products run on all assignments, sorted by
-expert. Both ways between tokens and assignments are gathers.
+The two grouped products run on all `Assignments`, sorted by expert.
 
 The router's weights scale the narrow activations, not the wide outputs. So the outputs are not saved for backward, and
 a recomputation stops before the second product.
@@ -18,20 +17,18 @@ from torch.utils.checkpoint import checkpoint
 from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.transformers import apply_gate, grouped_experts_wrapped, grouped_linear, is_expert_parallel
+from hf_cp_trainer.layers.assignments import Assignments
 from hf_cp_trainer.layers.context import ShardContext
-from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths, maybe_fused
+from hf_cp_trainer.layers.fast.fusion import maybe_fused
 from hf_cp_trainer.layers.fast.guards import are_plain_tensors, context_for_fused_form
 from hf_cp_trainer.layers.patch import Undoable
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
 
-GatherFunction = Callable[[Tensor, Tensor], Tensor]  # takes a tensor and an index
-
 
 class Experts(nn.Module):
     """For type checking: the attributes of a module that uses transformers' interface for experts."""
 
-    num_experts: int
     has_gate: bool
     has_bias: bool
     has_post_expert_norm: bool
@@ -119,22 +116,14 @@ def _run_experts(
 
     The router's `top_k_experts` and `top_k_weights` are `[tokens, k]`. The last four arguments are the `_Weights`.
     """
-    experts, order = top_k_experts.flatten().sort(stable=True)  # `experts` has each assignment's expert
-    ends = torch.searchsorted(experts, torch.arange(module.num_experts, device=x.device), right=True, out_int32=True)
-    assignments = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-    assignments = assignments.view_as(top_k_experts)  # each token's
-    tokens = order // top_k_experts.shape[1]  # each assignment's
-    sum_assignments = compiled_for_all_lengths(_sum_assignments, (0, 0)) if context.fuses else _sum_assignments
-
-    hidden = _Gather.apply(x, _select_tokens, tokens, sum_assignments, assignments)
-    hidden = grouped_linear(hidden, up, ends, is_transposed=module.is_transposed)
-    hidden = maybe_fused(
-        context, _activate, (0, 0, 0), hidden, top_k_weights.flatten().gather(0, order), experts, up_bias, module
-    )
-    hidden = grouped_linear(hidden, down, ends, is_transposed=module.is_transposed)
-    out = _Gather.apply(hidden, sum_assignments, assignments, _select_tokens, tokens)
+    assignments = Assignments.of(top_k_experts, context.fuses)
+    ends = assignments.ends(len(up))
+    hidden = grouped_linear(assignments.select(x), up, ends, is_transposed=module.is_transposed)
+    router_weights = assignments.weights(top_k_weights)
+    hidden = maybe_fused(context, _activate, (0, 0, 0), hidden, router_weights, assignments.experts, up_bias, module)
+    out = assignments.sum(grouped_linear(hidden, down, ends, is_transposed=module.is_transposed))
     if down_bias is not None:
-        dense_weights = top_k_weights.new_zeros(len(x), module.num_experts).scatter_add(1, top_k_experts, top_k_weights)
+        dense_weights = top_k_weights.new_zeros(len(x), len(up)).scatter_add(1, top_k_experts, top_k_weights)
         out = torch.addmm(out, dense_weights.to(out.dtype), down_bias.to(out.dtype))
     return out.to(x.dtype)
 
@@ -144,30 +133,3 @@ def _activate(hidden: Tensor, router_weights: Tensor, experts: Tensor, bias: Ten
     biased = hidden if bias is None else hidden + bias[experts]
     activated = apply_gate(module, biased) if module.has_gate else module.act_fn(biased)
     return (activated * router_weights[:, None]).to(hidden.dtype)
-
-
-def _select_tokens(x: Tensor, tokens: Tensor) -> Tensor:
-    """Turn `[tokens, hidden]` into `[assignments, hidden]`."""
-    return x.index_select(0, tokens)
-
-
-def _sum_assignments(hidden: Tensor, assignments: Tensor) -> Tensor:
-    """Turn `[assignments, hidden]` into `[tokens, hidden]`, by summing each token's assignments in fp32."""
-    first, *others = (hidden[index] for index in assignments.unbind(1))  # compiled, this beats a sum over an axis
-    return sum(others, first.float()).to(hidden.dtype)
-
-
-class _Gather(torch.autograd.Function):
-    """Computes `gather(x, index)`. Its backward is another gather, `adjoint(grad, adjoint_index)`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, gather: GatherFunction, index: Tensor, adjoint: GatherFunction, adjoint_index: Tensor
-    ) -> Tensor:
-        ctx.adjoint = adjoint
-        ctx.adjoint_index = adjoint_index.int()  # `save_for_backward` would make a recomputation run this far
-        return gather(x.detach(), index.int())
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.adjoint(grads[0], ctx.adjoint_index), None, None, None, None

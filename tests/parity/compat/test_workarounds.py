@@ -8,9 +8,8 @@ import torch
 import transformers
 from accelerate import Accelerator, ParallelismConfig, PartialState
 from accelerate.utils import FullyShardedDataParallelPlugin
-from harness import gathered, make_trainer, on_ranks, run, text
+from harness import make_trainer, on_ranks, text
 from torch.nn import functional as F
-from transformers.distributed import DistributedConfig
 from zoo import FAMILIES
 
 from hf_cp_trainer.compat.accelerate import fsdp_allowed_on_cpu
@@ -93,20 +92,6 @@ def test_accelerate_still_counts_each_rank_and_fails_on_a_parameter_without_opti
     with pytest.raises((KeyError, RuntimeError), match="vision_tower"):
         accelerator.load_state(folder)
     accelerator.wait_for_everyone()
-
-
-def twice_the_same_backward(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
-    sizes = []
-    for _ in range(2):
-        model(**text(9)).loss.backward()
-        sizes.append(gathered(model.model.layers[0].self_attn.q_norm.weight.grad).norm().item())
-    return sizes[1] / sizes[0]
-
-
-def test_tensor_parallelism_still_sums_earlier_gradients_again(tmp_path):
-    FAMILIES["qwen3"].build().save_pretrained(tmp_path)
-    assert run(2, twice_the_same_backward, tmp_path)[0] == pytest.approx(3)
 
 
 @on_ranks(2)

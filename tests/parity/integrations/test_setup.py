@@ -19,7 +19,7 @@ MISTAKES = {
     "dropped on the way": ({"parallelism_config": None}, {"PARALLELISM_CONFIG_CP_SIZE": "2"}),
     "needs FSDP2": ({"fsdp": True, "fsdp_config": {"version": 1}}, {}),
     "DeepSpeed": ({}, {"ACCELERATE_USE_DEEPSPEED": "true"}),
-    "sharded as it loaded": ({"parallelism_config": {"tp_size": 2}}, {}),
+    "times `tp_size`": ({"parallelism_config": {"cp_size": 2, "tp_size": 2}}, {}),
 }
 
 

@@ -4,11 +4,9 @@ import os
 
 import pytest
 import torch
-import transformers
 from accelerate import ParallelismConfig
-from harness import assert_same_step, check, make_trainer, on_ranks, pack, plain_step, repeat, run, text, train_step
+from harness import check, make_trainer, on_ranks, pack, repeat, text
 from scenarios import check_scenario
-from transformers.distributed import DistributedConfig
 from zoo import FAMILIES
 
 from hf_cp_trainer.distributed.group import Group
@@ -73,46 +71,3 @@ def test_hybrid_sharding():
     mesh = ParallelismConfig(dp_replicate_size=2, dp_shard_size=2, cp_size=2)
     batches = [FAMILIES["qwen3_vl"].batch(seed, 61, media=seed % 4 == 1) for seed in range(8)]
     check("qwen3_vl", batches, dp=4, args={"parallelism_config": mesh})
-
-
-def check_model_sharded_at_load(folder, name, sizes, dp):
-    family = FAMILIES[name]
-    model = getattr(transformers, family.model_class).from_pretrained(
-        folder, distributed_config=DistributedConfig(**sizes)
-    )
-    batches = [family.batch(seed, 61) for seed in range(2 * dp)]
-    args = {
-        "parallelism_config": ParallelismConfig(cp_size=min(2, sizes["fsdp_size"])),
-        "activation_checkpointing": True,
-    }
-    assert_same_step(train_step(model, batches, dp=dp, args=args), plain_step(family.build("eager"), batches))
-
-
-@pytest.mark.parametrize(
-    ("name", "sizes", "dp"),
-    [
-        ("llama", {"tp_size": 2, "fsdp_size": 2}, 1),
-        ("qwen3_moe", {"ep_size": 2, "fsdp_size": 2}, 1),
-        repeat("qwen3_moe", {"ep_size": 4, "fsdp_size": 4}, 2),
-        repeat("qwen3_moe", {"tp_size": 2, "ep_size": 2, "fsdp_size": 2}, 1),
-        ("qwen3", {"tp_size": 2, "fsdp_size": 1}, 1),
-        repeat("qwen3_vl", {"tp_size": 2, "fsdp_size": 2}, 1),
-    ],
-)
-def test_tensor_and_expert_parallelism(tmp_path, name, sizes, dp):
-    FAMILIES[name].build().save_pretrained(tmp_path)
-    run(sizes["fsdp_size"] * sizes.get("tp_size", 1), check_model_sharded_at_load, tmp_path, name, sizes, dp)
-
-
-def check_refused(folder, sizes, message):
-    model = transformers.LlamaForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(**sizes))
-    with pytest.raises(ValueError, match=message):
-        make_trainer(model, [text(9)])
-
-
-@pytest.mark.parametrize(
-    ("sizes", "message"), [({"pp_size": 2}, "pipeline"), ({"tp_size": 2}, "multiple of `cp_size`")]
-)
-def test_meshes_that_cannot_work(tmp_path, sizes, message):
-    FAMILIES["llama"].build().save_pretrained(tmp_path)
-    run(2, check_refused, tmp_path, sizes, message)

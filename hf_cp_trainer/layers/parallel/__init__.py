@@ -1,0 +1,1 @@
+"""Layers whose weights are split between ranks: expert, tensor and sequence parallelism."""
