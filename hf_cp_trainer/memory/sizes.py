@@ -4,9 +4,11 @@ A *width* is a number of values for each token.
 """
 
 from functools import partial
+from typing import cast
 
 from torch import nn
 
+from hf_cp_trainer.layers.fast.experts import Experts, stacked_experts
 from hf_cp_trainer.layers.fast.gated_mlp import normed_mlps
 from hf_cp_trainer.layers.sparse import indexers
 from hf_cp_trainer.model.parts import ModelParts, config_size
@@ -73,21 +75,95 @@ def mlp_widths(parts: ModelParts) -> dict[nn.Module, int]:
 # The insides of a layer
 
 
-def widest_projection(parts: ModelParts) -> int:
-    """Return the largest output width of the layers' linear modules."""
-    widths = [module.out_features for module in parts.layers.modules() if isinstance(module, nn.Linear)]
-    return max(widths, default=4 * parts.width)
+def widest_projections(parts: ModelParts) -> tuple[int, int]:
+    """Return the largest output width of the layers' linear modules that stay whole, and of the `colwise` ones."""
+    columns = parts.find(colwise_projections)
+    whole = [linear.out_features for linear in _linears(parts.layers) if linear not in columns]
+    return max(whole, default=4 * parts.width), max((linear.out_features for linear in columns), default=0)
 
 
-def saved_width(parts: ModelParts, layer: nn.Module) -> int:
-    """Estimate the width of all that a layer saves if it is not recomputed: about the results of its products."""
-    linears = [module for module in layer.modules() if isinstance(module, nn.Linear)]
-    widest_input = max((linear.in_features for linear in linears), default=0)
-    dense_width = sum(linear.out_features for linear in linears) + widest_input + parts.width
+def saved_width(parts: ModelParts, layer: nn.Module, split: int = 1) -> int:
+    """Estimate the width of all that a layer saves if it is not recomputed: about the results of its products.
+
+    `split` divides the widths between a `colwise` and a `rowwise` projection.
+    """
+    columns = parts.find(colwise_projections)
+    rows = parts.find(rowwise_projections)
+    inputs = [linear.in_features // (split if linear in rows else 1) for linear in _linears(layer)]
+    outputs = [linear.out_features // (split if linear in columns else 1) for linear in _linears(layer)]
+    dense_width = sum(outputs) + max(inputs, default=0) + parts.width
     stacked_weights = [x for x in layer.parameters() if x.ndim == 3 and parts.width in x.shape[1:]]
     expert_width = sum(weight[0].numel() // parts.width for weight in stacked_weights)
     # Of an expert's three projections, two have their results saved.
     return dense_width + config_size(parts.config, "num_experts_per_tok") * expert_width * 2 // 3
+
+
+def _linears(module: nn.Module) -> list[nn.Linear]:
+    return [linear for linear in module.modules() if isinstance(linear, nn.Linear)]
+
+
+# What expert parallelism splits
+
+
+def expert_parameter_counts(parts: ModelParts) -> dict[nn.Module, int]:
+    """Return, for each layer, the number of parameters in its stacked experts."""
+    return _parameter_counts_among(parts, set(parts.find(stacked_experts)))
+
+
+def num_experts(experts: nn.Module) -> int:
+    return cast(Experts, experts).num_experts
+
+
+def exchanged_width(parts: ModelParts) -> int:
+    """Return the width that travels to a layer's experts: a row for each of a token's top-k, which may be latent."""
+    size = partial(config_size, parts.config)
+    top_k = size("num_experts_per_tok") or size("top_k_experts") or size("moe_topk") or size("moe_k") or 1
+    return top_k * (size("moe_latent_size") or parts.width)
+
+
+# What tensor parallelism splits
+
+
+def colwise_projections(parts: ModelParts) -> set[nn.Linear]:
+    """Return the linear modules whose outputs are split."""
+    return _projections_in_style(parts, "colwise")
+
+
+def rowwise_projections(parts: ModelParts) -> set[nn.Linear]:
+    """Return the linear modules whose inputs are split."""
+    return _projections_in_style(parts, "rowwise")
+
+
+def split_parameter_counts(parts: ModelParts) -> dict[nn.Module, int]:
+    """Return, for each layer, the number of parameters in its split projections."""
+    return _parameter_counts_among(parts, {*parts.find(colwise_projections), *parts.find(rowwise_projections)})
+
+
+def split_blocks(parts: ModelParts) -> set[nn.Module]:
+    """Return the attention modules and MLPs that are split. Each ends in a `rowwise` projection."""
+    return {parts.layers.get_submodule(name.rpartition(".")[0]) for name in _names_in_style(parts, "rowwise")}
+
+
+def layers_with_split_attention(parts: ModelParts) -> set[nn.Module]:
+    attention = {block for block in parts.find(split_blocks) if "is_causal" in vars(block)}
+    return {layer for layer in parts.layers.children() if not attention.isdisjoint(layer.modules())}
+
+
+def _projections_in_style(parts: ModelParts, style: str) -> set[nn.Linear]:
+    return {linear for name in _names_in_style(parts, style) for linear in _linears(parts.layers.get_submodule(name))}
+
+
+def _names_in_style(parts: ModelParts, style: str) -> list[str]:
+    """Return the names, in the container of the layers, of the modules to which transformers' plan gives a style."""
+    plan = parts.config.base_model_tp_plan or {}
+    names_in_layer = {pattern.partition(".*.")[2] for pattern in plan if plan[pattern] == style and ".*." in pattern}
+    return [name for name, _ in parts.layers.named_modules() if name.partition(".")[2] in names_in_layer]
+
+
+def _parameter_counts_among(parts: ModelParts, modules: set[nn.Module]) -> dict[nn.Module, int]:
+    """Return, for each layer, the number of parameters in those of the modules that it holds."""
+    layers = parts.layers.children()
+    return {layer: sum(map(count_parameters, modules.intersection(layer.modules()))) for layer in layers}
 
 
 # Sparse attention

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from hf_cp_trainer.memory.estimate import offloaded_bytes, peak_bytes
+from hf_cp_trainer.memory.sharding import Sharding
 from hf_cp_trainer.model.parts import ModelParts
 
 GIB = 2**30
@@ -44,7 +45,17 @@ class Cluster:
     gpu_gib: float
     host_gib: float
 
-    def splits(self, parts: ModelParts, length: int, lora: bool, media: float) -> list[Split]:
+    def splits(
+        self,
+        parts: ModelParts,
+        length: int,
+        lora: bool,
+        media: float,
+        *,
+        ep: int = 1,
+        tp: int = 1,
+        sequence_parallel: bool = False,
+    ) -> list[Split]:
         """Return every split of the GPUs, by rising `cp`.
 
         Args:
@@ -52,16 +63,21 @@ class Cluster:
             length: The number of tokens in a replica's batch.
             lora: Only LoRA adapters are trained.
             media: The fraction of the tokens that come from images.
+            ep: The number of ranks that split the experts.
+            tp: The number of ranks that split the projections. It divides the GPUs, and `cp` and `dp` share the rest.
+            sequence_parallel: Those ranks also split their tokens.
         """
         capacity = (self.gpu_gib - CUDA_CONTEXT_GIB) * GIB
         ranks_per_node = min(self.gpus, self.gpus_per_node)
+        sharding = Sharding(self.gpus, ep, tp, sequence_parallel)
+        tp_groups = self.gpus // tp
         splits = []
-        for cp in range(1, self.gpus + 1):
-            if self.gpus % cp == 0:
-                peaks = peak_bytes(parts, length, cp, self.gpus, lora, media, capacity)
+        for cp in range(1, tp_groups + 1):
+            if tp_groups % cp == 0:
+                peaks = peak_bytes(parts, length, cp, sharding, lora, media, capacity)
                 gib = {mode: _to_gib(nbytes) for mode, nbytes in peaks.items()}
-                host_gib = _to_gib(offloaded_bytes(parts, length, cp) * ranks_per_node)
-                splits.append(Split(cp, self.gpus // cp, gib, host_gib))
+                host_gib = _to_gib(offloaded_bytes(parts, sharding.tokens(length, cp)) * ranks_per_node)
+                splits.append(Split(cp, tp_groups // cp, gib, host_gib))
         return splits
 
     def best(self, splits: list[Split]) -> tuple[Split | None, str]:

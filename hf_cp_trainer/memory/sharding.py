@@ -1,0 +1,120 @@
+"""How a job divides its weights among the ranks, and which sizes of those divisions a model allows."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hf_cp_trainer.layers.fast.experts import stacked_experts
+from hf_cp_trainer.memory import sizes
+from hf_cp_trainer.model.parts import ModelParts, config_size
+from hf_cp_trainer.tensors import ceil_div
+
+
+class Gathered(NamedTuple):
+    """The numbers of parameters that a rank computes a layer with, by what has split them.
+
+    Args:
+        whole: Those that only FSDP2 shards.
+        experts: The rank's part of the stacked experts.
+        projections: Its part of the projections that tensor parallelism can split.
+    """
+
+    whole: int
+    experts: int
+    projections: int
+
+    @property
+    def total(self) -> int:
+        return self.whole + self.experts + self.projections
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """The division of the weights. FSDP2 shards each weight over the ranks that compute with the same part of it.
+
+    Args:
+        ranks: The number of all ranks.
+        ep: The number of consecutive ranks that split each layer's stacked experts.
+        tp: The number of consecutive ranks that split the projections of attention and of the MLPs.
+        sequence_parallel: Those `tp` ranks also split their tokens, outside attention and the MLPs.
+    """
+
+    ranks: int = 1
+    ep: int = 1
+    tp: int = 1
+    sequence_parallel: bool = False
+
+    @property
+    def token_split(self) -> int:
+        """How many ranks of tensor parallelism divide their tokens. A split block runs on the tokens of them all."""
+        return self.tp if self.sequence_parallel else 1
+
+    @property
+    def width_split(self) -> int:
+        """What divides a split block's activations, relative to the tokens that a rank holds outside it."""
+        return self.tp // self.token_split
+
+    def tokens(self, length: int, cp: int) -> int:
+        """Return how many of a replica's tokens a rank holds between the layers."""
+        return ceil_div(length, cp * self.token_split)
+
+    def gathered(self, parts: ModelParts) -> list[Gathered]:
+        """Return the parameters that a rank has of each layer while it runs."""
+        experts = parts.find(sizes.expert_parameter_counts)
+        projections = parts.find(sizes.split_parameter_counts)
+        layers = []
+        for layer, count in parts.find(sizes.layer_parameter_counts).items():
+            whole = count - experts[layer] - projections[layer]
+            layers.append(Gathered(whole, experts[layer] // self.ep, projections[layer] // self.tp))
+        return layers
+
+    def buffered(self, layer: Gathered) -> int:
+        """Return how many of these parameters pass through an all-gather's buffer. One rank's own are only copied."""
+        own_experts = layer.experts if 1 < self.ep == self.ranks else 0
+        own_projections = layer.projections if 1 < self.tp == self.ranks else 0
+        return layer.total - own_experts - own_projections
+
+    def check(self, parts: ModelParts) -> None:
+        """Raise `ValueError`, with the remedy, unless the ranks and the model can be divided in this way."""
+        if self.ep > 1 and not parts.find(stacked_experts):
+            raise ValueError(f"{parts.config.model_type} has no stacked experts to split. Leave `--ep` out.")
+        if self.tp > 1 and not parts.find(sizes.split_blocks):
+            raise ValueError(
+                f"transformers has no `colwise` and `rowwise` plan for the layers of {parts.config.model_type}. "
+                "Leave `--tp` out."
+            )
+        _check_divides("--ep", self.ep, _divided_by_ep(parts, self.ranks))
+        _check_divides("--tp", self.tp, _divided_by_tp(parts, self.ranks))
+
+
+def ep_sizes(parts: ModelParts, ranks: int) -> list[int]:
+    """Return each `ep` that the model allows on that many ranks, from 1 up."""
+    return _common_divisors(_divided_by_ep(parts, ranks)) if parts.find(stacked_experts) else [1]
+
+
+def _divided_by_ep(parts: ModelParts, ranks: int) -> dict[str, int]:
+    """Return the numbers that `ep` must divide, by what they count."""
+    return {"GPUs": ranks, "experts": math.gcd(*map(sizes.num_experts, parts.find(stacked_experts)))}
+
+
+def _divided_by_tp(parts: ModelParts, ranks: int) -> dict[str, int]:
+    """Return the numbers that `tp` must divide, by what they count."""
+    counts = {"GPUs": ranks}
+    if parts.find(sizes.layers_with_split_attention):
+        counts["attention heads"] = config_size(parts.config, "num_attention_heads")
+        counts["key/value heads"] = config_size(parts.config, "num_key_value_heads")
+    columns = parts.find(sizes.colwise_projections)
+    counts["features of a projection"] = math.gcd(*(linear.out_features for linear in columns))
+    return counts
+
+
+def _check_divides(flag: str, size: int, counts: dict[str, int]) -> None:
+    for name, count in counts.items():
+        if count % size:
+            allowed = ", ".join(map(str, _common_divisors(counts)))
+            raise ValueError(f"`{flag}` is {size}, which does not divide the {count} {name}. Give one of: {allowed}.")
+
+
+def _common_divisors(counts: dict[str, int]) -> list[int]:
+    largest = math.gcd(*counts.values())
+    return [size for size in range(1, largest + 1) if largest % size == 0]
