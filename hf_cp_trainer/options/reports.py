@@ -29,6 +29,11 @@ class PlanOptions(Options):
     lora: bool = flag(False, "Plan for LoRA adapters instead of all the weights.")
     media: float = flag(0.9, "The share of tokens that come from images.")
     shared: float = flag(0.0, "The share of tokens that repeat a prefix, as `inspect` shows it.")
+    ep: int | None = flag(None, "Ranks that split each layer's experts. Default: 1, unless only more make the job fit.")
+    tp: int = flag(1, "Ranks that split the projections of attention and of the MLPs.")
+    sequence_parallel: bool = flag(False, "The ranks of --tp also split their tokens, outside attention and the MLPs.")
+    node_bandwidth: float = flag(350, "What a GPU receives from its own node, for the modelled time.", metavar="GB/S")
+    network_bandwidth: float = flag(50, "What each GPU receives from other nodes.", metavar="GB/S")
     output: str | None = flag(None, "The Accelerate config to write. Default: cpN_dpM.yaml.", metavar="FILE")
     json: bool = flag(False, "Print one JSON object.")
 
@@ -42,6 +47,10 @@ class PlanOptions(Options):
             raise ValueError(f"`--shared` is {self.shared:g}. Give at least 0, and less than 1.")
         if self.gpus > self.gpus_per_node and self.gpus % self.gpus_per_node:
             raise ValueError(f"{self.gpus} GPUs do not fill nodes of {self.gpus_per_node}. Set `--gpus_per_node`.")
+        if self.sequence_parallel and self.tp == 1:
+            raise ValueError("`--sequence_parallel` splits tokens among the ranks of `--tp`. Give `--tp` 2 or more.")
+        if not (self.node_bandwidth > 0 and self.network_bandwidth > 0):
+            raise ValueError("Give a positive `--node_bandwidth` and `--network_bandwidth`.")
 
 
 @dataclass(frozen=True)
