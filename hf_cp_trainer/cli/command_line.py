@@ -6,7 +6,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from hf_cp_trainer.cli.commands import COMMANDS, Command
-from hf_cp_trainer.cli.parsers import PROGRAM, UsageError, command_parser, is_switch, program_parser
+from hf_cp_trainer.cli.parsers import (
+    PROGRAM,
+    UsageError,
+    command_parser,
+    is_switch,
+    program_parser,
+    takes_number_or_choice,
+)
 from hf_cp_trainer.options.config_file import read_config_file
 from hf_cp_trainer.options.methods import ARGUMENTS_CLASSES, argument_names
 
@@ -152,8 +159,8 @@ def _convert(parser: argparse.ArgumentParser, name: str, value: object) -> objec
     takes_no = name.endswith("_strategy") or parser.get_default(name) == "no"
     if value is False and takes_no:  # YAML reads a bare `no` as false
         value = "no"
-    action = parser._option_string_actions[f"--{name}"]
-    takes_only_a_word = action.nargs is None and action.type is not str  # a number, or one of some choices
-    if value is None or not (takes_only_a_word or type(value) in (int, float, str)):
+    if value is None:
+        return None
+    if isinstance(value, bool | list | dict) and not takes_number_or_choice(parser, name):
         return value
     return getattr(parser.parse_args([f"--{name}={value}"]), name)

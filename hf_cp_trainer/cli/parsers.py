@@ -94,6 +94,12 @@ def is_switch(option: Field) -> bool:
     return _value_type(option) is bool
 
 
+def takes_number_or_choice(parser: argparse.ArgumentParser, name: str) -> bool:
+    """Whether the flag `--name` takes one number, or one of some choices."""
+    action = parser._option_string_actions[f"--{name}"]
+    return action.nargs is None and (action.type in (int, float, _integer) or bool(action.choices))
+
+
 def _add_flag(section: argparse._ArgumentGroup, option: Field) -> None:
     """Add the flag of a field. A switch also gets `--no_NAME`, and the help shows the one that changes the default."""
     name = option.name

@@ -108,3 +108,11 @@ def test_a_bad_config_file_is_named(folder, capsys, content, said):
     (folder / "job.yaml").write_text(content)
     assert cli.main("train model data --config job.yaml".split()) == 2
     assert said in capsys.readouterr().err
+
+
+def test_a_config_file_may_hold_mappings_and_a_name_that_reads_as_a_date(folder):
+    lines = ["parallelism_config: {cp_size: 2}", "liger_kernel_config: {rope: false}", "output_dir: 2026-01-31"]
+    (folder / "job.yaml").write_text("\n".join(lines))
+    flags = parse("train model data --config job.yaml".split())
+    assert (flags.parallelism_config, flags.liger_kernel_config) == ({"cp_size": 2}, {"rope": False})
+    assert flags.output_dir == "2026-01-31"
