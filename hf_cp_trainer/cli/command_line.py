@@ -37,26 +37,27 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     given, _ = parser.parse_known_intermixed_args(own_words)
 
     method = given.method if command.trains else None
-    known = {*command.flags, *(argument_names(method) if method else ())}
+    known = set(command.flags)
+    if method:
+        ARGUMENTS_CLASSES[method].check_installed()
+        known |= argument_names(method)
     _check_flag_names(other_words, known, name)
     _check_keys(in_file.keys() - known, known, name, file)
-    if not (given.model or in_file.get("model") or given.help_all):
-        raise UsageError(f"Give MODEL, as in: {parser.format_usage().removeprefix('usage:').strip()}")
+    if not given.help_all:
+        _find_model(parser, given, in_file)  # so that its absence shows before the slow imports
 
     parser = command_parser(name, method)
     if given.help_all:
         parser.print_help()
         parser.exit()
     parser.set_defaults(**_converted(parser, {key: in_file[key] for key in in_file.keys() & known}, file))
-    flags = parser.parse_intermixed_args(own_words)
-    _fill_in_positionals(flags, in_file, command)
+    flags = _parse_words(parser, own_words, in_file, command)
     if command.data != "none":
         from hf_cp_trainer.tuning.run_file import recorded_preparation
 
         recorded = recorded_preparation(flags)
         parser.set_defaults(**{key: recorded[key] for key in recorded.keys() & known - in_file.keys()})
-        flags = parser.parse_intermixed_args(own_words)
-        _fill_in_positionals(flags, in_file, command)
+        flags = _parse_words(parser, own_words, in_file, command)
     flags.command = name
     flags.words = list(words)
     return flags
@@ -103,12 +104,12 @@ def _check_flag_names(words: Sequence[str], known: Collection[str], command_name
 
 def _check_keys(keys: Collection[str], known: Collection[str], command_name: str, file: Path | None) -> None:
     """Refuse a config file's key that is no option. One of another command is passed over, so a file serves all."""
-    allowed = {"model", "data"}
-    if keys:
-        allowed.update(name for command in COMMANDS.values() for name in command.flags)
-    if keys and not COMMANDS[command_name].trains:
-        allowed.update(*map(argument_names, ARGUMENTS_CLASSES))
-    for key in sorted(set(keys) - allowed):
+    own_flags = {name for command in COMMANDS.values() for name in command.flags}
+    unknown = set(keys) - own_flags - {"model", "data"}
+    if unknown and not COMMANDS[command_name].trains:
+        unknown -= {name for method in ARGUMENTS_CLASSES for name in argument_names(method)}
+    if unknown:
+        key = min(unknown)
         raise UsageError(f"{file} has `{key}`, which is no option. {_remedy(key, known, command_name)}")
 
 
@@ -131,15 +132,27 @@ def _suggestion(word: str, choices: Collection[str]) -> str | None:
     return f"Did you mean `{close[0]}`?" if close else None
 
 
-def _fill_in_positionals(flags: argparse.Namespace, in_file: dict[str, object], command: Command) -> None:
-    """Take `MODEL` and `DATA` from the config file, unless the command line has them."""
-    flags.model = flags.model or str(in_file["model"])
+def _find_model(parser: argparse.ArgumentParser, flags: argparse.Namespace, in_file: Mapping[str, object]) -> str:
+    """Return `MODEL` from the command line, or else from the config file."""
+    model = flags.model or in_file.get("model")
+    if not model:
+        raise UsageError(f"Give MODEL, as in: {parser.format_usage().removeprefix('usage:').strip()}")
+    return str(model)
+
+
+def _parse_words(
+    parser: argparse.ArgumentParser, words: Sequence[str], in_file: Mapping[str, object], command: Command
+) -> argparse.Namespace:
+    """Parse the words. Take `MODEL` and `DATA` from the config file, unless the words have them."""
+    flags = parser.parse_intermixed_args(words)
+    flags.model = _find_model(parser, flags, in_file)
     if command.data == "none":
-        return
+        return flags
     if not flags.data and (data := in_file.get("data")):
         flags.data = list(map(str, data if isinstance(data, list) else [data]))
     if not flags.data and command.data == "required":
         raise UsageError("Give DATA after MODEL: a file, a folder or a hub name.")
+    return flags
 
 
 def _converted(parser: argparse.ArgumentParser, values: Mapping[str, object], file: Path | None) -> dict[str, object]:

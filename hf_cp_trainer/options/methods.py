@@ -22,6 +22,12 @@ class ArgumentsClass(NamedTuple):
     def load(self) -> "type[TrainingArguments]":
         return getattr(import_module(self.module), self.name)
 
+    def check_installed(self) -> None:
+        """Raise if the class's package is missing, without importing it."""
+        package = self.module.partition(".")[0]
+        if find_spec(package) is None:
+            raise ModuleNotFoundError(f"No module named {package!r}", name=package)
+
     def own_fields(self) -> list[str]:
         """Return the fields that the class itself declares, or none if its package is missing.
 

@@ -116,3 +116,14 @@ def test_a_config_file_may_hold_mappings_and_a_name_that_reads_as_a_date(folder)
     flags = parse("train model data --config job.yaml".split())
     assert (flags.parallelism_config, flags.liger_kernel_config) == ({"cp_size": 2}, {"rope": False})
     assert flags.output_dir == "2026-01-31"
+
+
+def test_a_flags_value_is_not_taken_for_the_model(capsys):
+    assert cli.main("train --learning_rate 1e-3".split()) == 2
+    assert "Give MODEL" in capsys.readouterr().err
+
+
+def test_a_methods_flag_without_trl_gets_the_pip_command(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trl", None)
+    assert cli.main("train model data --method dpo --beta 0.1".split()) == 2
+    assert "pip install '.[trl]'" in capsys.readouterr().err
