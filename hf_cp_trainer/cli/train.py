@@ -14,7 +14,7 @@ from hf_cp_trainer.options.data import HeldOutOptions
 from hf_cp_trainer.options.run import RankOptions, RunOptions
 from hf_cp_trainer.tuning.arguments import argument_values, build_arguments
 from hf_cp_trainer.tuning.checks import check_flags
-from hf_cp_trainer.tuning.context import SCALINGS, past_the_limit
+from hf_cp_trainer.tuning.context import SCALINGS, may_pass_the_limit, past_the_limit
 from hf_cp_trainer.tuning.data_names import data_paths
 from hf_cp_trainer.tuning.dataset import Data
 from hf_cp_trainer.tuning.launcher import is_launched
@@ -73,7 +73,7 @@ def _extended(source: ModelSource, method: Method, data: Data, survey: Survey) -
     longest = data.longest_example(survey)
     source = source.extended_to((data.options.max_length or longest) + method.generated_tokens)
     refusal = past_the_limit(source.config(), longest + method.generated_tokens)
-    if refusal and source.options.rope_scaling != "none":
+    if refusal and not may_pass_the_limit(source.options):
         flags = "a lower `--max_completion_length`" if method.generated_tokens else "`--max_length` and `--long_rows`"
         raise ValueError(f"{refusal} For shorter sequences, give {flags}.")
     return source

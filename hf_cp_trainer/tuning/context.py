@@ -131,13 +131,23 @@ def extension_for(config: PreTrainedConfig, options: LoadOptions, length: int) -
             new_limit = _scale(rope, scaling, limit, length)
         if options.rope_theta is not None:
             rope["rope_theta"] = _checked_theta(options.rope_theta)
-    if any(rope["rope_type"] in _READS_THE_LIMIT for rope in ropes):
+    if _reads_the_limit(parameters):
         new_limit = limit
     if new_limit == limit and parameters == _rope_of(decoder):
         return None
     extension = Extension(new_limit, parameters or None)
     _check_takes_effect(config, extension, scaling.get("rope_type"))
     return extension
+
+
+def may_pass_the_limit(options: LoadOptions) -> bool:
+    """Whether `--rope_scaling` allows sequences past the limit: unscaled, or with a RoPE that follows their length."""
+    return options.rope_scaling == "none" or _reads_the_limit(_parse_scaling(options.rope_scaling))
+
+
+def _reads_the_limit(parameters: Rope) -> bool:
+    """Whether the limit is a parameter of this RoPE, and so cannot rise."""
+    return any(rope["rope_type"] in _READS_THE_LIMIT for rope in _scalable(parameters))
 
 
 def _rope_of(decoder: PreTrainedConfig) -> Rope:

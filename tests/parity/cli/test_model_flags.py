@@ -200,3 +200,11 @@ def test_4_bit_weights_train_as_on_one_process(folder):
     loss = plain_loss(peft.PeftModel.from_pretrained(base, "two"), -1)
     assert results_in("two")["eval_loss"] == pytest.approx(loss, rel=1e-4)
     assert "quantization_config" not in Path("two/merged/config.json").read_text()
+
+
+@on_ranks(1)
+def test_dynamic_rope_trains_past_the_limit_that_it_keeps(folder):
+    os.chdir(folder)
+    command(f"""{TRAIN} --rope_scaling '{{"rope_type": "dynamic", "factor": 3}}'""")
+    config = transformers.AutoConfig.from_pretrained("outputs")
+    assert (config.max_position_embeddings, config.rope_parameters["rope_type"]) == (32, "dynamic")
