@@ -12,7 +12,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from hf_cp_trainer.cli.data_summary import print_survey
-from hf_cp_trainer.cli.notes import extend_or_note, note
+from hf_cp_trainer.cli.notes import extend_or_note, note, note_if_not_scaled
 from hf_cp_trainer.cli.startup import starting, survey_on_all_ranks
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.distributed.agreement import together
@@ -142,8 +142,7 @@ def _extend(subjects: list[Subject], flags: argparse.Namespace) -> None:
     first, *others = subjects
     longest = first.longest_example
     extended = extend_or_note(first.source, longest, max(flags.max_length or 0, longest))
-    if flags.rope_scaling not in (None, "none") and extended.extension == first.source.extension:
-        note("`--rope_scaling` changes nothing, since no sequence is past the limit. `--max_length` sets a longer one.")
+    note_if_not_scaled(first.source, extended)
     first.source = extended
     for subject in others:
         limit = limit_of(subject.source.config())

@@ -29,3 +29,9 @@ def extend_or_note(source: ModelSource, longest: int, max_length: int | None) ->
     if message := past_the_limit(source.config(), longest):
         note(message)
     return source
+
+
+def note_if_not_scaled(source: ModelSource, extended: ModelSource) -> None:
+    """Say so if `--rope_scaling` names a scaling, and `extended` is still the model of `source`."""
+    if source.options.rope_scaling not in (None, "none") and extended.extension == source.extension:
+        note("`--rope_scaling` changes nothing, since no sequence is past the limit. `--max_length` sets a longer one.")

@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 from hf_cp_trainer.cli.data_summary import print_training_data
+from hf_cp_trainer.cli.notes import note_if_not_scaled
 from hf_cp_trainer.cli.startup import starting, survey_on_all_ranks
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.model.loading import skeleton
@@ -62,8 +63,9 @@ def run(flags: argparse.Namespace) -> int:
             if args.process_index == 0:
                 print_training_data(data, survey)
         method.check_survey(data, survey)
-        source = _extended(source, method, data, survey)
-        return Run(source, parts, data, survey, options, RankOptions.from_flags(flags), args, method, values).train()
+        extended = _extended(source, method, data, survey)
+        note_if_not_scaled(source, extended)
+        return Run(extended, parts, data, survey, options, RankOptions.from_flags(flags), args, method, values).train()
 
 
 def _extended(source: ModelSource, method: Method, data: Data, survey: Survey) -> ModelSource:

@@ -46,6 +46,8 @@ def test_a_sequence_past_the_limit_is_refused_before_the_weights_load(folder):
     os.chdir(folder)
     os.remove("model/model.safetensors")
     assert "`--rope_scaling yarn`" in command(TRAIN, status=2).err and not os.path.exists("outputs")
+    short = "--max_length 32 --long_rows drop --rope_scaling yarn"
+    assert "`--rope_scaling` changes nothing" in command(f"{TRAIN} {short}", status=2).err
     assert "the model's limit is 32" in command("inspect model rows.jsonl").err
     assert "--rope_scaling yarn" in command("plan model --length 64 --gpus 2").out
 
