@@ -72,10 +72,12 @@ def with_lora_defaults(options: RunOptions, source: ModelSource) -> RunOptions:
     )
 
 
-def lora_settings(options: RunOptions) -> Settings:
+def lora_settings(options: RunOptions, source: ModelSource) -> Settings:
     """Return the LoRA options that a resumed run must share, besides the rank and alpha that every trainer records."""
     if not options.lora:
         return {"lora": False}
+    if source.adapter:  # its own config holds, and no flag can change that
+        return {"lora": True}
     return {
         "lora": True,
         "lora_dropout": options.lora_dropout or 0.0,

@@ -121,7 +121,7 @@ class Run:
         model = load_model(self.source, self.data.collator.processor, self.args, is_frozen=bool(options.lora))
         settings = {
             "method": self.method.flags.method,
-            **lora_settings(options),
+            **lora_settings(options, self.source),
             "freeze_towers": options.freeze_towers,
             "tower_learning_rate": options.tower_learning_rate,
         }

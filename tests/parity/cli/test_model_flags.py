@@ -210,3 +210,12 @@ def test_dynamic_rope_trains_past_the_limit_that_it_keeps(folder):
     command(f"""{TRAIN} --rope_scaling '{{"rope_type": "dynamic", "factor": 3}}'""")
     config = transformers.AutoConfig.from_pretrained("outputs")
     assert (config.max_position_embeddings, config.rope_parameters["rope_type"]) == (32, "dynamic")
+
+
+@on_ranks(1)
+def test_an_adapters_checkpoint_resumes_as_its_own_model(folder):
+    os.chdir(folder)
+    command(f"{TRAIN} --rope_scaling yarn --lora --lora_target_modules q_proj --save_steps 2")
+    checkpoint = "outputs/checkpoint-2"
+    command(f"{TRAIN.replace('model', checkpoint)} --resume_from_checkpoint {checkpoint} --output_dir again")
+    torch.testing.assert_close(weights_in("again"), weights_in("outputs"), rtol=0, atol=0)
