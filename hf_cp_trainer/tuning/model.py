@@ -42,9 +42,12 @@ def load_model(source: Pretrained, processor: Processor, args: TrainingArguments
     is_sharded = _will_be_sharded(args)
     # Trainable weights need fp32, and FSDP2 makes that copy itself, shard by shard.
     dtype = torch.bfloat16 if args.bf16 and (is_frozen or is_sharded) else torch.float32
-    receives_weights = is_sharded and args.process_index > 0 and not source.stays_quantized()
+    if source.stays_quantized():
+        device_map = "cpu" if args.use_cpu else None  # without one, the quantizer takes any GPU that it sees
+    else:
+        device_map = "meta" if is_sharded and args.process_index > 0 else None
     transformers.set_seed(args.seed)
-    model = source.model(dtype=dtype, device_map="meta" if receives_weights else None)
+    model = source.model(dtype=dtype, device_map=device_map)
     align_special_tokens_quietly(model, processor)
     transformers.set_seed(args.seed)  # for the adapters
     return model
