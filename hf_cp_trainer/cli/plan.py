@@ -36,8 +36,8 @@ def run(flags: argparse.Namespace) -> int:
         raise ValueError(f"{config.model_type} is an encoder-decoder model. Train it with `transformers.Trainer`.")
     parts = ModelParts.of(skeleton(config))
     check_model(parts)
-    if is_past_limit := past_the_limit(config, options.length):
-        note(is_past_limit)
+    if limit_note := past_the_limit(config, options.length):
+        note(limit_note)
     cluster = Cluster(options.gpus, options.gpus_per_node, options.gpu_memory, options.host_memory)
     tokens = _computed_tokens(parts, options.length, options.shared)
     splits = cluster.splits(parts, tokens, options.lora or source.adapter is not None, options.media)
@@ -51,7 +51,7 @@ def run(flags: argparse.Namespace) -> int:
         ]
     else:
         file = _write_config(options, best, config.model_type)
-        scaling = (suggested_scaling(config) or "none") if is_past_limit else None
+        scaling = (suggested_scaling(config) or "none") if limit_note else None
         command = _train_command(flags, options, best, file, scaling)
         choice = {"cp": best.cp, "dp": best.dp, "mode": mode, "config": str(file), "command": command}
         advice = _describe_best(best, mode, file, command, flags.model)

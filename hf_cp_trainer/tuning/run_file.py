@@ -21,14 +21,14 @@ def write_run_file(folder: Path, settings: Mapping[str, object]) -> None:
 
 def recorded_preparation(flags: argparse.Namespace) -> dict[str, object]:
     """Return the options of the run that made `MODEL`, or its adapter, which a command on that model must share."""
-    name = flags.lora_from or flags.model
-    file = find_file(name, RUN_FILE)
+    model = flags.lora_from or flags.model
+    file = find_file(model, RUN_FILE)
     if file is None or not has_run_file(file.parent):
         return {}
     recorded = read_config_file(file)
     names = set(PREPARATION)
     if flags.video_frames or flags.video_fps:  # each excludes the other
         names -= {"video_frames", "video_fps"}
-    if find_file(name, ADAPTER_CONFIG):  # an adapter has learnt to make up for its base's rounding
+    if find_file(model, ADAPTER_CONFIG):  # an adapter has learnt to make up for its base's rounding
         names.add("load_in_4bit")
     return {name: recorded[name] for name in names & recorded.keys()}

@@ -24,7 +24,7 @@ _UNRECORDED = (
     "label_names",
     "include_num_input_tokens_seen",
 )
-_AS_GIVEN = ("use_cpu", "dataloader_num_workers")  # they depend on the machine, and the examples do not on them
+_AS_GIVEN = ("use_cpu", "dataloader_num_workers")  # their defaults depend on the machine
 _ALWAYS_NOTABLE = (
     "method",
     "per_device_train_batch_size",
