@@ -6,16 +6,16 @@ import math
 import shlex
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from hf_cp_trainer.cli.notes import note, silence_libraries
 from hf_cp_trainer.integrations.accelerate.launch_config import accelerate_config
+from hf_cp_trainer.layers.parallel.sizes import ep_sizes
 from hf_cp_trainer.layers.recurrent import scans_take_state
 from hf_cp_trainer.layers.sharing import layer_that_cannot_share
 from hf_cp_trainer.memory.candidates import Candidate, choose
-from hf_cp_trainer.memory.sharding import Sharding, ep_sizes
+from hf_cp_trainer.memory.sharding import Sharding
 from hf_cp_trainer.memory.splits import FITS, Cluster, Split
 from hf_cp_trainer.memory.wire import GB, Network
 from hf_cp_trainer.model.loading import skeleton
@@ -23,7 +23,7 @@ from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
 from hf_cp_trainer.options.reports import PlanOptions
 from hf_cp_trainer.plan.branches import MIN_SAVED_FRACTION
-from hf_cp_trainer.tuning.context import past_the_limit, suggested_scaling
+from hf_cp_trainer.tuning.context import has_position_table, past_the_limit, suggested_scaling
 from hf_cp_trainer.tuning.source import ModelSource
 
 HEADER = "# Written by `hf-cp-trainer plan`"
@@ -41,8 +41,10 @@ def run(flags: argparse.Namespace) -> int:
         raise ValueError(f"{config.model_type} is an encoder-decoder model. Train it with `transformers.Trainer`.")
     parts = ModelParts.of(skeleton(config))
     check_model(parts)
-    if is_past_limit := past_the_limit(config, options.length):
-        note(is_past_limit)
+    if limit_note := past_the_limit(config, options.length):
+        if has_position_table(config):
+            raise ValueError(f"{limit_note} Give a shorter `--length`.")
+        note(limit_note)
     network = Network(options.gpus, options.gpus_per_node, options.node_bandwidth, options.network_bandwidth)
     tokens = _computed_tokens(parts, options.length, options.shared)
     candidates = _candidates(parts, tokens, options.lora or source.adapter is not None, options, network)
@@ -59,7 +61,7 @@ def run(flags: argparse.Namespace) -> int:
         ]
     else:
         file = _write_config(options, best, config.model_type)
-        scaling = (suggested_scaling(config) or "none") if is_past_limit else None
+        scaling = (suggested_scaling(config) or "none") if limit_note else None
         command = _train_command(flags, options, best, sharding, file, scaling)
         sizes = {"cp": best.cp, "dp": best.dp, "ep": sharding.ep, "tp": sharding.tp}
         launch = {"mode": chosen.mode, "config": str(file), "command": command}
@@ -110,10 +112,7 @@ def _write_config(options: PlanOptions, split: Split, model_type: str) -> Path:
     file = Path(options.output or f"cp{split.cp}_dp{split.dp}{tp_suffix}.yaml")
     if file.exists() and not file.read_bytes().startswith(HEADER.encode()):
         raise ValueError(f"{file} exists, and this command did not write it. Choose another `--output`.")
-    config: dict[str, Any] = accelerate_config(options.gpus, options.gpus_per_node, split.cp, "bf16")
-    if options.tp > 1:
-        config["parallelism_config"]["parallelism_config_dp_shard_size"] = split.dp
-        config["parallelism_config"]["parallelism_config_tp_size"] = options.tp
+    config = accelerate_config(options.gpus, options.gpus_per_node, split.cp, "bf16", options.tp)
     text = yaml.safe_dump(config, sort_keys=False)
     file.write_text(f"{HEADER} for {options.length} tokens of {model_type}.\n{text}")
     return file

@@ -5,8 +5,11 @@ from importlib import import_module
 from pathlib import Path
 
 from hf_cp_trainer.cli.data_summary import print_training_data
+from hf_cp_trainer.cli.notes import note_if_not_scaled
 from hf_cp_trainer.cli.startup import starting, survey_on_all_ranks
 from hf_cp_trainer.data.survey import Survey
+from hf_cp_trainer.distributed.mesh import Splits
+from hf_cp_trainer.layers.parallel.sizes import check_splits
 from hf_cp_trainer.model.loading import skeleton
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
@@ -14,7 +17,7 @@ from hf_cp_trainer.options.data import HeldOutOptions
 from hf_cp_trainer.options.run import RankOptions, RunOptions
 from hf_cp_trainer.tuning.arguments import argument_values, build_arguments
 from hf_cp_trainer.tuning.checks import check_flags
-from hf_cp_trainer.tuning.context import SCALINGS, past_the_limit
+from hf_cp_trainer.tuning.context import SCALINGS, may_pass_the_limit, past_the_limit
 from hf_cp_trainer.tuning.data_names import data_paths
 from hf_cp_trainer.tuning.dataset import Data
 from hf_cp_trainer.tuning.launcher import is_launched
@@ -42,6 +45,8 @@ def run(flags: argparse.Namespace) -> int:
         source.extended_to(flags.max_length or 0)  # so that a bad flag for RoPE shows before it too
         parts = ModelParts.of(skeleton(source.config()))
         check_model(parts)
+        if startup.ranks_to_start:  # the ranks would find it too, but only after the data check
+            check_splits(parts, Splits(flags.tp, flags.ep), startup.ranks_to_start)
         check_lora_options(parts.model, source, options)
         check_tower_options(parts, options)
         options = with_lora_defaults(options, source)
@@ -62,8 +67,9 @@ def run(flags: argparse.Namespace) -> int:
             if args.process_index == 0:
                 print_training_data(data, survey)
         method.check_survey(data, survey)
-        source = _extended(source, method, data, survey)
-        return Run(source, parts, data, survey, options, RankOptions.from_flags(flags), args, method, values).train()
+        extended = _extended(source, method, data, survey)
+        note_if_not_scaled(source, extended)
+        return Run(extended, parts, data, survey, options, RankOptions.from_flags(flags), args, method, values).train()
 
 
 def _extended(source: ModelSource, method: Method, data: Data, survey: Survey) -> ModelSource:
@@ -73,7 +79,7 @@ def _extended(source: ModelSource, method: Method, data: Data, survey: Survey) -
     longest = data.longest_example(survey)
     source = source.extended_to((data.options.max_length or longest) + method.generated_tokens)
     refusal = past_the_limit(source.config(), longest + method.generated_tokens)
-    if refusal and source.options.rope_scaling != "none":
+    if refusal and not may_pass_the_limit(source.options):
         flags = "a lower `--max_completion_length`" if method.generated_tokens else "`--max_length` and `--long_rows`"
         raise ValueError(f"{refusal} For shorter sequences, give {flags}.")
     return source

@@ -37,15 +37,20 @@ def _verify_on_cpu(source: ModelSource, options: VerifyOptions) -> str:
         prefixes=options.prefixes,
         cp=cp,
         dp=options.dp,
-        cp_config=ContextParallelConfig(fused_kernels=options.fused_kernels),
+        tp=options.tp,
+        cp_config=ContextParallelConfig(
+            fused_kernels=options.fused_kernels, ep_size=options.ep, sequence_parallel=options.sequence_parallel
+        ),
     )
+    sizes = {"cp": cp, "dp": options.dp, "tp": options.tp, "ep": options.ep}
     if options.json:
-        job = {"model": source.name, "model_type": config.model_type, "cp": cp, "dp": options.dp, "media": media}
+        job = {"model": source.name, "model_type": config.model_type, **sizes, "media": media}
         print(json.dumps(job | asdict(report)))
         return report.verdict
     weights = "the real weights" if options.weights else "a small random model"
     inputs = ", ".join(["text", *media])
-    print(f"{source.name} ({config.model_type}): {weights}, cp={cp}, dp={options.dp}, {inputs}")
+    axes = ", ".join(f"{axis}={size}" for axis, size in sizes.items() if axis in ("cp", "dp") or size > 1)
+    print(f"{source.name} ({config.model_type}): {weights}, {axes}, {inputs}")
     has_towers = "vision_config" in config.sub_configs or "audio_config" in config.sub_configs
     if has_towers and not media:
         print("The layout of its media is not known. To check those too, give `verify` a batch in Python.")

@@ -7,7 +7,6 @@ from accelerate.utils import InitProcessGroupKwargs, release_memory
 from torch import nn
 from transformers import TrainingArguments
 
-from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.errors import NotFiniteError
 from hf_cp_trainer.evaluation.results import Result
@@ -19,7 +18,7 @@ from hf_cp_trainer.options.run import RankOptions
 from hf_cp_trainer.tuning.context import limit_of
 from hf_cp_trainer.tuning.lora import add_saved_adapter
 from hf_cp_trainer.tuning.model import load_model
-from hf_cp_trainer.tuning.ranks import LongestBatch, configure_mesh
+from hf_cp_trainer.tuning.ranks import LongestBatch, configure_mesh, engine_options
 
 
 def device_arguments(options: EvaluateDeviceOptions, seed: int) -> TrainingArguments:
@@ -50,7 +49,7 @@ class Evaluator:
             mixed_precision="bf16" if args.bf16 else "no",
             parallelism_config=args.parallelism_config,
             kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=args.ddp_timeout))],
-            cp_config=ContextParallelConfig(fused_kernels=ranks.fused_kernels, share_prefixes=ranks.share_prefixes),
+            cp_config=engine_options(ranks),
         )
 
     def describe(self) -> str:

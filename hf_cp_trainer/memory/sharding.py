@@ -1,12 +1,12 @@
 """How a job divides its weights among the ranks, and which sizes of those divisions a model allows."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hf_cp_trainer.layers.fast.experts import stacked_experts
+from hf_cp_trainer.distributed.mesh import Splits
+from hf_cp_trainer.layers.parallel.sizes import check_splits
 from hf_cp_trainer.memory import sizes
-from hf_cp_trainer.model.parts import ModelParts, config_size
+from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tensors import ceil_div
 
 
@@ -76,45 +76,4 @@ class Sharding:
 
     def check(self, parts: ModelParts) -> None:
         """Raise `ValueError`, with the remedy, unless the ranks and the model can be divided in this way."""
-        if self.ep > 1 and not parts.find(stacked_experts):
-            raise ValueError(f"{parts.config.model_type} has no stacked experts to split. Leave `--ep` out.")
-        if self.tp > 1 and not parts.find(sizes.split_blocks):
-            raise ValueError(
-                f"transformers has no `colwise` and `rowwise` plan for the layers of {parts.config.model_type}. "
-                "Leave `--tp` out."
-            )
-        _check_divides("--ep", self.ep, _divided_by_ep(parts, self.ranks))
-        _check_divides("--tp", self.tp, _divided_by_tp(parts, self.ranks))
-
-
-def ep_sizes(parts: ModelParts, ranks: int) -> list[int]:
-    """Return each `ep` that the model allows on that many ranks, from 1 up."""
-    return _common_divisors(_divided_by_ep(parts, ranks)) if parts.find(stacked_experts) else [1]
-
-
-def _divided_by_ep(parts: ModelParts, ranks: int) -> dict[str, int]:
-    """Return the numbers that `ep` must divide, by what they count."""
-    return {"GPUs": ranks, "experts": math.gcd(*map(sizes.num_experts, parts.find(stacked_experts)))}
-
-
-def _divided_by_tp(parts: ModelParts, ranks: int) -> dict[str, int]:
-    """Return the numbers that `tp` must divide, by what they count."""
-    counts = {"GPUs": ranks}
-    if parts.find(sizes.layers_with_split_attention):
-        counts["attention heads"] = config_size(parts.config, "num_attention_heads")
-        counts["key/value heads"] = config_size(parts.config, "num_key_value_heads")
-    columns = parts.find(sizes.colwise_projections)
-    counts["features of a projection"] = math.gcd(*(linear.out_features for linear in columns))
-    return counts
-
-
-def _check_divides(flag: str, size: int, counts: dict[str, int]) -> None:
-    for name, count in counts.items():
-        if count % size:
-            allowed = ", ".join(map(str, _common_divisors(counts)))
-            raise ValueError(f"`{flag}` is {size}, which does not divide the {count} {name}. Give one of: {allowed}.")
-
-
-def _common_divisors(counts: dict[str, int]) -> list[int]:
-    largest = math.gcd(*counts.values())
-    return [size for size in range(1, largest + 1) if largest % size == 0]
+        check_splits(parts, Splits(self.tp, self.ep), self.ranks)

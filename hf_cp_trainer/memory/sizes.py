@@ -4,12 +4,12 @@ A *width* is a number of values for each token.
 """
 
 from functools import partial
-from typing import cast
 
 from torch import nn
 
-from hf_cp_trainer.layers.fast.experts import Experts, stacked_experts
 from hf_cp_trainer.layers.fast.gated_mlp import normed_mlps
+from hf_cp_trainer.layers.parallel.experts import splittable_experts
+from hf_cp_trainer.layers.parallel.tensor import splittable_blocks
 from hf_cp_trainer.layers.sparse import indexers
 from hf_cp_trainer.model.parts import ModelParts, config_size
 from hf_cp_trainer.tensors import ceil_div
@@ -107,11 +107,7 @@ def _linears(module: nn.Module) -> list[nn.Linear]:
 
 def expert_parameter_counts(parts: ModelParts) -> dict[nn.Module, int]:
     """Return, for each layer, the number of parameters in its stacked experts."""
-    return _parameter_counts_among(parts, set(parts.find(stacked_experts)))
-
-
-def num_experts(experts: nn.Module) -> int:
-    return cast(Experts, experts).num_experts
+    return _parameter_counts_among(parts, {experts.base for experts in parts.find(splittable_experts)})
 
 
 def exchanged_width(parts: ModelParts) -> int:
@@ -126,12 +122,14 @@ def exchanged_width(parts: ModelParts) -> int:
 
 def colwise_projections(parts: ModelParts) -> set[nn.Linear]:
     """Return the linear modules whose outputs are split."""
-    return _projections_in_style(parts, "colwise")
+    return {
+        linear for block in parts.find(splittable_blocks) for column in block.columns for linear in _linears(column)
+    }
 
 
 def rowwise_projections(parts: ModelParts) -> set[nn.Linear]:
     """Return the linear modules whose inputs are split."""
-    return _projections_in_style(parts, "rowwise")
+    return {linear for block in parts.find(splittable_blocks) for linear in _linears(block.row)}
 
 
 def split_parameter_counts(parts: ModelParts) -> dict[nn.Module, int]:
@@ -141,23 +139,12 @@ def split_parameter_counts(parts: ModelParts) -> dict[nn.Module, int]:
 
 def split_blocks(parts: ModelParts) -> set[nn.Module]:
     """Return the attention modules and MLPs that are split. Each ends in a `rowwise` projection."""
-    return {parts.layers.get_submodule(name.rpartition(".")[0]) for name in _names_in_style(parts, "rowwise")}
+    return {block.module for block in parts.find(splittable_blocks)}
 
 
 def layers_with_split_attention(parts: ModelParts) -> set[nn.Module]:
-    attention = {block for block in parts.find(split_blocks) if "is_causal" in vars(block)}
+    attention = {block.module for block in parts.find(splittable_blocks) if not block.is_tokenwise}
     return {layer for layer in parts.layers.children() if not attention.isdisjoint(layer.modules())}
-
-
-def _projections_in_style(parts: ModelParts, style: str) -> set[nn.Linear]:
-    return {linear for name in _names_in_style(parts, style) for linear in _linears(parts.layers.get_submodule(name))}
-
-
-def _names_in_style(parts: ModelParts, style: str) -> list[str]:
-    """Return the names, in the container of the layers, of the modules to which transformers' plan gives a style."""
-    plan = parts.config.base_model_tp_plan or {}
-    names_in_layer = {pattern.partition(".*.")[2] for pattern in plan if plan[pattern] == style and ".*." in pattern}
-    return [name for name, _ in parts.layers.named_modules() if name.partition(".")[2] in names_in_layer]
 
 
 def _parameter_counts_among(parts: ModelParts, modules: set[nn.Module]) -> dict[nn.Module, int]:

@@ -7,7 +7,7 @@ Every layer is recomputed, tokens are routed evenly, and no transfer overlaps an
 from collections import Counter
 from dataclasses import dataclass
 
-from hf_cp_trainer.layers.fast.experts import stacked_experts
+from hf_cp_trainer.layers.parallel.experts import splittable_experts
 from hf_cp_trainer.memory import sizes
 from hf_cp_trainer.memory.estimate import BF16
 from hf_cp_trainer.memory.sharding import Sharding
@@ -118,7 +118,7 @@ def _expert_traffic(parts: ModelParts, tokens: int, sharding: Sharding, network:
     """Return the assignments' ways to their experts and back."""
     if sharding.ep == 1:
         return Traffic()
-    values = tokens * parts.find(sizes.exchanged_width) * len(parts.find(stacked_experts))
+    values = tokens * parts.find(sizes.exchanged_width) * len(parts.find(splittable_experts))
     return network.all_to_all(BF16 * values * EXPERT_EXCHANGES, sharding.ep)
 
 

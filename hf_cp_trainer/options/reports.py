@@ -61,6 +61,9 @@ class VerifyOptions(Options):
 
     cp: int | None = flag(None, "Ranks that split each sequence. Default: 2, or with --gpu all the GPUs.")
     dp: int = flag(1, "Data-parallel replicas.")
+    tp: int = flag(1, "Ranks that split each attention layer and MLP.")
+    sequence_parallel: bool = flag(False, "Give those ranks different tokens outside attention and the MLPs.")
+    ep: int = flag(1, "Ranks that share out each layer's experts.")
     lora: bool = flag(False, "Train LoRA adapters instead of all the weights.")
     packed: bool = flag(False, "Pack the batch into one sequence.")
     prefixes: bool = flag(False, "Give the examples common prefixes, which are computed once.")
@@ -71,8 +74,9 @@ class VerifyOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.gpu and (self.weights or self.packed or self.prefixes or self.dp > 1 or not self.fused_kernels):
+        has_other_axes = max(self.dp, self.tp, self.ep) > 1 or self.sequence_parallel
+        if self.gpu and (self.weights or self.packed or self.prefixes or has_other_axes or not self.fused_kernels):
             raise ValueError(
                 "`--gpu` checks one CP group on a small random model. Leave `--weights`, `--packed`, `--prefixes`, "
-                "`--dp` and `--no_fused_kernels` out."
+                "`--dp`, `--tp`, `--ep` and `--no_fused_kernels` out."
             )

@@ -12,7 +12,10 @@ class RankOptions(Options):
     title = "the ranks"
 
     cp: int | None = flag(None, "Ranks that split each sequence. Default: the fewest at which the longest batch fits.")
-    num_processes: int | None = flag(None, "Ranks to start. Default: one on each GPU, or --cp on the CPU.")
+    tp: int = flag(1, "Ranks that split each attention layer and MLP. A replica has --cp times --tp ranks.")
+    sequence_parallel: bool = flag(False, "Give those ranks different tokens outside attention and the MLPs.")
+    ep: int = flag(1, "Ranks that share out each layer's experts. It takes no ranks of its own.")
+    num_processes: int | None = flag(None, "Ranks to start. Default: one on each GPU, or on the CPU the fewest.")
     fused_kernels: bool = flag(True, "Run the layers' own code instead of their fused forms, which is slower.")
     share_prefixes: bool = flag(True, "Pack and compute every example in full, even if it begins like another.")
 

@@ -18,7 +18,7 @@ from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.options.run import RunOptions
 from hf_cp_trainer.tuning.model import align_special_tokens_quietly
 from hf_cp_trainer.tuning.source import ModelSource
-from hf_cp_trainer.weights.checkpoint_files import load_weights
+from hf_cp_trainer.weights.checkpoint_files import load_adapter_weights
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -72,10 +72,12 @@ def with_lora_defaults(options: RunOptions, source: ModelSource) -> RunOptions:
     )
 
 
-def lora_settings(options: RunOptions) -> Settings:
+def lora_settings(options: RunOptions, source: ModelSource) -> Settings:
     """Return the LoRA options that a resumed run must share, besides the rank and alpha that every trainer records."""
     if not options.lora:
         return {"lora": False}
+    if source.adapter:  # its own config holds, and no flag can change that
+        return {"lora": True}
     return {
         "lora": True,
         "lora_dropout": options.lora_dropout or 0.0,
@@ -118,7 +120,7 @@ def add_saved_adapter(model: PreTrainedModel, folder: Path, is_trainable: bool) 
     config.base_model_name_or_path = None  # PEFT fills in this model's name
     adapted = _wrap(model, config)
     with warnings.catch_warnings(action="ignore"):  # that a rank which awaits its weights copies nothing
-        load_weights(folder, adapted)
+        load_adapter_weights(folder, adapted)
     return adapted
 
 

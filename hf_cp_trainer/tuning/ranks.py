@@ -1,8 +1,9 @@
 """How many ranks a run has, and how they are divided into CP groups."""
 
+import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
@@ -10,7 +11,10 @@ from accelerate import ParallelismConfig
 from accelerate.utils import check_cuda_p2p_ib_support, parse_flag_from_env
 from transformers import TrainingArguments
 
+from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.integrations.accelerate.launch import as_parallelism_config
+from hf_cp_trainer.layers.parallel.sizes import check_splits
 from hf_cp_trainer.memory.splits import GIB, Cluster
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.options.run import RankOptions
@@ -45,13 +49,18 @@ def nccl_environment(num_gpus: int) -> dict[str, str]:
 def count_ranks(options: RankOptions, parallelism_config: Mapping[str, object] | None, num_gpus: int) -> int:
     """Return how many ranks to start. `num_gpus` is 0 for a run on the CPU."""
     parallelism = as_parallelism_config(parallelism_config)
-    group_size = options.cp or (parallelism.total_size if parallelism else 1)
-    num_ranks = options.num_processes or num_gpus or group_size
-    needed = max(num_ranks, group_size)
+    group_size = parallelism.total_size if parallelism and not options.cp else (options.cp or 1) * options.tp
+    fewest = math.lcm(group_size, options.ep)
+    num_ranks = options.num_processes or num_gpus or fewest
+    needed = max(num_ranks, fewest)
     if 0 < num_gpus < needed:
         raise ValueError(f"The run needs {needed} GPUs, and sees {num_gpus}. Ask for fewer, or give `--use_cpu`.")
     if num_ranks % group_size:
         raise ValueError(f"Groups of {group_size} do not fill {num_ranks} ranks. Change `--cp` or `--num_processes`.")
+    if num_ranks % options.ep:
+        raise ValueError(f"`--ep` is {options.ep}, which does not divide the {num_ranks} ranks. Change one of them.")
+    if options.sequence_parallel and options.tp == 1 and not parallelism:
+        raise ValueError("`--sequence_parallel` is a form of tensor parallelism. Add `--tp`, or leave it out.")
     return num_ranks
 
 
@@ -62,19 +71,42 @@ def configure_mesh(
     given = _given_parallelism(args)
     if given and options.cp not in (None, given.cp_size):
         raise ValueError(f"`--cp` is {options.cp}, and the config's `cp_size` is {given.cp_size}. Keep one of them.")
+    if given and options.tp not in (1, given.tp_size):
+        raise ValueError(f"`--tp` is {options.tp}, and the config's `tp_size` is {given.tp_size}. Keep one of them.")
     cp = given.cp_size if given else options.cp
+    splits = Splits(given.tp_size if given else options.tp, options.ep, options.sequence_parallel)
     num_ranks = _num_ranks()
-    if cp and num_ranks % cp:
+    if num_ranks % (group_size := (cp or 1) * splits.tp):
         raise ValueError(
-            f"Groups of {cp} do not fill {num_ranks} ranks. Change `--cp`, or the launcher's `num_processes`."
+            f"Groups of {group_size} do not fill {num_ranks} ranks. Change `--cp`, or the launcher's `num_processes`."
         )
+    check_splits(parts, splits, num_ranks)
     estimate = None
     if args.device.type == "cuda":
-        cp, estimate = _fit_to_gpus(args, parts, batch, lora, cp)
+        cp, estimate = _fit_to_gpus(args, parts, batch, lora, cp, splits)
     if not given and num_ranks > 1:
         cp = cp or 1
-        args.parallelism_config = ParallelismConfig(cp_size=cp, dp_shard_size=num_ranks // cp)
+        replicas = num_ranks // cp // splits.tp
+        args.parallelism_config = ParallelismConfig(cp_size=cp, tp_size=splits.tp, dp_shard_size=replicas)
     return estimate
+
+
+def engine_options(options: RankOptions) -> ContextParallelConfig:
+    return ContextParallelConfig(
+        fused_kernels=options.fused_kernels,
+        share_prefixes=options.share_prefixes,
+        ep_size=options.ep,
+        sequence_parallel=options.sequence_parallel,
+    )
+
+
+def chosen_sizes(args: TrainingArguments, options: RankOptions) -> RankOptions:
+    """Return the options with the sizes that the run has, after `configure_mesh`."""
+    parallelism = _given_parallelism(args)
+    cp, tp = (parallelism.cp_size, parallelism.tp_size) if parallelism else (1, 1)
+    # On the CPU, one replica is the default, so another `--cp` needs no other flag.
+    has_default_ranks = count_replicas(args) == 1 and args.use_cpu
+    return replace(options, cp=cp, tp=tp, num_processes=None if has_default_ranks else args.world_size)
 
 
 def count_replicas(args: TrainingArguments) -> int:
@@ -95,7 +127,7 @@ def _given_parallelism(args: TrainingArguments) -> ParallelismConfig | None:
 
 
 def _fit_to_gpus(
-    args: TrainingArguments, parts: ModelParts, batch: LongestBatch, lora: bool, cp: int | None
+    args: TrainingArguments, parts: ModelParts, batch: LongestBatch, lora: bool, cp: int | None, splits: Splits
 ) -> tuple[int, MemoryEstimate]:
     """Return the best CP size, or `cp` if given, with its memory. Turn on offloading in `args` if nothing else fits."""
     cluster = Cluster(
@@ -104,9 +136,10 @@ def _fit_to_gpus(
         torch.cuda.get_device_properties(args.device).total_memory / GIB,
         psutil.virtual_memory().total / GIB,
     )
-    splits = [split for split in cluster.splits(parts, batch.tokens, lora, batch.media_share) if cp in (None, split.cp)]
-    best, mode = cluster.best(splits)
-    split = best or splits[-1]  # the estimate may be too high, so the run is tried
+    all_candidates = cluster.splits(parts, batch.tokens, lora, batch.media_share, **splits._asdict())
+    candidates = [split for split in all_candidates if cp in (None, split.cp)]
+    best, mode = cluster.best(candidates)
+    split = best or candidates[-1]  # the estimate may be too high, so the run is tried
     if mode == "offloaded" and args.activation_checkpointing:
         args.activation_checkpointing_kwargs = {"offload": True} | (args.activation_checkpointing_kwargs or {})
         return split.cp, MemoryEstimate(split.gib["offloaded"], split.gib["offloaded"])

@@ -3,14 +3,13 @@
 import math
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from torch import nn
 from transformers import PrinterCallback, TrainingArguments
 
-from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.data.files import ExampleId
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.errors import CHOICES, NotFiniteError
@@ -27,7 +26,7 @@ from hf_cp_trainer.tuning.methods.base import Ingredients, Method
 from hf_cp_trainer.tuning.model import load_model, model_settings
 from hf_cp_trainer.tuning.output import explaining_write_errors, find_resume_point
 from hf_cp_trainer.tuning.progress import ProgressPrinter
-from hf_cp_trainer.tuning.ranks import LongestBatch, configure_mesh, count_replicas
+from hf_cp_trainer.tuning.ranks import LongestBatch, chosen_sizes, configure_mesh, count_replicas, engine_options
 from hf_cp_trainer.tuning.settings import notable_settings, resolved_settings
 from hf_cp_trainer.tuning.source import ModelSource
 from hf_cp_trainer.tuning.towers import apply_tower_options
@@ -101,14 +100,7 @@ class Run:
 
     def _describe(self) -> RunDescription:
         """Return the run's description. The ranks must have been divided into groups."""
-        replicas = count_replicas(self.args)
-        # On the CPU, one replica is the default, so another `--cp` needs no other flag.
-        has_default_ranks = replicas == 1 and self.args.use_cpu
-        ranks = replace(
-            self.ranks,
-            cp=self.args.world_size // replicas,
-            num_processes=None if has_default_ranks else self.args.world_size,
-        )
+        ranks = chosen_sizes(self.args, self.ranks)
         data_flags = self.data.flags_to_repeat(self.method.flags.data, self.survey)
         settings = resolved_settings(
             self.method.flags, self.source, [self.options, ranks], data_flags, self.argument_values
@@ -121,7 +113,7 @@ class Run:
         model = load_model(self.source, self.data.collator.processor, self.args, is_frozen=bool(options.lora))
         settings = {
             "method": self.method.flags.method,
-            **lora_settings(options),
+            **lora_settings(options, self.source),
             "freeze_towers": options.freeze_towers,
             "tower_learning_rate": options.tower_learning_rate,
         }
@@ -147,6 +139,9 @@ class Run:
         """Load the model, and return its trainer."""
         CHOICES.disabled = True  # the summary says what was chosen
         collator = self.data.collator
+        if extension := self.source.extension:  # other programs cut their inputs to this
+            tokenizer = collator.tokenizer
+            tokenizer.model_max_length = max(tokenizer.model_max_length, extension.max_position_embeddings)
         collator.share_media = self.ranks.share_prefixes
         model, settings = self._load_model()
         rows = self.data.rows.select(train_examples)
@@ -160,9 +155,7 @@ class Run:
             survey=self.survey,
             train_examples=train_examples,
             eval_examples=eval_examples,
-            cp_config=ContextParallelConfig(
-                fused_kernels=self.ranks.fused_kernels, share_prefixes=self.ranks.share_prefixes
-            ),
+            cp_config=engine_options(self.ranks),
             replicas=count_replicas(self.args),
         )
         trainer = self.method.build_trainer(ingredients)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from torch import nn
 from transformers import (
     BitsAndBytesConfig,
     GenerationConfig,
@@ -24,7 +25,7 @@ from hf_cp_trainer.integrations.trainer.output_folder import (
     CONTEXT_CONFIG,
     GENERATION_CONFIG,
 )
-from hf_cp_trainer.model.loading import Pretrained, find_file, skeleton
+from hf_cp_trainer.model.loading import Pretrained, find_file, lora_targets, skeleton
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.options.model import LoadOptions, ModelOptions
 from hf_cp_trainer.tuning.context import Extension, extension_for
@@ -111,14 +112,16 @@ class ModelSource(Pretrained):
     def _nf4(self, dtype: torch.dtype) -> BitsAndBytesConfig:
         """Return QLoRA's settings for the decoder. FSDP2 shards the packed weights only if they are of `dtype`."""
         parts = ModelParts.of(skeleton(self.config()))
-        unquantized = {parts.head, *parts.towers().values()}
+        # The others are the towers', the head, and those whose weights a layer may read without calling them.
+        quantized = set(lora_targets(parts.outer, parts.decoder))
+        linears = {name for name, module in parts.model.named_modules() if isinstance(module, nn.Linear)}
         return BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
             bnb_4bit_quant_storage=dtype,
-            llm_int8_skip_modules=[name for name, module in parts.model.named_modules() if module in unquantized],
+            llm_int8_skip_modules=sorted(linears - quantized),
         )
 
 

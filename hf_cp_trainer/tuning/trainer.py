@@ -104,6 +104,12 @@ class TuningTrainer(ContextParallelTrainer):
         if self.args.should_save:
             self._setup.description.write_beside_weights(Path(output_dir or self.args.output_dir))
 
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Upload a checkpoint's weights with the files that they need. `Trainer` copies only its own."""
+        if self.args.should_save:
+            self._setup.description.write_beside_weights(Path(self.args.output_dir))
+        super()._push_from_checkpoint(checkpoint_folder)
+
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         if self.args.should_save:
             self._setup.description.write_card(Path(self.args.output_dir), self.state)

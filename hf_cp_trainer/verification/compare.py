@@ -86,13 +86,14 @@ def verify(
     *,
     cp: int = 2,
     dp: int = 1,
+    tp: int = 1,
     cp_config: ContextParallelConfig | None = None,
     reference: Sequence[Mapping[str, Any]] | None = None,
     timeout: float = 1800,
 ) -> Report:
     """Check that context parallelism trains a model exactly, on this machine's CPU.
 
-    It runs one training step on `cp * dp` ranks, and one of the unmodified model on a single process, and compares the
+    It runs one training step on `cp * dp * tp` ranks, and one of the unmodified model on a single process, and compares the
     loss and every gradient. Both run in forked processes, in fp32 and without dropout, so `model` is left as it is.
     It needs Linux. Call it before the process has used a GPU or joined a process group.
 
@@ -109,7 +110,8 @@ def verify(
         batch: What the collator gives for one step, with `labels` or `shift_labels`. Every replica gets it.
         cp: The number of ranks that split each sequence.
         dp: The number of replicas.
-        cp_config: The trainer's options.
+        tp: The number of ranks that split each attention layer and MLP.
+        cp_config: The trainer's options, with `ep_size` and `sequence_parallel`.
         reference: The same tokens, as batches that the unmodified model understands. By default they are derived from
             `batch`, which is not possible for a packed batch with media.
         timeout: The seconds after which a run counts as hung.
@@ -121,8 +123,8 @@ def verify(
         ValueError: A size is not positive, the batch is malformed or has no labelled token, or it needs `reference`.
         RuntimeError: This process has used a GPU or joined a process group, and so cannot fork.
     """
-    if min(cp, dp) < 1:
-        raise ValueError(f"`cp` is {cp} and `dp` is {dp}. Give positive sizes.")
+    if min(cp, dp, tp) < 1:
+        raise ValueError(f"`cp` is {cp}, `dp` is {dp} and `tp` is {tp}. Give positive sizes.")
     if torch.cuda.is_initialized() or dist.is_initialized():
         raise RuntimeError("`verify` forks. Call it in a plain `python` process, before anything has used a GPU.")
     cp_config = config_or_default(cp_config)
@@ -133,9 +135,10 @@ def verify(
         (expected,) = run_ranks(1, run_reference, timeout)
     except RankError as error:
         return Report("not checkable", f"The unmodified model fails on one process. {error.summary}")
-    train_and_compare = partial(_train_and_compare, model, dict(batch), cp, dp, cp_config, expected)
+    sizes = {"cp_size": cp, "dp_shard_size": dp, "tp_size": tp}
+    train_and_compare = partial(_train_and_compare, model, dict(batch), sizes, cp_config, expected)
     try:
-        report = run_ranks(cp * dp, train_and_compare, timeout)[0]
+        report = run_ranks(cp * dp * tp, train_and_compare, timeout)[0]
     except RankError as error:
         has_raised = bool(error.details)  # and has not died or hung
         return Report("refused" if has_raised else "not checkable", error.summary)
@@ -172,7 +175,7 @@ class _GradientRecorder(transformers.TrainerCallback):
 
 
 def _train_and_compare(
-    model: nn.Module, batch: Inputs, cp: int, dp: int, cp_config: ContextParallelConfig, expected: StepResult
+    model: nn.Module, batch: Inputs, sizes: Mapping[str, int], cp_config: ContextParallelConfig, expected: StepResult
 ) -> Report:
     """Run one step of the trainer on this rank, and compare it with the reference."""
     make_repeatable(model)
@@ -180,7 +183,7 @@ def _train_and_compare(
     with tempfile.TemporaryDirectory() as folder:
         args = transformers.TrainingArguments(
             folder,
-            parallelism_config=ParallelismConfig(cp_size=cp, dp_shard_size=dp),
+            parallelism_config=ParallelismConfig(**sizes),
             max_steps=1,
             per_device_train_batch_size=1,
             optim="sgd",
@@ -197,7 +200,9 @@ def _train_and_compare(
         )
         try:
             # The data set has a dummy example for each replica, which the collator replaces with the batch.
-            trainer = ContextParallelTrainer(model, args, lambda _: batch, [0] * dp, cp_config=cp_config)
+            trainer = ContextParallelTrainer(
+                model, args, lambda _: batch, [0] * sizes["dp_shard_size"], cp_config=cp_config
+            )
             trainer.remove_callback(transformers.PrinterCallback)
             trainer.add_callback(recorder)
             loss = trainer.train().training_loss

@@ -62,6 +62,14 @@ def load_weights(folder: Path, model: nn.Module) -> None:
             _load_by_name(folder, model, _read_pretrained(source, model))
 
 
+def load_adapter_weights(folder: Path, model: nn.Module) -> None:
+    """Load the adapter that PEFT has saved in a folder. A checkpoint's FSDP file would lack its frozen weights."""
+    if not any(folder.glob("adapter_model.*")):
+        raise ValueError(f"{folder} has no `adapter_model.safetensors`. Give a complete adapter.")
+    with _refusing_other_shapes(folder):
+        _load_adapters(folder, model)
+
+
 def unsaved_trainable_weights(model: nn.Module, saved: Mapping[str, object]) -> dict[str, Tensor]:
     """Return the sharded trainable weights that are not in `saved` under any name.
 

@@ -25,20 +25,13 @@ from hf_cp_trainer.compat.transformers import remove_parallelism
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import Axis, Mesh, Splits
 from hf_cp_trainer.errors import UnsupportedError
-from hf_cp_trainer.layers.parallel.experts import Experts, check_expert_parallel, splittable_experts
-from hf_cp_trainer.layers.parallel.tensor import Place, check_tensor_parallel, splittable_blocks
+from hf_cp_trainer.layers.parallel.experts import Experts, splittable_experts
+from hf_cp_trainer.layers.parallel.sizes import check_splits
+from hf_cp_trainer.layers.parallel.tensor import Place, splittable_blocks
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.weights.units import allowed_units
 
 MakeUnit = Callable[..., None]  # takes a list of modules, and the options of `fully_shard`
-
-
-def check_splits(parts: ModelParts, splits: Splits) -> None:
-    """Refuse a model whose weights cannot be split in this way."""
-    if splits.ep > 1:
-        check_expert_parallel(parts, splits.ep)
-    if splits.tp > 1:
-        check_tensor_parallel(parts, splits.tp)
 
 
 @contextmanager
@@ -58,7 +51,9 @@ def parallelized(parts: ModelParts, mesh: Mesh, in_fp32: bool, head_is_called: b
     experts = splittable_experts(parts) if mesh.ep else []
     blocks = splittable_blocks(parts) if mesh.tp else []
     # A teacher need not have experts, for example.
-    check_splits(parts, Splits(tp=mesh.splits.tp if blocks else 1, ep=mesh.splits.ep if experts else 1))
+    check_splits(
+        parts, Splits(tp=mesh.splits.tp if blocks else 1, ep=mesh.splits.ep if experts else 1), mesh.world.size
+    )
     allowed = allowed_units(parts, head_is_called) - {module for each in experts for module in each.module.modules()}
     tp_axes = {place: axis for block in blocks for place, axis in block.split_weights().items()}
     old_parameters = dict(parts.model.named_parameters())

@@ -34,10 +34,10 @@ from hf_cp_trainer.integrations.accelerate.launch import (
 )
 from hf_cp_trainer.integrations.accelerate.loaders import Dispatcher, GroupLoader, Loader, deal_batches_unchanged
 from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator, without_compilation
+from hf_cp_trainer.layers.parallel.sizes import check_splits
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.weights.checkpoint_files import load_optimizer
 from hf_cp_trainer.weights.optimizers import optimizers_updated
-from hf_cp_trainer.weights.parallelize import check_splits
 
 
 class ContextParallelAccelerator(ReplicaAccelerator):
@@ -147,7 +147,7 @@ class ContextParallelAccelerator(ReplicaAccelerator):
         model = without_compilation(model)
         unwrapped = self.sharded(model).parts.model
         if not self._language_models:
-            check_splits(self.sharded(model).parts, self.mesh.splits)
+            check_splits(self.sharded(model).parts, self.mesh.splits, self.mesh.world.size)
         if unwrapped not in self._language_models:
             self._language_models.append(unwrapped)
             self.compile_layers(unwrapped)

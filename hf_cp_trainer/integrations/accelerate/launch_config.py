@@ -3,7 +3,7 @@
 from hf_cp_trainer.tensors import ceil_div
 
 
-def accelerate_config(ranks: int, ranks_per_node: int, cp: int, mixed_precision: str) -> dict[str, object]:
+def accelerate_config(ranks: int, ranks_per_node: int, cp: int, mixed_precision: str, tp: int = 1) -> dict[str, object]:
     """Return the content of a config file for `accelerate launch`. Several ranks shard the weights with FSDP2.
 
     Args:
@@ -11,6 +11,7 @@ def accelerate_config(ranks: int, ranks_per_node: int, cp: int, mixed_precision:
         ranks_per_node: The number of GPUs on each node.
         cp: The size of a CP group. It divides `ranks`.
         mixed_precision: Accelerate's name for it, such as `"bf16"`.
+        tp: The size of a TP group.
     """
     config: dict[str, object] = {
         "compute_environment": "LOCAL_MACHINE",
@@ -30,7 +31,8 @@ def accelerate_config(ranks: int, ranks_per_node: int, cp: int, mixed_precision:
         }
         config["parallelism_config"] = {
             "parallelism_config_cp_size": cp,
-            "parallelism_config_dp_shard_size": ranks // cp,
+            "parallelism_config_dp_shard_size": ranks // cp // tp,
+            **({"parallelism_config_tp_size": tp} if tp > 1 else {}),
             "parallelism_config_cp_comm_strategy": "alltoall",
         }
     return config

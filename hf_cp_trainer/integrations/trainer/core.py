@@ -94,7 +94,7 @@ class ContextParallelTrainer(
             self.model = uncompiled_model
             self.model_wrapped = uncompiled_model
             self.callback_handler.model = uncompiled_model
-        self.accelerator.sharded(self.model)  # refuses a model that cannot be split
+        self._cp_register_model()
         log_to_output_dir(self.callback_handler.callbacks, self.args.output_dir)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:

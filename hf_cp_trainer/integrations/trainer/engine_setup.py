@@ -10,7 +10,6 @@ from transformers import Trainer
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import accelerator_built_by, use_cpu_ranks
 from hf_cp_trainer.config import ContextParallelConfig
-from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.integrations.accelerate.launch import (
     as_parallelism_config,
@@ -21,11 +20,12 @@ from hf_cp_trainer.integrations.accelerate.launch import (
     sharding_at_load,
 )
 from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator, without_compilation
+from hf_cp_trainer.layers.parallel.sizes import check_splits
 from hf_cp_trainer.media.merge_hook import MERGE_HOOK
 from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.plan.batch import OWN_KEYS
 from hf_cp_trainer.weights.optimizers import optimizers_updated
-from hf_cp_trainer.weights.parallelize import check_splits, take_over
+from hf_cp_trainer.weights.parallelize import take_over
 
 
 class EngineSetup(Trainer):
@@ -68,12 +68,17 @@ class EngineSetup(Trainer):
         # `Trainer` would overwrite the sizes of any `parallelism_config` that it sees.
         with accelerator_built_by(build), patched(args, "parallelism_config", None):
             super().create_accelerator_and_postprocess()
-        if loaded_sharding:  # its weights cannot be used until they are sharded again
+        self._cp_has_taken_over_model = bool(loaded_sharding)
+
+    def _cp_register_model(self) -> None:
+        """Hand the model to the engine, which refuses one that cannot be split."""
+        accelerator = self.accelerator
+        parts = accelerator.sharded(self.model).parts
+        if self._cp_has_taken_over_model:  # its weights cannot be used until they are sharded again
             with optimizers_updated([self._cp_given_optimizer], self.model):
-                self.accelerator.sharded(self.model)
-                self.accelerator.prepare(self.model)
-        elif sizes.splits != Splits():
-            check_splits(self.accelerator.sharded(self.model).parts, sizes.splits)
+                accelerator.prepare(self.model)
+        else:
+            check_splits(parts, accelerator.mesh.splits, accelerator.mesh.world.size)
 
     def _cp_only_own_loss_reads_logits(self) -> bool:
         """Whether nothing but the model's own loss reads the logits, so that the head can be an FSDP2 unit."""

@@ -18,7 +18,6 @@ from torch.utils.checkpoint import checkpoint
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import Mesh
-from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.assignments import Assignments
 from hf_cp_trainer.layers.checkpointing import keep_through_checkpoint
 from hf_cp_trainer.layers.context import ShardContext, active_context, in_unbound_checkpoint
@@ -61,21 +60,6 @@ def _has_only_stacked_weights(module: nn.Module) -> bool:
     own = list(module.parameters(recurse=False))
     are_stacked = all(x.ndim > 1 and len(x) == vars(module).get("num_experts") for x in own)
     return bool(own) and are_stacked and len(own) == len(module.state_dict())
-
-
-def check_expert_parallel(parts: ModelParts, size: int) -> None:
-    """Refuse a model whose experts cannot be dealt out to this many ranks."""
-    all_experts = splittable_experts(parts)
-    if not all_experts:
-        raise UnsupportedError(
-            f"{type(parts.outer).__name__} has no stacked, unquantized experts to split. Leave `--ep` or `ep_size` out."
-        )
-    for experts in all_experts:
-        if experts.num_experts % size:
-            raise UnsupportedError(
-                f"`{experts.name}` has {experts.num_experts} experts, which {size} ranks cannot share equally. Give "
-                "`--ep` or `ep_size` a number that divides them."
-            )
 
 
 @contextmanager

@@ -20,9 +20,8 @@ from torch import Tensor, nn
 from hf_cp_trainer.compat.fsdp import class_unsharded
 from hf_cp_trainer.compat.python import defining_module
 from hf_cp_trainer.distributed.group import Group
-from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.model.introspection import parameters
-from hf_cp_trainer.model.parts import ModelParts, config_size
+from hf_cp_trainer.model.parts import ModelParts
 
 _SPLIT_STYLES = ("colwise", "rowwise")
 _UNSPLIT_STYLES = ("replicated_with_grad_allreduce", "mla_kv_a_proj", "replicate")
@@ -52,6 +51,11 @@ class Block(NamedTuple):
     def is_tokenwise(self) -> bool:
         """Whether it takes nothing but the hidden states, as an MLP does."""
         return len(parameters(class_unsharded(self.module).forward)) == 2
+
+    @property
+    def width(self) -> int:
+        """The channels that the ranks share out."""
+        return vars(_base_of(self.row))["in_features"]
 
     def split_weights(self) -> dict[Place, int]:
         """Return the axis along which each split weight is cut."""
@@ -97,32 +101,6 @@ def _can_be_split(projection: nn.Module) -> bool:
         return True
     is_lora = defining_module(class_unsharded(projection).forward) == "peft.tuners.lora.layer"
     return is_lora and not projection.lora_variant and not any(vars(projection)["lora_bias"].values())
-
-
-def check_tensor_parallel(parts: ModelParts, size: int) -> None:
-    """Refuse a model that has no block to split, or whose heads or channels this many ranks cannot share."""
-    blocks = splittable_blocks(parts)
-    if not blocks:
-        raise UnsupportedError(
-            f"The `tp_plan` of {type(parts.outer).__name__} splits no attention layer or MLP that has plain linear "
-            "layers, or LoRA on those. Leave `--tp` or `tp_size` out, and raise `--cp`."
-        )
-    sizes = {f"channels in `{block.name}`": vars(_base_of(block.row))["in_features"] for block in blocks}
-    for block in blocks:
-        if not block.is_tokenwise:
-            sizes |= _head_counts(block, parts)
-    for name, count in sizes.items():
-        if count % size:
-            raise UnsupportedError(
-                f"The model has {count} {name}, which {size} ranks cannot share equally. Give `--tp` or `tp_size` a "
-                "number that divides them."
-            )
-
-
-def _head_counts(block: Block, parts: ModelParts) -> dict[str, int]:
-    """Return an attention layer's numbers of heads. Some models have fewer key/value heads in some layers."""
-    heads = config_size(parts.config, "num_attention_heads") or 0
-    return {"attention heads": heads, "key/value heads": heads // getattr(block.module, "num_key_value_groups", 1)}
 
 
 def sum_over_ranks(block: Block, tp: Group) -> AbstractContextManager:

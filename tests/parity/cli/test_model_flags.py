@@ -46,6 +46,8 @@ def test_a_sequence_past_the_limit_is_refused_before_the_weights_load(folder):
     os.chdir(folder)
     os.remove("model/model.safetensors")
     assert "`--rope_scaling yarn`" in command(TRAIN, status=2).err and not os.path.exists("outputs")
+    short = "--max_length 32 --long_rows drop --rope_scaling yarn"
+    assert "`--rope_scaling` changes nothing" in command(f"{TRAIN} {short}", status=2).err
     assert "the model's limit is 32" in command("inspect model rows.jsonl").err
     assert "--rope_scaling yarn" in command("plan model --length 64 --gpus 2").out
 
@@ -170,6 +172,24 @@ def test_towers_are_frozen_or_have_their_own_rate(vision_folder):
     torch.testing.assert_close(changes("resumed"), changes("straight"), rtol=0, atol=0)
 
 
+def test_a_checkpoint_as_the_model_keeps_the_adapters_that_its_run_had_frozen(vision_folder):
+    *_, of_checkpoint, of_final_model = run_commands(
+        f"{TRAIN} --cp 2 --lora --lora_target_modules all-linear --learning_rate 0.05 --output_dir first",
+        "train first rows.jsonl --cp 2 --freeze_towers --max_steps 1 --output_dir second",
+        "evaluate second/checkpoint-1 rows.jsonl --json",
+        "evaluate second rows.jsonl --json",
+    )
+    assert json.loads(of_checkpoint.out)["loss"] == json.loads(of_final_model.out)["loss"]
+
+
+@on_ranks(1)
+def test_4_bit_weights_leave_out_those_that_a_layer_reads_itself(folder):
+    os.chdir(folder)
+    write_model("nemotron_h")
+    command(f"{TRAIN} --lora --load_in_4bit")
+    assert all(weight.any() for weight in weights_in("outputs").values())
+
+
 @on_ranks(1)
 def test_flags_that_would_have_no_effect_are_refused(vision_folder):
     os.chdir(vision_folder)
@@ -200,3 +220,20 @@ def test_4_bit_weights_train_as_on_one_process(folder):
     loss = plain_loss(peft.PeftModel.from_pretrained(base, "two"), -1)
     assert results_in("two")["eval_loss"] == pytest.approx(loss, rel=1e-4)
     assert "quantization_config" not in Path("two/merged/config.json").read_text()
+
+
+@on_ranks(1)
+def test_dynamic_rope_trains_past_the_limit_that_it_keeps(folder):
+    os.chdir(folder)
+    command(f"""{TRAIN} --rope_scaling '{{"rope_type": "dynamic", "factor": 3}}'""")
+    config = transformers.AutoConfig.from_pretrained("outputs")
+    assert (config.max_position_embeddings, config.rope_parameters["rope_type"]) == (32, "dynamic")
+
+
+@on_ranks(1)
+def test_an_adapters_checkpoint_resumes_as_its_own_model(folder):
+    os.chdir(folder)
+    command(f"{TRAIN} --rope_scaling yarn --lora --lora_target_modules q_proj --save_steps 2")
+    checkpoint = "outputs/checkpoint-2"
+    command(f"{TRAIN.replace('model', checkpoint)} --resume_from_checkpoint {checkpoint} --output_dir again")
+    torch.testing.assert_close(weights_in("again"), weights_in("outputs"), rtol=0, atol=0)

@@ -11,8 +11,9 @@ import tiny
 import torch
 import transformers
 from accelerate import Accelerator
+from commands import weights_in
 from files import write_media, write_rows
-from harness import on_ranks, repeat, run
+from harness import assert_same_tensors, on_ranks, repeat, run
 
 from hf_cp_trainer import Pretrained, cli
 
@@ -105,3 +106,14 @@ def test_nemotron_omni_trains_on_images_video_and_sound(tmp_path, flags):
         model = transformers.AutoModelForImageTextToText.from_pretrained(saved)
     assert not torch.allclose(logits(model), before, atol=1e-4)
     assert transformers.AutoProcessor.from_pretrained(saved).video_processor.video_target_num_patches == 16
+
+
+@pytest.mark.parametrize("ranks", [2, repeat(4)])
+def test_the_nemotron_omni_recipe_trains_as_on_one_process(tmp_path, ranks):
+    published.nemotron_3_nano_omni(tmp_path / "model")
+    write_rows(tmp_path, *write_media(tmp_path).values(), *write_media(tmp_path).values())
+    line = f"model {TRAIN} --config {Path(__file__).parents[3] / 'examples/nemotron_omni.yaml'} --max_steps 3"
+    run(ranks, train, tmp_path, f"{line} --ep {ranks} --output_dir split")
+    alone = f"--cp 1 --ep 1 --num_processes 1 --gradient_accumulation_steps {ranks // 2} --output_dir alone"
+    run(1, train, tmp_path, f"{line} {alone}")
+    assert_same_tensors(weights_in(tmp_path / "split"), weights_in(tmp_path / "alone"))

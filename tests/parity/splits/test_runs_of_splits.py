@@ -18,9 +18,9 @@ def train(folder, name, sizes, state_dict="FULL_STATE_DICT", resume=None):
     family = FAMILIES[name]
     job = split(**sizes, **ADAM, output_dir=str(folder), save_strategy="steps")
     job["args"]["gradient_accumulation_steps"] = 2 // job["dp"]
+    if sizes:
+        job["args"] |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": state_dict}}
     trainer = make_trainer(family.build(), [family.batch(seed, 61) for seed in range(6)], **job)
-    if trainer.is_fsdp_enabled:
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type(state_dict)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model()
     return [log["grad_norm"] for log in trainer.state.log_history if "grad_norm" in log]

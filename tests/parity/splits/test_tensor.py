@@ -77,7 +77,7 @@ def test_what_a_rank_holds(sp):
 @on_ranks(4)
 def test_sizes_that_cannot_work():
     for model, message, sizes in [
-        (FAMILIES["llama"].build(), "2 key/value heads, which 4 ranks", {"tp": 4}),
+        (FAMILIES["llama"].build(), "does not divide the 2 key/value heads", {"tp": 4}),
         (FAMILIES["phi3"].build(), "splits no attention layer or MLP", {"tp": 4}),
         (with_lora(FAMILIES["llama"].build(), use_dora=True), "or LoRA on those", {"tp": 4}),
         (FAMILIES["llama"].build(), "Give a `tp_size`", {"cp": 4, "sp": True}),

@@ -8,8 +8,9 @@ import transformers
 import yaml
 
 from hf_cp_trainer import ContextParallelConfig, cli
+from hf_cp_trainer.layers.parallel.sizes import ep_sizes
 from hf_cp_trainer.memory.estimate import Footprint, peak_bytes
-from hf_cp_trainer.memory.sharding import Gathered, Sharding, ep_sizes
+from hf_cp_trainer.memory.sharding import Gathered, Sharding
 from hf_cp_trainer.memory.splits import Cluster
 from hf_cp_trainer.memory.wire import Network, Traffic, step_traffic
 from hf_cp_trainer.model.loading import skeleton
@@ -198,12 +199,12 @@ def test_plans_command_and_config_carry_the_sizes(plan, gpus_per_node):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("moe --ep 3", "does not divide the 8 GPUs. Give one of: 1, 2, 4, 8."),
+        ("moe --ep 3", "does not divide the 8 ranks. Give one of: 1, 2, 4, 8."),
         ("moe --ep 16 --gpus 16", "does not divide the 8 experts"),
-        ("dense --ep 2", "Leave `--ep` out."),
-        ("dense --tp 3", "does not divide the 8 GPUs"),
+        ("dense --ep 2", "Leave `--ep`"),
+        ("dense --tp 3", "does not divide the 8 ranks"),
         ("dense --tp 4", "does not divide the 2 key/value heads. Give one of: 1, 2."),
-        ("gpt2 --tp 2", "Leave `--tp` out."),
+        ("gpt2 --tp 2", "Leave `--tp`"),
         ("dense --sequence_parallel", "Give `--tp` 2 or more."),
         ("moe --network_bandwidth 0", "Give a positive"),
     ],
