@@ -22,6 +22,7 @@ def with_answer(fields: Fields, reply: object) -> Fields:
     is_text = not (isinstance(reply, Mapping) or holds_messages(reply))
     replies = [{"role": "assistant", "content": reply}] if is_text else message_list(reply, "an answer")
     if replies and _role(replies[0]) in ("system", "user"):
+        _check_holds_own_turns(replies, fields)
         return {key: value for key, value in asked.items() if key not in _MESSAGE_COLUMNS} | {"messages": replies}
     if column := _message_column(fields):
         messages = message_list(fields[column], f"`{column}`")
@@ -49,6 +50,39 @@ def last_answer(fields: Fields) -> str | None:
     if holds_messages(reply):
         return _content(as_list(reply, "the answer")[-1])
     return None if reply is None else str(reply)
+
+
+def check_prompt_is_open(fields: Fields) -> None:
+    """Refuse a `prompt` that ends with the start of an answer. TRL continues that, and a template would close it."""
+    prompt = given(fields, "prompt")
+    if holds_messages(prompt) and _role(message_list(prompt, "`prompt`")[-1]) == "assistant":
+        raise ValueError(
+            "its `prompt` ends with an answer, which cannot be continued. End it with the question, and move that "
+            "text to the answer."
+        )
+
+
+def with_questions_in_prompt(fields: Fields) -> Fields:
+    """Return the row with all but the last answer of a `completion` of several turns moved to its `prompt`."""
+    prompt = given(fields, "prompt")
+    completion = given(fields, "completion")
+    if not (holds_messages(prompt) and holds_messages(completion)):
+        return fields
+    turns = message_list(completion, "`completion`")
+    asked = _without_last_answer(turns)
+    return fields | {"prompt": [*message_list(prompt, "`prompt`"), *asked], "completion": turns[len(asked) :]}
+
+
+def _check_holds_own_turns(conversation: list, fields: Fields) -> None:
+    """Raise if a whole conversation, which takes the place of the row's own, lacks a question or a system prompt."""
+    if column := _message_column(fields):
+        own = message_list(fields[column], f"`{column}`")
+        kept = [_content(message) for message in conversation]
+        if any(_role(message) in ("system", "user") and _content(message) not in kept for message in own):
+            raise ValueError(
+                f"its `{column}` has a turn that its whole conversations lack. Keep only the answers in those, or "
+                f"give `--ignore_columns {column}`."
+            )
 
 
 def _message_column(fields: Fields) -> str | None:

@@ -3,6 +3,7 @@
 Each answer of a row becomes an ordinary example, in which only that answer is labelled.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
@@ -14,7 +15,7 @@ from hf_cp_trainer.data.collator import AnyRow, ChatCollator, as_row
 from hf_cp_trainer.data.conversation import WHOLE, Conversation, Cut, PlainText, Row
 from hf_cp_trainer.data.decoded import DecodedMedia
 from hf_cp_trainer.data.fields import Fields, KeyReader, answer, as_switch, given
-from hf_cp_trainer.data.last_answer import with_answer
+from hf_cp_trainer.data.last_answer import check_prompt_is_open, with_answer
 from hf_cp_trainer.data.layouts import open_row, read_fields, said
 from hf_cp_trainer.data.media import MediaRules
 from hf_cp_trainer.data.packing import TOKEN_KEYS, padded_batch
@@ -37,6 +38,7 @@ class Answer(NamedTuple):
 def read_answers(row: Row, media_rules: MediaRules) -> list[Answer]:
     """Read a chosen and a rejected answer to one prompt, or a lone answer with a `label`."""
     fields, reader = open_row(row)
+    check_prompt_is_open(fields)
 
     def read(variant: Fields) -> Conversation | PlainText:
         own_reader = KeyReader(row.columns)
@@ -67,23 +69,31 @@ def split_pair(fields: Fields) -> tuple[Fields, Fields] | None:
     rejected = answer(fields, *_REJECTED_KEYS)
     if chosen is None and rejected is None:
         return None
-    if rejected is None or (chosen is None and "rejected" in fields):
+    if rejected is None or (chosen is None and answer(fields, "rejected") is not None):
         raise ValueError("one of its `chosen` and `rejected` answers is missing or empty. Give both, or remove it.")
     rest = {key: value for key, value in fields.items() if key not in ("chosen", *_REJECTED_KEYS)}
     if chosen is None:  # ms-swift's row ends with the chosen answer
         return rest, with_answer(rest, rejected)
     pair = with_answer(rest, chosen), with_answer(rest, rejected)
-    if given(rest, "prompt") is None and all(isinstance(row.get("completion"), str) for row in pair):
-        prompt = commonprefix([chosen, rejected]).rpartition(" ")[0]  # each text begins with it
-        rest["prompt"] = prompt
+    are_texts = all(isinstance(reply, str) for reply in (chosen, rejected))
+    if are_texts and given(rest, "prompt") is None and all("completion" in row for row in pair):
+        rest["prompt"] = prompt = _common_start(chosen, rejected)
         return with_answer(rest, chosen[len(prompt) :]), with_answer(rest, rejected[len(prompt) :])
     return pair
+
+
+def _common_start(chosen: str, rejected: str) -> str:
+    """Return what two texts begin with, up to the word in which they part. A script without spaces parts anywhere."""
+    common = commonprefix([chosen.rstrip()[:-1], rejected.rstrip()[:-1]])  # each keeps an answer
+    if words := re.match(r"(.*\S)\s", common, re.DOTALL):
+        return words[1]
+    return "" if common.isascii() else common
 
 
 def _with_common_prompt(
     chosen: Conversation | PlainText, rejected: Conversation | PlainText
 ) -> tuple[Conversation | PlainText, Conversation | PlainText]:
-    """Label each example from where the two part. Raise unless they have one prompt and different answers."""
+    """Label each example from where the two part. Raise unless they have one prompt."""
     if isinstance(chosen, PlainText) or isinstance(rejected, PlainText):
         if not (isinstance(chosen, PlainText) and isinstance(rejected, PlainText) and chosen.prompt):
             raise ValueError("its answers have no common prompt. Give it a `prompt`, and write both in the same way.")
