@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from hf_cp_trainer.cli.notes import extend_or_note, note, silence_libraries
-from hf_cp_trainer.data.prompts import PromptCollator, reference_of
+from hf_cp_trainer.data.prompts import PLAIN_PROMPT, PromptCollator, reference_of
 from hf_cp_trainer.options.data import DataOptions
 from hf_cp_trainer.options.generate import GenerateOptions
 from hf_cp_trainer.tuning.answering import Answerer, check_cache_fits
@@ -30,6 +30,13 @@ def run(flags: argparse.Namespace) -> int:
         note(f"Skipped {bad_rows}")
     if survey.dropped:
         note(f"Dropped {len(survey.dropped):,} rows of more than {data_options.max_length:,} tokens.")
+    if survey.ignored:
+        note(f"These keys are no part of the prompts: {', '.join(sorted(survey.ignored))}.")
+    if survey.layouts[PLAIN_PROMPT] and data.collator.processor.chat_template:
+        note(
+            f"{survey.layouts[PLAIN_PROMPT]:,} row(s) are plain text, which is continued without the chat template. "
+            "To ask a `prompt` as a question, give `--columns prompt=instruction`."
+        )
     examples, _ = data.split(survey)
     longest = data.longest_example(survey) + options.max_new_tokens
     source = extend_or_note(

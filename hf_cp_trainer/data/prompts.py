@@ -1,5 +1,6 @@
 """Reading a row as a prompt that a model is to answer. The answer that the row may end with is left off."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,27 +9,41 @@ from hf_cp_trainer.data import key_names
 from hf_cp_trainer.data.collator import AnyRow, ChatCollator, TooLongError, as_row
 from hf_cp_trainer.data.conversation import WHOLE, Conversation, Cut, Message, Piece, PlainText, Row
 from hf_cp_trainer.data.decoding import read_image
-from hf_cp_trainer.data.fields import Fields, given
-from hf_cp_trainer.data.last_answer import last_answer, with_answer
-from hf_cp_trainer.data.layouts import COLUMNS, open_row, read_fields
+from hf_cp_trainer.data.fields import Fields, answer, given, normal
+from hf_cp_trainer.data.last_answer import check_prompt_is_open, last_answer, with_answer, with_questions_in_prompt
+from hf_cp_trainer.data.layouts import COLUMNS, holds_messages, open_row, read_fields
 from hf_cp_trainer.data.preferences import split_pair
 from hf_cp_trainer.data.rendering import Rendered, render_prompt
 from hf_cp_trainer.plan.batch import IGNORE, Inputs
 
 PLAIN_PROMPT = "plain prompt"  # the layout of those that get no template
 _STAND_IN = "?"  # for the answer, so that a prompt is read and checked as a finished example is
+_REFERENCE_KEYS = ("reference", "answer", "ground_truth", "target", "solution")  # the first that a row has counts
 
 
 def reference_of(row: Row) -> str | None:
-    """Return the answer that a row ends with, or its chosen one."""
-    return last_answer(_open(row)[0])
+    """Return the answer that a row ends with, or its chosen one, or else that of a column such as `answer`."""
+    if (reply := last_answer(_open(row)[0])) is not None:
+        return reply
+    fields = _all_fields(row)
+    values = (answer(fields, key) for key in _REFERENCE_KEYS)
+    return next((str(value) for value in values if isinstance(value, str | int | float)), None)
+
+
+def _all_fields(row: Row) -> Fields:
+    """Return a row's fields under the user's names, with those that are left out of the prompt."""
+    fields, _ = open_row(row)
+    assert isinstance(row.fields, Mapping)
+    return {normal(key): value for key, value in row.fields.items()} | fields
 
 
 def _open(row: Row) -> tuple[Fields, set[str]]:
     """Return a row's fields without those that only say what the answer should be, and all the keys left out."""
     fields, reader = open_row(row)
+    check_prompt_is_open(fields)
     if pair := split_pair(fields):
         fields = pair[0]
+    fields = with_questions_in_prompt(fields)
     about_the_answer = {key for key in fields.keys() - COLUMNS if _is_about_the_answer(key)}
     fields = {key: value for key, value in fields.items() if key not in about_the_answer}
     return fields, reader.ignored | about_the_answer
@@ -51,10 +66,12 @@ class PromptCollator(ChatCollator):
             fields["prompt"] = fields.pop("text")  # a document is continued
         _, reader = open_row(row)
         reader.ignored |= left_out
-        example = read_fields(with_answer(fields, _STAND_IN), reader, row.folders, self._media_rules)
+        own = last_answer(fields) or ""  # by which another column is known to repeat the row
+        reply = own if own.strip() and not holds_messages(own) else _STAND_IN
+        example = read_fields(with_answer(fields, reply), reader, row.folders, self._media_rules)
         if isinstance(example, Conversation):
             turns = [replace(turn, is_labelled=False) for turn in example.turns[:-1]]
-            return replace(example, turns=[*turns, example.turns[-1]])
+            return replace(example, turns=[*turns, example.turns[-1].with_text(_STAND_IN)])
         if not example.prompt:
             raise ValueError(
                 "it has no question. Give it `messages`, `instruction` or `prompt`. `--columns question=instruction` "
@@ -92,17 +109,23 @@ class GrpoCollator(PromptCollator):
         return example
 
     def for_trl(self, row: AnyRow) -> dict[str, object]:
-        """Return the row's columns as they were written, with the `prompt`, its `images` and the `reference` answer."""
+        """Return the row's `prompt` and its `images`."""
         row = as_row(row)
         example = self.read(row)
-        assert isinstance(row.fields, dict)
-        columns = {"reference": reference_of(row), **row.fields, **open_row(row)[0]}
-        columns.pop("image", None)  # TRL would take it for a decoded one
         with row.named_in_errors():
-            columns["images"] = [read_image(part["image"]) for part in example.media]
+            images = [read_image(part["image"]) for part in example.media]
         if isinstance(example, PlainText):
-            return columns | {"prompt": example.prompt}
-        return columns | {"prompt": list(map(_without_images, self._render(example, WHOLE).messages))}
+            return {"prompt": example.prompt, "images": images}
+        return {"prompt": list(map(_without_images, self._render(example, WHOLE).messages)), "images": images}
+
+    def for_rewards(self, row: AnyRow) -> dict[str, object]:
+        """Return the row's columns, as they were written and as they are read, and its `reference` answer."""
+        row = as_row(row)
+        assert isinstance(row.fields, Mapping)
+        columns = {**row.fields, **_all_fields(row)}
+        if given(columns, "reference") is None:
+            columns["reference"] = reference_of(row)
+        return columns
 
 
 def _without_images(message: Message) -> Message:

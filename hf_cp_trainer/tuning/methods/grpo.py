@@ -2,11 +2,12 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
+import torch
 import trl
 
 from hf_cp_trainer.compat.python import patched
@@ -23,10 +24,14 @@ from hf_cp_trainer.tuning.methods.base import Ingredients
 from hf_cp_trainer.tuning.methods.rewards import Reward, columns_of, load_reward
 from hf_cp_trainer.tuning.methods.trl import ENTRY, Feature, TrlMethod, TrlTuningTrainer
 
+_COLUMNS = "columns"  # the key of an entry's own, which only the reward functions see
+
 
 @dataclass(frozen=True)
 class PromptEntries:
-    """Gives TRL a dict for each entry of a batch. All have the same keys, since it reads those of the first.
+    """Gives TRL a dict for each entry of a batch. All have the same columns, since it reads those of the first.
+
+    The columns are kept apart, since TRL would take `chosen`, `messages` or `image` for a part of the prompt.
 
     Args:
         rows: By their entries' numbers.
@@ -40,9 +45,18 @@ class PromptEntries:
 
     def __call__(self, features: Sequence[Feature]) -> list[dict[str, object]]:
         entries = [feature[ENTRY] for feature in features]
-        distinct = {entry: self.data_collator.for_trl(self.rows[entry]) for entry in dict.fromkeys(entries)}
-        blank = dict.fromkeys([*self.columns, *(key for row in distinct.values() for key in row)])
-        return [blank | distinct[entry] for entry in entries]
+        rows = {entry: self.rows[entry] for entry in dict.fromkeys(entries)}
+        prompts = {entry: self.data_collator.for_trl(row) for entry, row in rows.items()}
+        columns = {entry: self.data_collator.for_rewards(row) for entry, row in rows.items()}
+        names = dict.fromkeys([*self.columns, *(key for own in columns.values() for key in own)])
+        return [prompts[entry] | {_COLUMNS: _named(columns[entry], names)} for entry in entries]
+
+
+def _named(columns: Mapping[str, object], names: Iterable[str]) -> dict[str, object]:
+    """Return a row's value for each name, in any letter case. TRL gives `prompts` and `completions` itself."""
+    return {
+        name: columns.get(name, columns.get(normal(name))) for name in names if name not in ("prompts", "completions")
+    }
 
 
 class GrpoTrainer(TrlTuningTrainer, trl.GRPOTrainer):  # type: ignore[misc]
@@ -62,6 +76,10 @@ class GrpoTrainer(TrlTuningTrainer, trl.GRPOTrainer):  # type: ignore[misc]
     def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> Inputs:
         with patched(self, "processing_class", self._prompt_processor):
             return super()._generate_and_score_completions(*args, **kwargs)
+
+    def _calculate_rewards(self, inputs: list[Feature], *args: Any, **kwargs: Any) -> torch.Tensor:
+        rows = [entry[_COLUMNS] | {key: x for key, x in entry.items() if key != _COLUMNS} for entry in inputs]
+        return super()._calculate_rewards(rows, *args, **kwargs)
 
 
 class Grpo(TrlMethod):
@@ -84,7 +102,8 @@ class Grpo(TrlMethod):
     def _data_options(self) -> DataOptions:
         """Leave the columns that a reward function names out of the prompt."""
         options = super()._data_options()
-        for_rewards = {normal(name) for reward in self.rewards for name in columns_of(reward)} - COLUMNS
+        renamed = {normal(pair.partition("=")[0]) for pair in options.columns or ()}
+        for_rewards = {normal(name) for reward in self.rewards for name in columns_of(reward)} - COLUMNS - renamed
         return replace(options, ignore_columns=sorted({*for_rewards, *(options.ignore_columns or ())}) or None)
 
     def check_survey(self, data: Data, survey: Survey) -> None:
@@ -132,4 +151,21 @@ class Grpo(TrlMethod):
                 f"A step takes {prompts_in_a_step} prompts, and there are {len(ingredients.train_examples)} to train "
                 "on. Lower `--gradient_accumulation_steps` or `--per_device_train_batch_size`."
             )
+        _check_images_stay_apart(ingredients)
         return GrpoTrainer(ingredients, self.rewards)
+
+
+def _check_images_stay_apart(ingredients: Ingredients) -> None:
+    """Refuse batches that could have prompts both with and without images, on which TRL fails mid-run."""
+    args = ingredients.args
+    collator = ingredients.data.collator
+    generated = args.per_device_train_batch_size * args.steps_per_generation
+    eval_generations = args.num_generations_eval or args.num_generations
+    has_one_prompt = args.num_generations % generated == eval_generations % args.per_device_eval_batch_size == 0
+    if has_one_prompt or collator.processor is collator.tokenizer:
+        return
+    if len({bool(collator.read(row).media) for row in ingredients.all_rows}) > 1:
+        raise ValueError(
+            "Some prompts have images and others none, and TRL's GRPO cannot answer both in one batch. Leave the "
+            "batch sizes out, and give `--steps_per_generation 1`."
+        )

@@ -76,6 +76,16 @@ def test_an_image_is_prepared_as_the_processor_does(folder):
 
 
 @on_ranks(1)
+def test_it_says_what_the_model_is_not_given(folder):
+    os.chdir(folder)
+    write_lines([{"prompt": "w11 w12", "answer": "w13"}])
+    out, err = command(f"generate model {GENERATE}")
+    assert json.loads(out)["reference"] == "w13"
+    assert "no part of the prompts: answer" in err and "without the chat template" in err
+    assert "template" not in command(f"generate model {GENERATE} --columns prompt=instruction").err
+
+
+@on_ranks(1)
 def test_a_prompt_that_cannot_fit_is_refused_before_the_weights_load(folder):
     os.chdir(folder)
     os.remove("model/model.safetensors")

@@ -22,6 +22,11 @@ def even(completion_ids, **kwargs):
 def weighted(completion_ids, reference, weight, **kwargs):
     assert all(answer.startswith("w") for answer in reference), reference
     return [w * ids[0] / 200 for w, ids in zip(weight, completion_ids, strict=True)]
+
+def named(prompts, question, answer, reference, chosen, **kwargs):
+    assert [prompt[-1]["content"] for prompt in prompts] == question
+    assert answer == reference == ["4"] * len(prompts) and chosen == [None] * len(prompts)
+    return [1.0] * len(prompts)
 """
 GRPO = f"{TRAIN} --method grpo --reward rewards.py:even --num_generations 4 --max_completion_length 6"
 
@@ -148,6 +153,25 @@ def test_a_reward_gets_the_rows_columns_and_its_answer(folder):
     command(f"{GRPO} --reward rewards.py:weighted")
     history = json.loads(Path("outputs/trainer_state.json").read_text())["log_history"]
     assert history[0]["rewards/weighted/mean"] > 0
+
+
+@on_ranks(1)
+def test_a_reward_may_name_a_column_that_is_read_as_the_question(folder):
+    os.chdir(folder)
+    write_lines({"question": tiny.sentence(i, 5), "Answer": "4", "chosen": None} for i in range(2))
+    command(f"{GRPO} --reward rewards.py:named --columns question=instruction")
+
+
+@on_ranks(1)
+def test_grpo_takes_images_beside_text_and_columns_that_trl_would_read(folder):
+    os.chdir(folder)
+    write_model("llava")
+    Image.new("RGB", (12, 12)).save("a.png")
+    row = {"instruction": "<image> w11", "chosen": "w12", "rejected": "w13", "completion": None, "messages": None}
+    write_lines([row | {"image": "a.png"}, row | {"instruction": "w11"}])
+    line = f"{GRPO} --gradient_accumulation_steps 2 --generation_kwargs '{{\"suppress_tokens\": [{tiny.IMAGE}]}}'"
+    assert "--steps_per_generation 1" in command(line, status=2).err
+    command(f"{line} --steps_per_generation 1")
 
 
 @on_ranks(1)
