@@ -86,6 +86,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a step")
     parser.add_argument("--length", type=int, default=131072)
     parser.add_argument("--cp", type=int, default=8)
+    parser.add_argument("--ep", type=int, default=1, help="ranks that share out the experts")
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--layers", type=int, help="default: all")
     parser.add_argument("--steps", type=int, default=5, help="batches, the warm-up included")
@@ -178,6 +179,7 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
     model = in_nf4(model) if cli.nf4 else model
     watch = Stopwatch(cli.trace)
     options = ContextParallelConfig(
+        ep_size=cli.ep,
         strategy=cli.strategy,
         keep_attention=False if cli.no_keep else None,
         head_groups=cli.head_groups,

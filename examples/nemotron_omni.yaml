@@ -11,6 +11,7 @@ num_processes: 8
 cp: 2
 ep: 8
 
-# Attention, Mamba2's input and the shared experts. The towers and the routed experts stay frozen.
+# The adapters go on attention, Mamba2's input and the shared experts.
+# The towers and the routed experts stay frozen.
 lora: true
 activation_checkpointing: true

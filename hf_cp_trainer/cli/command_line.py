@@ -58,6 +58,10 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         recorded = recorded_preparation(flags)
         parser.set_defaults(**{key: recorded[key] for key in recorded.keys() & known - in_file.keys()})
         flags = _parse_words(parser, own_words, in_file, command)
+    if name in ("evaluate", "generate") and not given.model and in_file.get("output_dir"):
+        from hf_cp_trainer.cli.notes import note
+
+        note(f"{file} names the model before its run. For the tuned one, give {in_file['output_dir']} as MODEL.")
     flags.command = name
     flags.words = list(words)
     return flags

@@ -139,7 +139,7 @@ def gather_as_plain_tensors(unit: nn.Module) -> None:
             vars(parameter).update(is_dtensor=False, _unsharded_dtensor_spec=None)
 
 
-def class_unsharded(module: nn.Module) -> type:
+def class_unsharded(module: nn.Module) -> type[Any]:
     """Return the class that a module had before `fully_shard`, which gives each unit a subclass."""
     return type(module).__bases__[1] if isinstance(module, FSDPModule) else type(module)
 
@@ -160,11 +160,17 @@ def original_classes(model: nn.Module) -> Iterator[None]:
             unit.__class__ = sharded_class
 
 
-def remove_fsdp(model: nn.Module, replace_shard: Callable[[Any], Tensor]) -> None:
-    """Undo `fully_shard`. Each weight becomes a new parameter of `replace_shard(shard)`."""
+def gather_for_good(model: nn.Module, gather_device: torch.device, final_device: torch.device) -> None:
+    """Replace each sharded weight by a full one, which is gathered on one device and then moved to the other."""
     for parameter in _fsdp_params(model):
-        shard = parameter.sharded_param
-        parameter._setattr_on_modules(nn.Parameter(replace_shard(shard.detach()), shard.requires_grad))
+        shard: Any = parameter.sharded_param
+        full = shard.detach().to(gather_device).full_tensor().to(final_device)
+        parameter._setattr_on_modules(nn.Parameter(full, shard.requires_grad))
+
+
+def remove_fsdp(model: nn.Module) -> None:
+    """Undo `fully_shard`, but leave the modules the weights that they have."""
+    for parameter in _fsdp_params(model):
         parameter._post_load_hook_handle.remove()
     for module in list(model.modules()):
         _remove_fsdp_hooks(module)

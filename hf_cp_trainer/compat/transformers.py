@@ -56,7 +56,7 @@ def remove_parallelism(model: nn.Module) -> None:
     """Take out what `from_pretrained(distributed_config=...)` has done to a model, but for its weights and FSDP2."""
     for module in model.modules():
         attributes = vars(module)
-        if defining_module(attributes.get("forward")).startswith("transformers.distributed."):
+        if "forward" in attributes and defining_module(attributes["forward"]).startswith("transformers.distributed."):
             del attributes["forward"]
         for key, hook in list(module._forward_pre_hooks.items()):
             if defining_module(hook).startswith("transformers.distributed."):

@@ -66,7 +66,8 @@ def _check_columns(fields: Fields) -> None:
     if key := _first_given(fields, _PREFERENCES if has_tags_as_label else (*_PREFERENCES, "label")):
         raise ValueError(
             f"it has `{key}`, so it is preference data. Train that with `--method dpo` or `--method kto`, or remove "
-            f"the bad answers and give `--ignore_columns {key}`."
+            f"the bad answers and give `--ignore_columns {key}`. To learn or evaluate only a prompt's chosen answer, "
+            "give `--columns chosen=completion --ignore_columns rejected`."
         )
     if given(fields, "objects") is not None:
         raise ValueError("it has ms-swift's `objects`. Write the boxes into the text, as the model expects them.")

@@ -157,7 +157,7 @@ def _token_identities(call: Call, inputs: Inputs, plan: ShardPlan) -> Iterator[T
     for features in inputs.get(DEEPSTACK) or ():
         is_visual = inputs["visual_pos_masks"].reshape(*segments.shape, -1)[..., 0].cpu()
         ids = features.ids if _is_lazy(features) else _checksums(features[None])[0]
-        yield torch.zeros(segments.shape, dtype=torch.long).masked_scatter_(is_visual, ids)
+        yield torch.zeros(segments.shape, dtype=torch.long).masked_scatter_(is_visual, ids.long())
     if segments.is_packed:  # each document's length then decides its frequencies
         for rope in call.parts.find(long_ropes):
             positions = batch_positions(inputs.get("position_ids"), plan, skip_padding=False)

@@ -59,7 +59,7 @@ class Answerer:
 
     def __init__(self, source: ModelSource, collator: ChatCollator, options: GenerateOptions, on_gpu: bool) -> None:
         self.collator = collator
-        model = source.model(dtype=_dtype(on_gpu), device_map="auto" if on_gpu else None)
+        model = source.model(dtype=_dtype(on_gpu), device_map="auto" if on_gpu else "cpu")
         self.config = copy.deepcopy(model.generation_config)
         self.config.update(
             max_new_tokens=options.max_new_tokens,

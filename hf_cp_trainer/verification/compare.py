@@ -93,8 +93,8 @@ def verify(
 ) -> Report:
     """Check that context parallelism trains a model exactly, on this machine's CPU.
 
-    It runs one training step on `cp * dp * tp` ranks, and one of the unmodified model on a single process, and compares the
-    loss and every gradient. Both run in forked processes, in fp32 and without dropout, so `model` is left as it is.
+    It runs one training step on `cp * dp * tp` ranks, and one of the unmodified model on a single process. It compares
+    the loss and every gradient. Both run in forked processes, in fp32 and without dropout, so `model` is left as it is.
     It needs Linux. Call it before the process has used a GPU or joined a process group.
 
     Example:

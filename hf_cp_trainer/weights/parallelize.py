@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Shard
 
-from hf_cp_trainer.compat.fsdp import fully_shard_wrapped, gather_as_plain_tensors, remove_fsdp
+from hf_cp_trainer.compat.fsdp import fully_shard_wrapped, gather_as_plain_tensors, gather_dtensor, remove_fsdp
 from hf_cp_trainer.compat.torch import share_gradient_hooks
 from hf_cp_trainer.compat.transformers import remove_parallelism
 from hf_cp_trainer.distributed.group import Group
@@ -30,6 +30,7 @@ from hf_cp_trainer.layers.parallel.sizes import check_splits
 from hf_cp_trainer.layers.parallel.tensor import Place, splittable_blocks
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.weights.units import allowed_units
+from hf_cp_trainer.weights.usable import reshard
 
 MakeUnit = Callable[..., None]  # takes a list of modules, and the options of `fully_shard`
 
@@ -70,7 +71,8 @@ def parallelized(parts: ModelParts, mesh: Mesh, in_fp32: bool, head_is_called: b
 
 def take_over(model: nn.Module) -> None:
     """Make an ordinary model of one that was sharded as it loaded. Its weights stay sharded until `parallelized`."""
-    remove_fsdp(model, replace_shard=lambda shard: shard)
+    reshard(model)
+    remove_fsdp(model)
     remove_parallelism(model)
 
 
@@ -115,7 +117,8 @@ class _Units:
             for (module, name), dim in axes.items():
                 setattr(module, name, self._first_ranks_part(getattr(module, name), axis, dim))
         split = {getattr(module, name) for module, name in axes}
-        with self._first_ranks_values_loaded(modules, but_for=split):
+        _gather_loaded_shards(modules, but_for=split)
+        with self._first_ranks_values_loaded(modules):
             make_unit(modules, **options)
         if axis is not None:
             gather_as_plain_tensors(modules[0])
@@ -130,7 +133,7 @@ class _Units:
         return nn.Parameter(DTensor.from_local(own_part, axis.parts_mesh, [Shard(dim)]), weight.requires_grad)
 
     @contextmanager
-    def _first_ranks_values_loaded(self, modules: list[nn.Module], but_for: set[Tensor]) -> Iterator[None]:
+    def _first_ranks_values_loaded(self, modules: list[nn.Module]) -> Iterator[None]:
         """Put the first rank's values of a unit on every rank's device, while the unit is made.
 
         Ranks draw new weights before the seed is set, and may have loaded the model on the meta device. Going unit by
@@ -139,11 +142,11 @@ class _Units:
         world = self.mesh.world
         old_values = {}
         for x in _own_tensors(modules):
-            if x in but_for or type(x) not in (nn.Parameter, Tensor, DTensor):  # split or quantized
+            if type(x) not in (nn.Parameter, Tensor):  # split or quantized
                 continue
             value = world.broadcast(_readable(x, world).to(world.device, copy=True))
-            if x.is_meta or isinstance(x, DTensor):
-                _replace_by_zeros(x)
+            if x.is_meta:
+                _materialize(x)
             old_values[x] = x.data
             x.data = self._in_training_dtype(value, x)
         yield
@@ -172,10 +175,19 @@ def _all_tensors(modules: list[nn.Module]) -> list[Tensor]:
     return [x for module in modules for x in (*module.parameters(), *module.buffers())]
 
 
+def _gather_loaded_shards(modules: list[nn.Module], but_for: set[Tensor]) -> None:
+    """Replace the weights that were sharded as they loaded by full ones, for one unit."""
+    loaded = [x for x in _own_tensors(modules) if isinstance(x, DTensor) and x not in but_for]
+    full: dict[Tensor, Tensor] = {x: nn.Parameter(gather_dtensor(x.detach()), x.requires_grad) for x in loaded}
+    for module in _outside_units(modules):
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, full.get(weight, weight))
+
+
 def _readable(x: Tensor, world: Group) -> Tensor:
     """Return a tensor's values. One that was sharded as it loaded is gathered, and one on the meta device is zeros."""
     if isinstance(x, DTensor):
-        return x.detach().full_tensor()
+        return gather_dtensor(x.detach())
     if x.is_meta and world.rank == 0:
         raise UnsupportedError("The first rank's model is on the meta device. Load its weights there.")
     return _zeros_like(x) if x.is_meta else x.detach()
@@ -186,7 +198,7 @@ def _zeros_like(x: Tensor) -> Tensor:
     return torch.zeros((), dtype=x.dtype).expand(x.shape)
 
 
-def _replace_by_zeros(x: Tensor) -> None:
-    """Turn a meta or a sharded tensor into an ordinary one, in place."""
+def _materialize(x: Tensor) -> None:
+    """Turn a meta tensor into an ordinary one, in place."""
     zeros = nn.Parameter(_zeros_like(x), x.requires_grad) if isinstance(x, nn.Parameter) else _zeros_like(x)
     torch.utils.swap_tensors(x, zeros)

@@ -19,7 +19,14 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
-from hf_cp_trainer.compat.fsdp import all_units_gathered, fsdp_units, in_fsdp_forward, original_classes, remove_fsdp
+from hf_cp_trainer.compat.fsdp import (
+    all_units_gathered,
+    fsdp_units,
+    gather_for_good,
+    in_fsdp_forward,
+    original_classes,
+    remove_fsdp,
+)
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import in_backward
 from hf_cp_trainer.distributed.agreement import together
@@ -82,7 +89,8 @@ def unshard_weights(model: nn.Module, caller: str) -> None:
     num_bytes = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
     fits = world.all_true(num_bytes <= MAX_UNSHARDED_SHARE * free_bytes(world.device))
     device = world.device if fits else torch.device("cpu")
-    remove_fsdp(model, lambda shard: shard.to(world.device).full_tensor().to(device))
+    gather_for_good(model, world.device, device)
+    remove_fsdp(model)
     model.to(device)
 
 

@@ -52,8 +52,7 @@ class EngineSetup(Trainer):
         sizes = job_sizes(args.parallelism_config, self.cp_config, int(args.world_size), loaded_sharding)
         check_training_arguments(args, sizes.parallelism)
         if loaded_sharding:
-            with optimizers_updated([self._cp_given_optimizer], self.model):
-                take_over(self.model)
+            take_over(self.model)
             self.is_distributed_loading_by_transformers = False
 
         def build(parallelism_config: None = None, **arguments: Any) -> ReplicaAccelerator:

@@ -52,7 +52,8 @@ def _check_divides(axis: str, size: int, counts: Counts) -> None:
         if count % size:
             allowed = ", ".join(map(str, _common_divisors(counts)))
             raise UnsupportedError(
-                f"`--{axis}` or `{axis}_size` is {size}, which does not divide the {count} {name}. Give one of: {allowed}."
+                f"`--{axis}` or `{axis}_size` is {size}, which does not divide the {count} {name}. "
+                f"Give one of: {allowed}."
             )
 
 

@@ -109,7 +109,7 @@ def sum_over_ranks(block: Block, tp: Group) -> AbstractContextManager:
     @torch.compiler.disable
     def reduce(projection: nn.Module, _: object, term: Tensor) -> Tensor:
         total = (_REDUCE.get() or tp.all_reduce)(term)
-        bias = _base_of(projection).bias
+        bias: Tensor | None = getattr(_base_of(projection), "bias", None)
         return total if bias is None else total - (tp.size - 1) * bias.to(total.dtype)  # each term has it
 
     return block.row.register_forward_hook(reduce, prepend=True)
