@@ -74,6 +74,8 @@ class LoneRank(dist.ProcessGroup):
         return self._finish([out], x.nbytes)
 
     def all_to_all_single(self, out: Tensor, x: Tensor, receive: list[int], *_: Any) -> dist.Work:
+        if not len(x):  # this rank sends nothing that could stand for what it receives
+            out.data.zero_()
         for part in out.data.split(max(1, len(x))) if len(x) else ():
             part.copy_(x.data[: len(part)])
         own = receive[self.rank()] / max(1, len(out)) if receive else 1 / self.size()

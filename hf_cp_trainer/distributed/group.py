@@ -102,14 +102,6 @@ class Group:
         ]
         return _pending(out, works)
 
-    def send_to_next_async(self, x: Tensor) -> Pending:
-        """Send `x` to the next rank of a ring, and receive the previous rank's."""
-        send_counts = [0] * self.size
-        receive_counts = [0] * self.size
-        send_counts[(self.rank + 1) % self.size] = len(x)
-        receive_counts[(self.rank - 1) % self.size] = len(x)
-        return self.all_to_all_async(x, send_counts, receive_counts)
-
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """Return the sum over the ranks of `x[rank]`."""
         out = x.new_empty(x.shape[1:])

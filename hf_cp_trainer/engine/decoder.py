@@ -59,7 +59,7 @@ class DecoderRecord(NamedTuple):
     layers_kept_gathered: int
     can_shard_logits: bool
     lacks_media_states: bool  # for cross-attention
-    tree: int  # a hash of the prefix tree, which must be the same within a CP group
+    tree: int  # a hash of the documents and the prefix tree, which must be the same within a CP group
 
 
 def shard_decoder(decoder: nn.Module, call: Call) -> Undoable:
@@ -122,18 +122,24 @@ def _agree_on_memory(call: Call, inputs: Inputs, plan: ShardPlan) -> DecoderReco
         *planner.offer(parts, workload),
         can_shard_logits=_can_shard_logits(call.model),
         lacks_media_states=inputs.get(MEDIA_STATES) is None,
-        tree=0 if plan.tree is None else fingerprint([plan.tree.indices]),
+        tree=_fingerprint_structure(plan),
     )
     records = call.rendezvous.all_gather(own_record)
     if call.differs_within_a_group([record.tree for record in records]):
         raise ValueError(
-            "The ranks of a CP group found different shared prefixes, so their positions or media differ. Change the "
-            "batch in the collator, or set `share_prefixes=False`."
+            "The ranks of a CP group found different shared prefixes or documents, so their masks, positions or media "
+            "differ. Change the batch in the collator, or for prefixes set `share_prefixes=False`."
         )
     agreed = minimum(records)
     offer = MemoryOffer(agreed.kept_bytes, agreed.layers_not_recomputed, agreed.layers_kept_gathered)
     call.memory = planner.plan(parts, workload, offer)
     return agreed
+
+
+def _fingerprint_structure(plan: ShardPlan) -> int:
+    """Hash the documents, the padding and the tree, from which each rank derives what it sends and receives."""
+    documents = [plan.batch.begin, plan.batch.non_padding] if plan.cp.size > 1 else []
+    return fingerprint(documents if plan.tree is None else [*documents, plan.tree.indices])
 
 
 def _read_inputs(call: Call, forward: Function, inputs: Inputs) -> tuple[Inputs, ShardPlan]:

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from hf_cp_trainer.errors import warn_once
 from hf_cp_trainer.layers.attention.kernels.choice import Launch, Problem, choose_kernels
+from hf_cp_trainer.layers.attention.transfers import KeyReads, Transfer
 from hf_cp_trainer.layers.context import ShardContext
+
+MIN_GATHERED_SHARE = 0.5  # keys are all-gathered only if the ranks read at least this share of what that brings them
 
 
 class KeyRanges(NamedTuple):
@@ -26,6 +29,7 @@ class Schedule:
 
     With a ring, a block's tokens are listed in *sections*, one for each chunk of a rank.
     Between two sections the mask is then full, causal or empty, which the fastest kernels need.
+    Of another block, a rank gets only the keys that its queries read, unless the keys are all-gathered.
 
     Args:
         ranges: The mask, on the caller's batch.
@@ -34,6 +38,8 @@ class Schedule:
     Attributes:
         route: Ulysses' all-to-all, which leaves the block's tokens in that order.
         key_counts: The number of keys in each block.
+        gathers_keys: Whether the ring all-gathers all blocks' keys and values.
+        transfers: Otherwise, the turns in which they travel.
         window_schedule: The schedule that `Window` has made from this one, if any.
     """
 
@@ -51,6 +57,10 @@ class Schedule:
         self._query_sections = self._key_sections[ring.rank] + padding_sections
         self.key_counts = [sum(map(len, sections)) for sections in self._key_sections]
         self.route = plan.to_heads(context.ulysses, plan.layout.slots[torch.cat(self._query_sections)])
+        self.gathers_keys = False
+        self.transfers: list[Transfer] = []
+        if ring.size > 1:
+            self._plan_ring(non_padding)
 
     @cached_property
     def lookback(self) -> int:
@@ -78,13 +88,33 @@ class Schedule:
                 warn_once("FlashAttention 4 is faster on this GPU. In the checkout, run: pip install '.[fast]'")
         return self._launches[problem]
 
+    def _plan_ring(self, is_key: Tensor) -> None:
+        """Choose how the keys travel, and leave those that will not arrive out of the other blocks' sections."""
+        context = self.context
+        ring = context.ring
+        own_keys = torch.cat(self._key_sections[ring.rank])
+        reads = KeyReads.of(ring, list(context.plan.key_ranges(*self.ranges)), self._blocks, is_key, own_keys)
+        num_gathered = (ring.size - 1) * sum(self.key_counts)
+        self.gathers_keys = context.gather_keys and int(reads.counts.sum()) >= MIN_GATHERED_SHARE * num_gathered
+        if self.gathers_keys:
+            return
+        self.transfers = reads.transfers(len(own_keys))
+        for block, sections in enumerate(self._key_sections):
+            if block != ring.rank:
+                self._key_sections[block] = [keys[reads.wanted[keys]] for keys in sections]
+
+    @cached_property
+    def _blocks(self) -> Tensor:
+        """The block of each token, by its flat index."""
+        layout = self.context.plan.layout
+        return layout.rank_of(layout.slots) // self.context.ulysses.size
+
     def _sections(self, block: int, is_selected: Tensor) -> list[Tensor]:
         """Return the flat indices of a block's selected tokens, section by section."""
         if self.context.ring.size == 1:
             return [is_selected.nonzero()[:, 0]]
         layout = self.context.plan.layout
-        is_in_block = layout.rank_of(layout.slots) // self.context.ulysses.size == block
-        tokens = (is_selected & is_in_block).nonzero()[:, 0]
+        tokens = (is_selected & (self._blocks == block)).nonzero()[:, 0]
         chunks = layout.local_chunk_of(layout.slots[tokens])
         return [tokens[chunks == chunk] for chunk in range(layout.chunks_per_rank)]
 
@@ -98,7 +128,7 @@ class Schedule:
             return choose_kernels(low, high, problem)
         launches = []
         key_start = 0
-        for keys in key_sections:
+        for keys in filter(len, key_sections):
             # For each flat index, how many of these keys come before it.
             keys_before = low.new_zeros(num_tokens + 1).index_fill_(0, keys + 1, 1).cumsum_(0)
             query_start = 0

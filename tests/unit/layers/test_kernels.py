@@ -65,8 +65,10 @@ def run_kernels(q, k, v, dout, low, high, scores, thresholds=DEFAULT_THRESHOLDS)
     """Return the output and the three gradients, from a ring of one rank."""
     problem = Problem(scores, q.shape[1], (k.shape[2], v.shape[2]), DTYPE, DEVICE, thresholds)
     launches = [choose_kernels(low, high, problem)]
-    context = SimpleNamespace(ring=Group(DEVICE), gather_keys=False)
-    schedule = SimpleNamespace(context=context, key_counts=[len(k)], merges_launches=False)
+    context = SimpleNamespace(ring=Group(DEVICE))
+    schedule = SimpleNamespace(
+        context=context, key_counts=[len(k)], merges_launches=False, gathers_keys=False, transfers=[]
+    )
     with torch.no_grad():
         result = ring_forward(schedule, launches, q, k, v)
         return result.out, *ring_backward(schedule, launches, dout, q, k, v, result)
