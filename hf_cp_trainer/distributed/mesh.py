@@ -1,6 +1,5 @@
 """The process groups of a job."""
 
-import os
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -11,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.distributed.nodes import common_node_size
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -29,6 +29,7 @@ class Mesh:
         replicas: One rank of each set of peers. They have different batches.
         device_mesh: torch's mesh, if the job has context or tensor parallelism.
         timeout: For the groups that are made later.
+        node_size: From `common_node_size`, if the job has context or tensor parallelism.
     """
 
     world: Group
@@ -37,6 +38,7 @@ class Mesh:
     replicas: Group
     device_mesh: DeviceMesh | None = None
     timeout: timedelta | None = None
+    node_size: int = 1
 
     @classmethod
     def of(
@@ -59,7 +61,7 @@ class Mesh:
         replicas = alone
         if peers.size < world.size:
             replicas = Group.of(device_mesh["dp"].get_group(), device)
-        return cls(world, cp, peers, replicas, device_mesh, timeout)
+        return cls(world, cp, peers, replicas, device_mesh, timeout, common_node_size(world))
 
     @property
     def device(self) -> torch.device:
@@ -72,8 +74,7 @@ class Mesh:
     @property
     def cp_ranks_per_node(self) -> int:
         """How many ranks of a CP group fit on one node. Tensor parallelism takes its ranks first."""
-        ranks_per_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.world.size))
-        return max(1, ranks_per_node // self.tp_size)
+        return max(1, self.node_size // self.tp_size)
 
     def connect(self) -> None:
         """Make each group allocate its buffers now, so that a memory plan does not count them as free."""

@@ -4,16 +4,14 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import psutil
-import torch
 from accelerate import ParallelismConfig
 from accelerate.utils import check_cuda_p2p_ib_support, parse_flag_from_env
 from transformers import TrainingArguments
 
 from hf_cp_trainer.integrations.accelerate.launch import as_parallelism_config
-from hf_cp_trainer.memory.splits import GIB, Cluster
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.options.run import RankOptions
+from hf_cp_trainer.tuning.hardware import job_cluster
 
 
 @dataclass(frozen=True)
@@ -98,12 +96,7 @@ def _fit_to_gpus(
     args: TrainingArguments, parts: ModelParts, batch: LongestBatch, lora: bool, cp: int | None
 ) -> tuple[int, MemoryEstimate]:
     """Return the best CP size, or `cp` if given, with its memory. Turn on offloading in `args` if nothing else fits."""
-    cluster = Cluster(
-        _num_ranks(),
-        int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
-        torch.cuda.get_device_properties(args.device).total_memory / GIB,
-        psutil.virtual_memory().total / GIB,
-    )
+    cluster = job_cluster(_num_ranks(), args.device)
     splits = [split for split in cluster.splits(parts, batch.tokens, lora, batch.media_share) if cp in (None, split.cp)]
     best, mode = cluster.best(splits)
     split = best or splits[-1]  # the estimate may be too high, so the run is tried
