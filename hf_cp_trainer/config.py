@@ -22,6 +22,7 @@ class Thresholds:
         logit_block_values: An operation after the head sees about this many logits at once.
         unsharded_gradient_values: Up to this many values of gradients stay unsharded between micro-batches.
         gathered_policy_share: To generate, a model is gathered if it takes at most this share of the free memory.
+        full_checkpoint_bytes: With more trainable weights and optimizer state, checkpoints are sharded by default.
     """
 
     fusing_devices: tuple[str, ...] = ("cuda",)
@@ -34,6 +35,7 @@ class Thresholds:
     logit_block_values: int = 2**25
     unsharded_gradient_values: int = 2**29
     gathered_policy_share: float = 0.5
+    full_checkpoint_bytes: int = 2**35
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions
+from torch.distributed.fsdp import ShardedStateDictConfig, StateDictType
 from torch.optim import Optimizer
 
 from hf_cp_trainer.compat.python import patched
@@ -154,6 +155,16 @@ def modules_to_checkpoint(plugin: FullyShardedDataParallelPlugin, model: nn.Modu
 
 
 # Checkpoints
+
+
+@contextmanager
+def state_dicts_sharded(plugin: FullyShardedDataParallelPlugin) -> Iterator[None]:
+    """Make Accelerate save sharded state dicts. Its `set_state_dict_type` would keep the options of full ones."""
+    with (
+        patched(plugin, "state_dict_type", StateDictType.SHARDED_STATE_DICT),
+        patched(plugin, "state_dict_config", ShardedStateDictConfig(offload_to_cpu=True)),
+    ):
+        yield
 
 
 def optimizers_loaded_by(load: Callable[[Path, nn.Module, Optimizer, int], None]) -> AbstractContextManager:

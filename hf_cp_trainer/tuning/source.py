@@ -18,6 +18,7 @@ from transformers import (
     ProcessorMixin,
 )
 
+from hf_cp_trainer.integrations.trainer.checkpoint_folder import has_only_sharded_weights, merge_command
 from hf_cp_trainer.integrations.trainer.output_folder import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -61,6 +62,8 @@ class ModelSource(Pretrained):
         elif _is_adapter(name):
             adapter = _local_folder(name)
             name = _base_of(adapter)
+        if has_only_sharded_weights(Path(name)) and (command := merge_command(Path(name))):
+            raise ValueError(f"{name} is a sharded checkpoint. To use it as a model, first run `{command}`.")
         has_extension = adapter is not None and (adapter / CONTEXT_CONFIG).exists()
         extension = Extension.read(adapter / CONTEXT_CONFIG) if adapter and has_extension else None
         source = cls(absolute(name), options.trust_remote_code, adapter, extension, LoadOptions.from_flags(flags))

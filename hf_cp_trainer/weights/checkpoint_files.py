@@ -25,8 +25,9 @@ from hf_cp_trainer.weights.usable import sharded_like
 if TYPE_CHECKING:
     from peft import PeftModel
 
+SHARDED_WEIGHTS = "pytorch_model_fsdp_0"
 # Each is a list of glob patterns. A name without a suffix is the folder of a sharded state dict.
-FSDP_WEIGHTS = ("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0")
+FSDP_WEIGHTS = ("pytorch_model_fsdp.bin", SHARDED_WEIGHTS)
 MODEL_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
 ADAPTER_WEIGHTS = ("adapter_model.*", "*/adapter_model.*")
 OPTIMIZER_STATE = ("optimizer.pt", "optimizer.bin", "optimizer_0")

@@ -110,6 +110,10 @@ def check_training_arguments(args: TrainingArguments, parallelism: ParallelismCo
         )
 
 
+class DefaultFsdpPlugin(FullyShardedDataParallelPlugin):
+    """FSDP settings that the user has not chosen, so that the trainer may choose the kind of state dict."""
+
+
 def job_fsdp_plugin(
     plugin: FullyShardedDataParallelPlugin | None, parallelism: ParallelismConfig | None
 ) -> FullyShardedDataParallelPlugin | None:
@@ -117,7 +121,7 @@ def job_fsdp_plugin(
     if plugin is None and parse_flag_from_env("ACCELERATE_USE_FSDP") and "FSDP_VERSION" in os.environ:
         plugin = FullyShardedDataParallelPlugin()
     if plugin is None and parallelism is not None and parallelism.dp_shard_cp_dim_names:
-        plugin = FullyShardedDataParallelPlugin(
+        plugin = DefaultFsdpPlugin(
             fsdp_version=2,
             auto_wrap_policy="transformer_based_wrap",
             reshard_after_forward=True,

@@ -2,11 +2,19 @@
 
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 from typing import Any
 
-from hf_cp_trainer.weights.checkpoint_files import FSDP_WEIGHTS, MODEL_WEIGHTS, OPTIMIZER_STATE
+from hf_cp_trainer.weights.checkpoint_files import (
+    ADAPTER_WEIGHTS,
+    FSDP_WEIGHTS,
+    MODEL_WEIGHTS,
+    OPTIMIZER_STATE,
+    SHARDED_WEIGHTS,
+    newest_file,
+)
 
 TRAINER_STATE = "trainer_state.json"
 BACKUP_PREFIX = "replaced-"  # of a checkpoint's name, while another is written in its place
@@ -39,6 +47,19 @@ def is_complete(checkpoint: Path) -> bool:
     except (OSError, ValueError):
         return False
     return not (checkpoint / _INCOMPLETE_MARKER).exists()
+
+
+def has_only_sharded_weights(checkpoint: Path) -> bool:
+    """Whether a checkpoint's weights are a sharded state dict, with no copy that `from_pretrained` could load."""
+    is_sharded = (checkpoint / SHARDED_WEIGHTS).is_dir()
+    return is_sharded and newest_file(checkpoint, (*MODEL_WEIGHTS, *ADAPTER_WEIGHTS)) is None
+
+
+def merge_command(checkpoint: Path) -> str | None:
+    """Return the command that makes a sharded checkpoint a model. `None` if it has no config, as an adapter's."""
+    if not (checkpoint / "config.json").exists():
+        return None
+    return shlex.join(["accelerate", "merge-weights", str(checkpoint / SHARDED_WEIGHTS), str(checkpoint)])
 
 
 def step_of(checkpoint: Path) -> int:

@@ -22,6 +22,8 @@ from hf_cp_trainer.integrations.trainer.checkpoint_folder import (
     remove_backup,
 )
 from hf_cp_trainer.integrations.trainer.earlier_runs import SeparateRuns
+from hf_cp_trainer.integrations.trainer.sharded_checkpoints import ShardedCheckpoints
+from hf_cp_trainer.integrations.trainer.shared_folder import SharedFolder
 from hf_cp_trainer.weights.checkpoint_files import (
     OPTIMIZER_STATE,
     load_optimizer,
@@ -32,10 +34,11 @@ from hf_cp_trainer.weights.checkpoint_files import (
 from hf_cp_trainer.weights.optimizers import FACTORED
 
 
-class PortableCheckpoints(SeparateRuns, BestCheckpoint):
+class PortableCheckpoints(SharedFolder, SeparateRuns, ShardedCheckpoints, BestCheckpoint):
     """Writes what `Trainer` writes, and reads checkpoints that were written with or without FSDP2."""
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._cp_check_output_folder()
         return super().train(self._cp_resolve_checkpoint(resume_from_checkpoint), *args, **kwargs)
 
     def _cp_resolve_checkpoint(self, requested: str | bool | None) -> str | None:

@@ -12,6 +12,7 @@ from hf_cp_trainer.data.cache import digest
 from hf_cp_trainer.data.files import Rows
 from hf_cp_trainer.data.inventory import fingerprint_rows
 from hf_cp_trainer.integrations.accelerate.collation import chat_collator_in
+from hf_cp_trainer.integrations.trainer.checkpoint_folder import has_only_sharded_weights, merge_command
 from hf_cp_trainer.integrations.trainer.loaders import ReplicaLoaders
 from hf_cp_trainer.integrations.trainer.run_record import RunRecord, Settings, describe_changes
 
@@ -140,10 +141,13 @@ class RunSettings(ReplicaLoaders):
                 raise ValueError(self._cp_describe_refusal(checkpoint, changes))
 
     def _cp_describe_refusal(self, checkpoint: Path, changes: list[str]) -> str:
-        return (
-            f"{checkpoint} is from a run with other settings: {'; '.join(changes)}. Restore that to resume, or start "
-            f"a new run from its weights with {self._cp_describe_new_run(checkpoint)}."
-        )
+        refusal = f"{checkpoint} is from a run with other settings: {'; '.join(changes)}. Restore that to resume"
+        new_run = f"start a new run from its weights with {self._cp_describe_new_run(checkpoint)}"
+        if not has_only_sharded_weights(checkpoint):
+            return f"{refusal}, or {new_run}."
+        if command := merge_command(checkpoint):
+            return f"{refusal}, or merge its shards with `{command}`, and {new_run}."
+        return f"{refusal}."
 
     def _cp_describe_new_run(self, checkpoint: Path) -> str:
         """Return what starts a new run from a checkpoint's weights, for the refusal's remedy."""
