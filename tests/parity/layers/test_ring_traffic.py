@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import check, draws, make_trainer, on_ranks, pack, rank, repeat, text
-from scenarios import random_batch
+from scenarios import check_scenario, random_batch
+from trees import packed, two_levels
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
@@ -98,6 +99,15 @@ def test_random_batches(movement):
             apart = [{"input_ids": ids, "labels": ids} for ids in batch["input_ids"].tensor_split(starts, 1)]
         options = {"strategy": "ring", "share_prefixes": False}
         check("mistral", [batch], apart, options=options, args={"activation_checkpointing": draw.random() < 0.5})
+
+
+@pytest.mark.full
+@on_ranks(3)
+def test_a_prefix_tree_and_the_far_keys_of_a_position_bias():
+    os.environ["PARALLELISM_CONFIG_CP_COMM_STRATEGY"] = "alltoall"
+    row, apart = packed(two_levels(draws(1)[0]), 1)
+    check("llama", [row], apart, options={"strategy": "ring"})
+    check_scenario("inkling", "packed", options={"strategy": "ring"})
 
 
 @on_ranks(2)
