@@ -10,12 +10,14 @@ from pathlib import Path
 import yaml
 
 from hf_cp_trainer.cli.notes import note, silence_libraries
+from hf_cp_trainer.config import Thresholds
 from hf_cp_trainer.integrations.accelerate.launch_config import accelerate_config
 from hf_cp_trainer.layers.parallel.sizes import ep_sizes
 from hf_cp_trainer.layers.recurrent import scans_take_state
 from hf_cp_trainer.layers.sharing import layer_that_cannot_share
 from hf_cp_trainer.memory.candidates import Candidate, choose
 from hf_cp_trainer.memory.sharding import Sharding
+from hf_cp_trainer.memory.sizes import count_parameters
 from hf_cp_trainer.memory.splits import FITS, Cluster, Split
 from hf_cp_trainer.memory.wire import GB, Network
 from hf_cp_trainer.model.loading import skeleton
@@ -60,7 +62,7 @@ def run(flags: argparse.Namespace) -> int:
             _remedy(candidates),
         ]
     else:
-        file = _write_config(options, best, config.model_type)
+        file = _write_config(options, best, parts)
         scaling = (suggested_scaling(config) or "none") if limit_note else None
         command = _train_command(flags, options, best, sharding, file, scaling)
         sizes = {"cp": best.cp, "dp": best.dp, "ep": sharding.ep, "tp": sharding.tp}
@@ -106,15 +108,17 @@ def _computed_tokens(parts: ModelParts, length: int, shared: float) -> int:
     return math.ceil(length * (1 - shared)) if is_tree else length
 
 
-def _write_config(options: PlanOptions, split: Split, model_type: str) -> Path:
+def _write_config(options: PlanOptions, split: Split, parts: ModelParts) -> Path:
     """Write the Accelerate config for a split, and return its path. Only a file of this command is written over."""
     tp_suffix = f"_tp{options.tp}" if options.tp > 1 else ""
     file = Path(options.output or f"cp{split.cp}_dp{split.dp}{tp_suffix}.yaml")
     if file.exists() and not file.read_bytes().startswith(HEADER.encode()):
         raise ValueError(f"{file} exists, and this command did not write it. Choose another `--output`.")
-    config = accelerate_config(options.gpus, options.gpus_per_node, split.cp, "bf16", options.tp)
+    state_bytes = 12 * count_parameters(parts.model)  # a weight and AdamW's two moments, in fp32
+    is_large = not options.lora and state_bytes > Thresholds().full_checkpoint_bytes
+    config = accelerate_config(options.gpus, options.gpus_per_node, split.cp, "bf16", options.tp, is_large)
     text = yaml.safe_dump(config, sort_keys=False)
-    file.write_text(f"{HEADER} for {options.length} tokens of {model_type}.\n{text}")
+    file.write_text(f"{HEADER} for {options.length} tokens of {parts.outer.config.model_type}.\n{text}")
     return file
 
 

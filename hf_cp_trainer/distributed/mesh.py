@@ -1,6 +1,5 @@
 """The process groups of a job."""
 
-import os
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 
 from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.distributed.nodes import common_node_size
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -68,6 +68,7 @@ class Mesh:
         replicas: One rank of each set of peers. They have different batches.
         device_mesh: torch's mesh with `cp` as an axis, if the job has peers.
         timeout: For the groups that are made later.
+        node_size: From `common_node_size`, if the job has peers.
         tp: The ranks that split attention layers and MLPs.
         ep: The ranks that split the experts.
         in_tp_blocks: With sequence parallelism, the mesh inside those layers, where a TP group has the same tokens.
@@ -79,6 +80,7 @@ class Mesh:
     replicas: Group
     device_mesh: DeviceMesh | None = None
     timeout: timedelta | None = None
+    node_size: int = 1
     tp: Axis | None = None
     ep: Axis | None = None
     in_tp_blocks: "Mesh | None" = None
@@ -96,7 +98,7 @@ class Mesh:
             return cls(world, alone, alone, world)
         cp = Group.of(device_mesh["cp"].get_group(), device)
         replicas = Group.of(device_mesh["dp"].get_group(), device) if cp.size < world.size else alone
-        return cls(world, cp, cp, replicas, device_mesh, timeout)
+        return cls(world, cp, cp, replicas, device_mesh, timeout, common_node_size(world))
 
     def with_splits(self, splits: Splits, num_copies: int = 1) -> "Mesh":
         """Add the axes that split the weights. Tensor parallelism takes its ranks out of the CP group.
@@ -136,8 +138,7 @@ class Mesh:
     @property
     def cp_ranks_per_node(self) -> int:
         """How many ranks of a CP group fit on one node. Tensor parallelism takes its ranks first."""
-        ranks_per_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.world.size))
-        return max(1, ranks_per_node // self.ranks_per_shard)
+        return max(1, self.node_size // self.ranks_per_shard)
 
     def describe(self) -> str:
         """Name the size of each axis that the job has."""

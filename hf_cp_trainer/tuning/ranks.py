@@ -5,8 +5,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import psutil
-import torch
 from accelerate import ParallelismConfig
 from accelerate.utils import check_cuda_p2p_ib_support, parse_flag_from_env
 from transformers import TrainingArguments
@@ -15,9 +13,9 @@ from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.integrations.accelerate.launch import as_parallelism_config
 from hf_cp_trainer.layers.parallel.sizes import check_splits
-from hf_cp_trainer.memory.splits import GIB, Cluster
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.options.run import RankOptions
+from hf_cp_trainer.tuning.hardware import job_cluster
 
 
 @dataclass(frozen=True)
@@ -130,12 +128,7 @@ def _fit_to_gpus(
     args: TrainingArguments, parts: ModelParts, batch: LongestBatch, lora: bool, cp: int | None, splits: Splits
 ) -> tuple[int, MemoryEstimate]:
     """Return the best CP size, or `cp` if given, with its memory. Turn on offloading in `args` if nothing else fits."""
-    cluster = Cluster(
-        _num_ranks(),
-        int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
-        torch.cuda.get_device_properties(args.device).total_memory / GIB,
-        psutil.virtual_memory().total / GIB,
-    )
+    cluster = job_cluster(_num_ranks(), args.device)
     all_candidates = cluster.splits(parts, batch.tokens, lora, batch.media_share, **splits._asdict())
     candidates = [split for split in all_candidates if cp in (None, split.cp)]
     best, mode = cluster.best(candidates)

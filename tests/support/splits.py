@@ -2,10 +2,12 @@
 
 import random
 
+import torch
 from accelerate import ParallelismConfig
-from harness import check, world_size
+from harness import check, plain_step, train_step, world_size
 from scenarios import check_scenario
 from trees import padded, two_levels, watching
+from zoo import FAMILIES
 
 
 def split(cp=1, tp=1, ep=1, sp=False, options=None, **args):
@@ -30,3 +32,28 @@ def check_shared_prefixes(name, **sizes):
     with watching() as (trees, _):
         check(name, [batch] * job["dp"], **job)
     assert trees
+
+
+def check_bf16(name, **sizes):
+    """The gradients in bf16 are at most three times as far from fp32 as those of one process in bf16."""
+    family = FAMILIES[name]
+    batches = [family.batch(seed, 251) for seed in range(2)]
+    _, exact = plain_step(family.build("eager"), batches)
+
+    def error(gradients):
+        return torch.stack([(gradients[key].float() - x).norm() for key, x in exact.items()]).norm()
+
+    _, rounded = plain_step(family.build("eager").bfloat16(), [in_bf16(batch) for batch in batches])
+    _, gradients = train_step(family.build(), batches, **split(**sizes, bf16=True, activation_checkpointing=True))
+    assert error(gradients) <= 3 * error(rounded)
+
+
+def in_bf16(batch):
+    return {key: x.bfloat16() if x.is_floating_point() else x for key, x in batch.items()}
+
+
+BF16_JOBS = [
+    (2, "qwen3_moe", {"cp": 2, "ep": 2}),
+    (4, "llama", {"cp": 2, "tp": 2}),
+    (4, "llava", {"cp": 2, "tp": 2, "sp": True}),
+]

@@ -3,7 +3,9 @@
 from hf_cp_trainer.tensors import ceil_div
 
 
-def accelerate_config(ranks: int, ranks_per_node: int, cp: int, mixed_precision: str, tp: int = 1) -> dict[str, object]:
+def accelerate_config(
+    ranks: int, ranks_per_node: int, cp: int, mixed_precision: str, tp: int = 1, shards_checkpoints: bool = False
+) -> dict[str, object]:
     """Return the content of a config file for `accelerate launch`. Several ranks shard the weights with FSDP2.
 
     Args:
@@ -12,6 +14,7 @@ def accelerate_config(ranks: int, ranks_per_node: int, cp: int, mixed_precision:
         cp: The size of a CP group. It divides `ranks`.
         mixed_precision: Accelerate's name for it, such as `"bf16"`.
         tp: The size of a TP group.
+        shards_checkpoints: Each rank saves its own shards, so that no host holds all of the optimizer.
     """
     config: dict[str, object] = {
         "compute_environment": "LOCAL_MACHINE",
@@ -27,7 +30,7 @@ def accelerate_config(ranks: int, ranks_per_node: int, cp: int, mixed_precision:
             "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
             "fsdp_reshard_after_forward": True,
             "fsdp_cpu_ram_efficient_loading": False,
-            "fsdp_state_dict_type": "FULL_STATE_DICT",
+            "fsdp_state_dict_type": "SHARDED_STATE_DICT" if shards_checkpoints else "FULL_STATE_DICT",
         }
         config["parallelism_config"] = {
             "parallelism_config_cp_size": cp,

@@ -206,3 +206,12 @@ def test_inspect_shows_what_each_method_trains_on(folder):
     assert said.index("preferred") < said.index(f"[[{chosen} </s>]]") < said.index("rejected") < said.index(rejected)
     said = command("inspect model rows.jsonl --method grpo --show 1").out
     assert said.rstrip().endswith("</s> assistant") and chosen not in said
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("line", [f"{TRAIN} --method dpo", f"{GRPO} --lora --beta 0.1"])
+def test_with_expert_parallelism(folder, line):
+    write_model("qwen3_moe", max_position_embeddings=2048)
+    run_commands(f"{line} --output_dir one", ranks=1)
+    run_commands(f"{line} --cp 2 --ep 2 --output_dir two")
+    assert_same_update("two", "one")

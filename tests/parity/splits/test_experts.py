@@ -34,7 +34,7 @@ def test_two_ranks(name, scenarios):
 
 @pytest.mark.parametrize("name", [repeat(name) for name in ["qwen3_moe", "nemotron_h_omni", "gpt_oss", "qwen3_vl_moe"]])
 @on_ranks(4)
-def test_groups_that_span_replicas(name):
+def test_a_group_that_spans_two_replicas(name):
     check_scenarios(name, "accumulate packed", cp=2, ep=4)
 
 

@@ -4,10 +4,25 @@ import pytest
 import torch
 import transformers
 from accelerate import ParallelismConfig
-from harness import assert_same_step, make_trainer, plain_step, repeat, run, text, train_step, weights, with_lora
-from splits import split
+from harness import (
+    assert_same_step,
+    assert_same_tensors,
+    gradients,
+    make_trainer,
+    on_ranks,
+    plain_step,
+    repeat,
+    run,
+    text,
+    train_step,
+    weights,
+    with_lora,
+)
+from splits import BF16_JOBS, check_bf16, split
 from transformers.distributed import DistributedConfig
 from zoo import FAMILIES
+
+from hf_cp_trainer import ContextParallelAccelerator, ContextParallelConfig
 
 # With the default `eps`, Adam would turn rounding errors in a gradient of nearly zero into full updates.
 ADAM = {"optim": "adamw_torch_fused", "adam_epsilon": 1e-3, "max_grad_norm": 0.5, "max_steps": 3, "save_steps": 1}
@@ -109,3 +124,41 @@ def check_refused(folder, sizes, message):
 def test_meshes_that_cannot_work(tmp_path, sizes, message):
     FAMILIES["llama"].build().save_pretrained(tmp_path)
     run(2, check_refused, tmp_path, sizes, message)
+
+
+@pytest.mark.parametrize(("ranks", "name", "sizes"), [repeat(*job) for job in BF16_JOBS])
+def test_bf16(ranks, name, sizes):
+    run(ranks, check_bf16, name, **sizes)
+
+
+@pytest.mark.full
+@on_ranks(4)
+def test_a_loop_of_ones_own():
+    family = FAMILIES["qwen3_moe"]
+    batches = [text(33, seed) for seed in range(2)]
+    accelerator = ContextParallelAccelerator(
+        parallelism_config=ParallelismConfig(cp_size=2, tp_size=2),
+        cp_config=ContextParallelConfig(ep_size=2),
+        gradient_accumulation_steps=2,
+    )
+    model = accelerator.prepare(family.build())
+    for batch in batches:
+        with accelerator.accumulate(model), accelerator.context_parallel():
+            accelerator.backward(model(**batch).loss)
+    assert_same_tensors(gradients(model), plain_step(family.build("eager"), batches)[1])
+
+
+@pytest.mark.full
+@on_ranks(2)
+def test_a_second_trainer_with_other_splits_and_an_edit_between():
+    family = FAMILIES["qwen3_moe"]
+    model = family.build()
+    train_step(model, [text(33)], **split(tp=2, ep=2))
+    with torch.no_grad():
+        model.model.layers[0].mlp.experts.down_proj[3, :5] = 0
+        model.model.layers[0].self_attn.q_proj.weight[7:40] *= 2
+    plain = family.build("eager")
+    plain.load_state_dict(weights(model))
+    assert not plain.model.layers[0].mlp.experts.down_proj[3, :5].any()
+    batches = [text(33, seed) for seed in range(2)]
+    assert_same_step(train_step(model, batches, **split(ep=2)), plain_step(plain, batches))
