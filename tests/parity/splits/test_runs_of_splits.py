@@ -25,7 +25,15 @@ from zoo import FAMILIES
 from hf_cp_trainer import ContextParallelAccelerator, ContextParallelConfig
 
 # With the default `eps`, Adam would turn rounding errors in a gradient of nearly zero into full updates.
-ADAM = {"optim": "adamw_torch_fused", "adam_epsilon": 1e-3, "max_grad_norm": 0.5, "max_steps": 3, "save_steps": 1}
+# At ten times this rate, rounding alone moves Nemotron-Omni's second gradient by 5e-4, on one process too.
+ADAM = {
+    "learning_rate": 1e-3,
+    "optim": "adamw_torch_fused",
+    "adam_epsilon": 1e-3,
+    "max_grad_norm": 0.5,
+    "max_steps": 3,
+    "save_steps": 1,
+}
 
 
 def train(folder, name, sizes, state_dict="FULL_STATE_DICT", resume=None):
