@@ -10,6 +10,10 @@ communicate treat each token alone too. The decoder as a whole must then pass tw
     Shuffle the tokens:    c a d b     ->   C A D B        With `position_ids` 2 0 3 1, only the order changes.
 
 A NaN also passes through weights that are still zero, where a changed value would not show.
+
+With tensor parallelism, a rank also sees only its own heads and channels. So there is a third test:
+
+    Poison the others' channels:   [a b NaN NaN]   gives the same output as   [a b]
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -20,6 +24,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hf_cp_trainer.compat.fsdp import class_unsharded
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import (
     BatchNorm,
@@ -30,7 +35,7 @@ from hf_cp_trainer.compat.torch import (
     tree_leaves,
 )
 from hf_cp_trainer.distributed.agreement import can_tell_other_ranks
-from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
+from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError, summarize
 from hf_cp_trainer.model import tolerances
 from hf_cp_trainer.model.introspection import accepts, is_custom, is_library_code, parameters
 from hf_cp_trainer.model.parts import ModelParts
@@ -44,6 +49,9 @@ EXACT_LAYER_KINDS = frozenset({
     "attention", "mamba", "moe", "mlp", "recurrent", "reference_sliding_attention", "indexed_attention",
     "compressed_sparse_attention", "heavily_compressed_attention",
 })  # fmt: skip
+
+# The attribute of a layer that tensor parallelism splits. It takes a list, and returns a context for the third test.
+AT_FULL_WIDTH = "_at_full_width"
 
 # The probe's batch. Its first sequence is plain, its second has padding on the left, and its third gets the NaN.
 PROBE_SEQUENCES = 3
@@ -93,6 +101,7 @@ def probe(parts: ModelParts, forward: DecoderForward, device: torch.device, hook
     tracker = _ModuleTracker()
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), _prepare_modules(parts.decoder, hooks, tracker):
         try:
+            _check_split_layers(parts, forward, device, tracker)
             outputs = _run_probe(parts, forward, device)
         except UnsupportedError:
             raise
@@ -127,6 +136,42 @@ def probe(parts: ModelParts, forward: DecoderForward, device: torch.device, hook
     return error_skipping_padding * 4 < error_counting_padding
 
 
+def _check_split_layers(
+    parts: ModelParts, forward: DecoderForward, device: torch.device, tracker: "_ModuleTracker"
+) -> None:
+    """Refuse a model whose layers give another result on a rank's channels alone than at their full width."""
+    split = [vars(module)[AT_FULL_WIDTH] for module in parts.layers.modules() if AT_FULL_WIDTH in vars(module)]
+    if not split:
+        return
+    ids = _probe_ids(parts, device)
+    run = partial(_run_decoder, forward, ids, torch.ones_like(ids))
+    failed: list[str] = []
+    with ExitStack() as stack:
+        for at_full_width in split:
+            stack.enter_context(at_full_width(failed))
+        expected = run()
+    tracker.first_to_spread_nan = None
+
+    def refusal(reason: str) -> UnsupportedError:
+        name = class_unsharded(parts.outer).__name__
+        return UnsupportedError(
+            f"The `tp_plan` of {name} splits a layer that needs all of its heads or channels: {reason}. "
+            "Leave `--tp` or `tp_size` out, or delete that layer's entries from `model.tp_plan`."
+        )
+
+    try:
+        output = run()
+    except Exception as error:
+        if not can_tell_other_ranks(error):
+            raise
+        culprit = tracker.running[-1] if tracker.running else "the decoder"
+        raise refusal(f"{culprit} fails on a part of them ({summarize(error)})") from error
+    distance = float(((output - expected).norm(dim=-1) / expected.norm(dim=-1)).mean())
+    limit = tolerances.SHUFFLED_TOKENS.limit(device, parts.decoder.parameters())
+    if output.isfinite().all() and not distance <= limit:  # `probe` reports weights that give NaN by themselves
+        raise refusal(f"`{failed[0]}` mixes them" if failed else "the decoder gives another result without them")
+
+
 @dataclass(frozen=True)
 class _ProbeOutputs:
     """The decoder's `[batch, length, hidden]` outputs in the probe's runs.
@@ -155,7 +200,7 @@ class _ProbeOutputs:
 def _run_probe(parts: ModelParts, forward: DecoderForward, device: torch.device) -> _ProbeOutputs:
     """Run the decoder three times, and once more in training mode if it has modules of the user's."""
     indices = torch.arange(PROBE_TOKENS, device=device)
-    ids = ((indices * 5 + 11) % parts.config.vocab_size).repeat(PROBE_SEQUENCES, 1)
+    ids = _probe_ids(parts, device)
     mask = torch.ones_like(ids)
     mask[_PADDED_SEQUENCE, :_NUM_PADDING_TOKENS] = 0
     positions_counting_padding = indices.repeat(PROBE_SEQUENCES, 1)
@@ -176,6 +221,12 @@ def _run_probe(parts: ModelParts, forward: DecoderForward, device: torch.device)
             poisoned.append(_run_decoder(forward, ids, mask, position_ids=positions_skipping_padding))
     is_compared = mask[:_POISONED_SEQUENCE, _SHUFFLE].bool()
     return _ProbeOutputs(expected, counting_padding, skipping_padding, poisoned, is_compared)
+
+
+def _probe_ids(parts: ModelParts, device: torch.device) -> Tensor:
+    indices = torch.arange(PROBE_TOKENS, device=device)
+    ids: Tensor = (indices * 5 + 11) % parts.config.vocab_size
+    return ids.repeat(PROBE_SEQUENCES, 1)
 
 
 def _run_decoder(forward: DecoderForward, ids: Tensor, mask: Tensor, **others: Tensor) -> Tensor:

@@ -10,18 +10,21 @@ a block that is not split, such as the norm of the queries, needs no style of it
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from hf_cp_trainer.compat.fsdp import class_unsharded
-from hf_cp_trainer.compat.python import defining_module
+from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.model.introspection import parameters
 from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.model.probe import AT_FULL_WIDTH
 
 _SPLIT_STYLES = ("colwise", "rowwise")
 _UNSPLIT_STYLES = ("replicated_with_grad_allreduce", "mla_kv_a_proj", "replicate")
@@ -103,8 +106,9 @@ def _can_be_split(projection: nn.Module) -> bool:
     return is_lora and not projection.lora_variant and not any(vars(projection)["lora_bias"].values())
 
 
-def sum_over_ranks(block: Block, tp: Group) -> AbstractContextManager:
-    """Make a block's row-wise projection add up the ranks' outputs."""
+@contextmanager
+def sum_over_ranks(block: Block, tp: Group) -> Iterator[None]:
+    """Make a block's row-wise projection add up the ranks' outputs, and let the probe test the split."""
 
     @torch.compiler.disable
     def reduce(projection: nn.Module, _: object, term: Tensor) -> Tensor:
@@ -112,7 +116,35 @@ def sum_over_ranks(block: Block, tp: Group) -> AbstractContextManager:
         bias: Tensor | None = getattr(_base_of(projection), "bias", None)
         return total if bias is None else total - (tp.size - 1) * bias.to(total.dtype)  # each term has it
 
-    return block.row.register_forward_hook(reduce, prepend=True)
+    with (
+        block.row.register_forward_hook(reduce, prepend=True),
+        patched(block.module, AT_FULL_WIDTH, partial(_at_full_width, block, tp)),
+    ):
+        yield
+
+
+@contextmanager
+def _at_full_width(block: Block, tp: Group, failed: list[str]) -> Iterator[None]:
+    """Make a block run with the shapes that it has on one process, and with NaN in the other ranks' channels.
+
+    Its name is added to `failed` if a NaN gets into this rank's channels.
+    """
+
+    def widen(_: nn.Module, args: tuple, own: Tensor) -> Tensor:
+        width = own.shape[-1]
+        return F.pad(own, (tp.rank * width, (tp.size - 1 - tp.rank) * width), value=torch.nan)
+
+    def narrow(_: nn.Module, args: tuple) -> Tensor:
+        own: Tensor = args[0].chunk(tp.size, -1)[tp.rank].contiguous()
+        if own.isnan().any():
+            failed.append(block.name)
+        return own
+
+    with ExitStack() as stack:
+        for column in block.columns:
+            stack.enter_context(column.register_forward_hook(widen, prepend=True))
+        stack.enter_context(block.row.register_forward_pre_hook(narrow))
+        yield
 
 
 @contextmanager

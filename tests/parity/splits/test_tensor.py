@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from harness import FUSED, check, make_trainer, on_ranks, pack, repeat, text, train_step, with_lora
 from splits import check_scenarios, check_shared_prefixes, split
 from zoo import FAMILIES
@@ -84,3 +85,47 @@ def test_sizes_that_cannot_work():
     ]:
         with pytest.raises(ValueError, match=message):
             make_trainer(model, [text(9)], **split(**sizes))
+
+
+def with_a_norm_over_all_channels(attention=None):
+    """As in Gemma 3n, which compares each channel of an MLP with the mean of all."""
+    model = FAMILIES["llama"].build(attention)
+    model.model.layers[1].mlp.act_fn = torch.nn.Softmax(-1)
+    return model
+
+
+def with_a_weight_for_each_head():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1}
+    return transformers.CohereForCausalLM(transformers.CohereConfig(**sizes, vocab_size=256, use_qk_norm=True))
+
+
+def with_a_whole_layer_that_reads_split_keys():
+    """DoRA keeps the last layer whole. It would attend with all of its queries to half of the shared keys."""
+    model = FAMILIES["gemma4"].build()
+    return with_lora(model, use_dora=True, target_modules=["language_model.layers.3.self_attn.q_proj"])
+
+
+@pytest.mark.parametrize(
+    ("build", "message", "sp"),
+    [
+        (with_a_norm_over_all_channels, "`model.layers.1.mlp` mixes them", False),
+        repeat(with_a_norm_over_all_channels, "`model.layers.1.mlp` mixes them", True),
+        repeat(with_a_weight_for_each_head, "q_norm`. fails on a part of them", False),
+        repeat(with_a_whole_layer_that_reads_split_keys, "needs all of its heads or channels", False),
+    ],
+)
+@on_ranks(2)
+def test_a_plan_that_splits_what_a_layer_needs_whole_is_refused(build, message, sp):
+    with pytest.raises(ValueError, match=message):
+        train_step(build(), [text(9)], **split(tp=2, sp=sp))
+
+
+@pytest.mark.full
+@on_ranks(2)
+def test_a_layer_that_is_deleted_from_the_plan_stays_whole():
+    def build(attention):
+        model = with_a_norm_over_all_channels(attention)
+        model.tp_plan = {name: style for name, style in model.tp_plan.items() if ".mlp." not in name}
+        return model
+
+    check(build, [text(9)], **split(tp=2, sp=True))
