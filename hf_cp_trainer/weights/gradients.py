@@ -15,6 +15,7 @@ from hf_cp_trainer.compat.torch import gradient_hooks
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import Axis, is_sharded
 from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.layers.parallel.experts import may_skip_experts
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.weights.usable import reshard
 
@@ -23,12 +24,13 @@ from hf_cp_trainer.weights.usable import reshard
 def gradients_completed(model: nn.Module, world: Group) -> Iterator[None]:
     """Make the ranks agree on which parameters have gradients, before FSDP2 reduces them.
 
-    Only units with parts that a batch may leave unused need that: the root, with its towers, and lists of experts.
+    Only units with parts that a batch may leave unused need that: the root, with its towers, and layers with a
+    list of experts or several sets of them.
     """
     with ExitStack() as stack:
         for unit in model.modules():
             has_optional_parts = unit is model or any(isinstance(part, nn.ModuleList) for part in unit.modules())
-            if isinstance(unit, FSDPModule) and has_optional_parts:
+            if isinstance(unit, FSDPModule) and (has_optional_parts or may_skip_experts(unit)):
                 stack.enter_context(before_gradient_reduction(unit, partial(_fill_missing_gradients, world)))
         yield
 

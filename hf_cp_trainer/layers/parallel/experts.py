@@ -46,9 +46,10 @@ class Experts(NamedTuple):
 
 
 def splittable_experts(parts: ModelParts) -> list[Experts]:
-    """Return the experts that use transformers' interface, and have nothing but stacked weights."""
+    """Return the experts that use transformers' interface, have nothing but stacked weights, and run on every rank."""
     found: dict[nn.Module, Experts] = {}
-    bases = {module for module in stacked_experts(parts) if _has_only_stacked_weights(module)}
+    optional = {module for layer in filter(may_skip_experts, parts.layers.children()) for module in layer.modules()}
+    bases = set(filter(_has_only_stacked_weights, stacked_experts(parts))) - optional
     for name, module in parts.model.named_modules():  # a wrapper comes before its base
         base = module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
         if base in bases:
@@ -56,10 +57,15 @@ def splittable_experts(parts: ModelParts) -> list[Experts]:
     return list(found.values())
 
 
+def may_skip_experts(layer: nn.Module) -> bool:
+    """Whether a layer has several sets of stacked experts. ERNIE-VL calls its second only for image tokens."""
+    return sum("has_gate" in vars(module) for module in layer.modules()) > 1
+
+
 def _has_only_stacked_weights(module: nn.Module) -> bool:
     own = list(module.parameters(recurse=False))
     are_stacked = all(x.ndim > 1 and len(x) == vars(module).get("num_experts") for x in own)
-    return bool(own) and are_stacked and len(own) == len(module.state_dict())
+    return bool(own) and are_stacked and len(own) == len([*module.parameters(), *module.buffers()])
 
 
 @contextmanager

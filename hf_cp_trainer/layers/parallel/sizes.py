@@ -16,7 +16,10 @@ def check_splits(parts: ModelParts, splits: Splits, ranks: int) -> None:
     name = type(parts.outer).__name__
     if splits.ep > 1:
         if not splittable_experts(parts):
-            raise UnsupportedError(f"{name} has no stacked, unquantized experts. Leave `--ep` or `ep_size` out.")
+            raise UnsupportedError(
+                f"{name} has no stacked, unquantized experts, or has several sets of them in each layer. Leave `--ep` "
+                "or `ep_size` out."
+            )
         _check_divides("ep", splits.ep, _divided_by_ep(parts, ranks))
     if splits.tp > 1:
         if not splittable_blocks(parts):

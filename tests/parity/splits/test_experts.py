@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 from accelerate import ParallelismConfig
 from harness import FUSED, check, make_trainer, on_ranks, rank, repeat, run, text, train_step, with_lora
 from splits import check_scenarios, check_shared_prefixes, split
@@ -10,6 +11,7 @@ from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits
+from hf_cp_trainer.verification.shrink import small_model
 
 MOE = FAMILIES["qwen3_moe"]
 CHECKPOINTED = {"activation_checkpointing": True}
@@ -134,6 +136,20 @@ def test_the_model_stays_usable_after_training():
     assert not isinstance(merged, peft.PeftModel)
     torch.testing.assert_close(merged(ids).logits, logits, rtol=1e-4, atol=1e-5)
     assert merged.generate(ids, max_new_tokens=3, min_new_tokens=3, do_sample=False).equal(tokens)
+
+
+@on_ranks(2)
+def test_experts_that_only_some_ranks_call():
+    """ERNIE-VL calls its experts for images only if the shard has such tokens. Here the second rank's has none."""
+
+    def build(attention=None):
+        torch.manual_seed(0)
+        return small_model(transformers.Ernie4_5_VLMoeConfig())
+
+    batch = text(24) | {"moe_mm_token_type_ids": (torch.arange(24) < 4).int()[None]}
+    check(build, [batch], **split(cp=2, **CHECKPOINTED))
+    with pytest.raises(ValueError, match="several sets of them"):
+        make_trainer(build(), [batch], **split(cp=2, ep=2))
 
 
 def refused(name, message, sizes):
