@@ -242,7 +242,7 @@ _TOKENWISE_LAYERS: list[Patch[ShardedModel]] = [
         "mlp_chunks",
         "Runs dense MLPs on `mlp_chunk_tokens` tokens at a time",
         mlp.mlps,
-        lambda module, model: mlp.chunk_mlp(module, model.job.config.mlp_chunk_tokens),
+        lambda module, model: mlp.chunk_mlp(module, model.job.config.mlp_chunk_tokens, model.job.mesh.tp is not None),
     ),
     Patch(
         "fused_norms",

@@ -24,7 +24,7 @@ def probed(model: ShardedModel, forward: Function) -> Iterator[bool]:
         yield findings.positions_skip_padding
         return
     skips_padding = _probe(model, forward, hooks=())
-    with changing_hooks(parts.decoder.modules() if mesh.cp.size > 1 else ()) as hooks:
+    with changing_hooks(parts.decoder.modules() if mesh.peers.size > 1 else ()) as hooks:
         yield skips_padding
     if not mesh.lockstep(parts.model).all_true(not hooks):  # hooks that change values count as the model's code
         skips_padding = _probe(model, forward, hooks)

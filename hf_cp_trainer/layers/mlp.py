@@ -52,17 +52,22 @@ def _has_experts(module: nn.Module) -> bool:
     return has_stacked_weight or any(isinstance(part, nn.ModuleList) for part in module.modules())
 
 
-def chunk_mlp(module: nn.Module, size: int) -> Undoable:
-    """Patch a dense MLP so that it holds the activations of at most `size` tokens at a time."""
-    return patched(module, "forward", partial(_forward, module, module.forward, size))
+def chunk_mlp(module: nn.Module, size: int, communicates: bool) -> Undoable:
+    """Patch a dense MLP so that it holds the activations of at most `size` tokens at a time.
+
+    If it `communicates`, as under tensor parallelism, all ranks must run the same chunks, whatever hooks each has.
+    """
+    return patched(module, "forward", partial(_forward, module, module.forward, size, communicates))
 
 
-def _forward(module: nn.Module, original: Callable[..., Tensor], size: int, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(
+    module: nn.Module, original: Callable[..., Tensor], size: int, communicates: bool, *args: Any, **kwargs: Any
+) -> Tensor:
     """Run the MLP in chunks if its one argument is `[batch, length, hidden]`, with more than `size` tokens."""
     if kwargs or len(args) != 1 or args[0].ndim != 3 or args[0].shape[:2].numel() <= size:
         return original(*args, **kwargs)
     # A hook inside the MLP would see the values of a chunk, which have no gradient.
-    if any(has_hook(part) for part in module.modules() if part is not module):
+    if not communicates and any(has_hook(part) for part in module.modules() if part is not module):
         return original(*args, **kwargs)
     return _run_in_chunks(module, original, size, args[0])
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from harness import FUSED, check, make_trainer, on_ranks, pack, repeat, text, train_step, with_lora
+from harness import FUSED, check, make_trainer, on_ranks, pack, rank, repeat, text, train_step, with_lora
 from splits import check_scenarios, check_shared_prefixes, split
 from zoo import FAMILIES
 
@@ -46,6 +46,17 @@ def test_lora_biases_norms_of_heads_chunks_and_prefixes(sp):
     check(lambda attention: with_lora(with_biases(attention)), batches, **job)
     check(with_biases, batches, **job)
     check_shared_prefixes("qwen3", tp=2, sp=sp)
+
+
+@on_ranks(2)
+def test_a_hook_that_only_one_rank_has():
+    def build(attention):
+        model = FAMILIES["llama"].build(attention)
+        if rank() == 0:
+            model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
+        return model
+
+    check(build, [text(37)], **split(tp=2, options={"mlp_chunk_tokens": 16}))
 
 
 @pytest.mark.full
