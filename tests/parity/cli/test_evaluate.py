@@ -247,7 +247,7 @@ BAD_INPUT = {
     "model rows.jsonl --max_length 3 --long_rows drop": "Every row is over the length limit",
     "model rows.jsonl --compare ./nowhere": "There is no folder ./nowhere",
     "model rows.jsonl --compare weightless": "weightless has no `model.safetensors`",
-    "model rows.jsonl --compare empty_adapter": "empty_adapter holds no weights",
+    "model rows.jsonl --compare empty_adapter": "empty_adapter has no `adapter_model",
     "model rows.jsonl --compare gpt2": "cannot be extended. Give `--max_length`",
     "gpt2 --needle --lengths 64": "cannot be extended. Give shorter `--lengths`",
     "model rows.jsonl --compare narrow": "narrow",

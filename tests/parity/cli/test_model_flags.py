@@ -172,6 +172,7 @@ def test_towers_are_frozen_or_have_their_own_rate(vision_folder):
     torch.testing.assert_close(changes("resumed"), changes("straight"), rtol=0, atol=0)
 
 
+@pytest.mark.full
 def test_a_checkpoint_as_the_model_keeps_the_adapters_that_its_run_had_frozen(vision_folder):
     *_, of_checkpoint, of_final_model = run_commands(
         f"{TRAIN} --cp 2 --lora --lora_target_modules all-linear --learning_rate 0.05 --output_dir first",

@@ -94,6 +94,7 @@ def test_nemotron_omnis_files_load_as_transformers_own_model_and_processor(tmp_p
     assert (processor.image_processor.max_num_patches, processor.video_processor.video_target_num_patches) == (32, 16)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("flags", ["--lora", repeat("")])
 def test_nemotron_omni_trains_on_images_video_and_sound(tmp_path, flags):
     before = logits(published.nemotron_3_nano_omni(tmp_path / "model"))

@@ -18,7 +18,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a folder of that name takes the
 SHRUNK = {
     "4096": "64",
     "32768": "512",
-    "4k 8k 16k 32k": "128 512",
+    "2k 4k 8k 16k": "128 256",
     "--max_steps 32": "--max_steps 2",
     'cp "$source/$name.py"': 'head -c 2000 "$source/$name.py" >',
 }

@@ -89,7 +89,12 @@ def train(job, name, lora=False, backward_inside=True):
 
 @pytest.mark.parametrize(
     ("name", "lora", "cp", "dp"),
-    [("qwen3_5", False, 3, 1), ("llava", True, 2, 2), repeat("qwen3_5", False, 2, 2), repeat("llava", True, 3, 1)],
+    [
+        repeat("qwen3_5", False, 3, 1),
+        ("llava", True, 2, 2),
+        repeat("qwen3_5", False, 2, 2),
+        repeat("llava", True, 3, 1),
+    ],
 )
 def test_the_loop_with_media_hybrids_lora_accumulation_clipping_and_a_schedule(name, lora, cp, dp):
     history, _ = both_ways(train, cp, dp, name=name, lora=lora)

@@ -141,7 +141,7 @@ def test_resume_from_weights_that_were_renamed_on_disk(tmp_path, ranks_after, na
     assert_resumes(tmp_path, 1, ranks_after, name=name)
 
 
-@pytest.mark.parametrize(("ranks", "state_dict"), [(1, "FULL"), (2, "SHARDED")])
+@pytest.mark.parametrize(("ranks", "state_dict"), [(1, "FULL"), repeat(2, "SHARDED")])
 def test_an_earlier_runs_files_are_not_resumed(tmp_path, ranks, state_dict):
     run(2, train, tmp_path, 2, name="llama", weight_decay=50.0)
     (tmp_path / "checkpoint-2/notes.txt").write_text("mine")

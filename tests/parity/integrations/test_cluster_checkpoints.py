@@ -30,7 +30,7 @@ from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelConfig, ContextParallelTrainer, Pretrained
 from hf_cp_trainer.integrations.trainer import shared_folder
-from hf_cp_trainer.tuning import run
+from hf_cp_trainer.tuning import ranks as tuning_ranks
 
 LLAMA = FAMILIES["llama"]
 SHARDED = {"pytorch_model_fsdp_0", "optimizer_0"}
@@ -120,7 +120,7 @@ def test_the_commands_sharded_checkpoint_becomes_a_model(tmp_path):
     dist.barrier()
     flags = "rows.jsonl --cp 2 --use_cpu --eval_rows 0 --max_steps 1"
     with mock.patch.object(
-        run, "ContextParallelConfig", partial(ContextParallelConfig, **thresholds(full_checkpoint_bytes=0))
+        tuning_ranks, "ContextParallelConfig", partial(ContextParallelConfig, **thresholds(full_checkpoint_bytes=0))
     ):
         command(f"train model {flags} --output_dir first --learning_rate 0.01")
     assert saved_in(Path("first/checkpoint-1")) == SHARDED

@@ -124,6 +124,7 @@ def assert_refused(scales, dp, message):
     torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
 
 
+@pytest.mark.full
 @on_ranks(2)
 def test_with_one_replica_only_the_number_of_ranks_is_refused():
     global LAUNCHED

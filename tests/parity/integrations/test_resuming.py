@@ -80,7 +80,7 @@ def rows_by_step(folder, steps):
     ("source", "seed"),
     [
         ("packs", 0),
-        ("random", 1),
+        repeat("random", 1),
         *[repeat(source, seed) for source in ("packs", "random", "by length", "stream") for seed in (2, 3, 4)],
     ],
 )
@@ -217,6 +217,7 @@ def test_settings_that_would_repeat_or_drop_rows_are_refused(tmp_path):
             build(tmp_path / cause, **after).train(True)
 
 
+@pytest.mark.full
 @on_ranks(1)
 def test_grouping_by_length_with_persistent_workers_keeps_its_order(tmp_path):
     settings = {

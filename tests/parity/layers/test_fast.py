@@ -11,7 +11,6 @@ from harness import (
     FUSED,
     Recorder,
     assert_same_step,
-    assert_same_tensors,
     check,
     logs,
     make_trainer,
@@ -119,7 +118,12 @@ def test_lora_in_fp32_under_autocast_takes_one_pass():
     _, expected = train_step(build(), [text(61)], args={"bf16": True}, kind=transformers.Trainer)
     assert fused_product.called
     assert {grad.dtype for grad in gradients.values()} == {torch.float32}
-    assert_same_tensors(gradients, expected, 3e-2)  # both round to bf16, in a different order
+    # Both round to bf16, in an order that depends on the CPU. So each is compared with fp32, and not with the other.
+    _, exact = plain_step(build().float(), [text(61)])
+    ours, stock = (
+        max((x[name] - exact[name]).norm() / exact[name].norm() for name in exact) for x in (gradients, expected)
+    )
+    assert ours <= 1.5 * stock
 
 
 def record_down_projections():

@@ -66,6 +66,7 @@ def test_tokens_move_to_transformer_engines_layout_and_back():
     assert thd.route.adjoint(thd.route(local)).equal(local)
 
 
+@pytest.mark.full
 @on_ranks(8)
 def test_hybrid_sharding():
     mesh = ParallelismConfig(dp_replicate_size=2, dp_shard_size=2, cp_size=2)

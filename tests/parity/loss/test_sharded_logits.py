@@ -216,6 +216,7 @@ def test_chains_of_operations_give_the_values_and_gradients_of_full_logits(cp, l
     compare(random_chain, seeds=seeds, make=lambda: build(lora=lora))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("cp", "lora", "seeds"), [(3, False, range(900, 920)), repeat(2, True, range(920, 1100))])
 @on_ranks()
 def test_chains_give_the_same_when_the_tokens_are_rebalanced(cp, lora, seeds):

@@ -7,7 +7,7 @@ from zoo import FAMILIES
 
 # The default run has these cases, and `-m full` has the others.
 QUICK = {
-    "padded": "llama qwen3 phi3 llama4_text mistral4 llava gemma4 mistral3 qwen2_5_omni_thinker",
+    "padded": "llama qwen3 qwen3_vl_moe phi3 llama4_text mistral4 llava gemma4 mistral3 qwen2_5_omni_thinker",
     "packed": "llama qwen3_moe gemma2 deepseek_v3 phi3 nemotron_h falcon_h1 qwen3_next mistral4 llava_onevision "
     "qwen2_5_vl qwen3_5 gemma4 internvl nemotron_h_omni kimi_k25 qwen2_5_omni_thinker",
     "left": "qwen3_moe mistral nemotron_h granitemoehybrid llava_onevision smolvlm internvl phi4_multimodal",
