@@ -45,8 +45,11 @@ class SharedFolder(Trainer):
     def _cp_check_savers_have_weights(self) -> None:
         """Refuse `save_on_each_node` with sharded weights. Other nodes would overwrite an adapter with nothing."""
         world = self.accelerator.mesh.world
-        has_sharded_weights = self.is_fsdp_enabled
-        if has_sharded_weights and sum(world.all_gather_int(self.args.should_save)) > 1:
+        if (
+            self.args.save_on_each_node
+            and self.is_fsdp_enabled
+            and sum(world.all_gather_int(self.args.should_save)) > 1
+        ):
             raise UnsupportedError(
                 "`save_on_each_node` does not work with FSDP2, which gathers the weights only on the first rank. Turn "
                 "it off, and give an `output_dir` that all nodes share."
