@@ -1,5 +1,6 @@
 """`train` on checkpoints as they are published."""
 
+import json
 import os
 from pathlib import Path
 from unittest import mock
@@ -112,6 +113,10 @@ def test_nemotron_omni_trains_on_images_video_and_sound(tmp_path, flags):
 @pytest.mark.parametrize("ranks", [2, repeat(4)])
 def test_the_nemotron_omni_recipe_trains_as_on_one_process(tmp_path, ranks):
     published.nemotron_3_nano_omni(tmp_path / "model")
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    # The masks of the audio tower's dropout depend on which replica gets a row.
+    config["sound_config"] |= dict.fromkeys(("dropout", "layerdrop", "activation_dropout", "attention_dropout"), 0.0)
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
     write_rows(tmp_path, *write_media(tmp_path).values(), *write_media(tmp_path).values())
     line = f"model {TRAIN} --config {Path(__file__).parents[3] / 'examples/nemotron_omni.yaml'} --max_steps 3"
     run(ranks, train, tmp_path, f"{line} --ep {ranks} --output_dir split")
