@@ -155,7 +155,7 @@ def test_sigterm_saves_at_the_end_of_a_long_step(folder, signalled):
     for target in [command, *(command.children(recursive=True) if signalled == "every process" else ())]:
         target.terminate()
     assert "saved step 3" in finish(process, status=143)
-    assert [x.name for x in Path("outputs").iterdir()] == ["checkpoint-3"]
+    assert {x.name for x in Path("outputs").iterdir()} == {"checkpoint-3", "run.yaml"}
     assert "Step 4/9" in finish(start("--max_steps 9 --resume"))
 
 
