@@ -25,6 +25,11 @@ MODELS = {
         "num_hidden_layers": 48, "hidden_size": 3840, "intermediate_size": 15360, "num_attention_heads": 16,
         "num_key_value_heads": 8, "sliding_window": 1024,
     }),
+    "gemma4": (transformers.Gemma4TextConfig, {  # 31B: every sixth layer has full attention, with heads of 512
+        "num_hidden_layers": 60, "hidden_size": 5376, "intermediate_size": 21504, "num_attention_heads": 32,
+        "num_key_value_heads": 16, "num_global_key_value_heads": 4, "attention_k_eq_v": True, "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    }),
     "nemotron_h": (transformers.NemotronHConfig, {
         "num_hidden_layers": len(NEMOTRON_LAYERS), "hidden_size": 2688, "num_key_value_heads": 2, "mamba_num_heads": 64,
         "n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856,

@@ -8,7 +8,8 @@ functions with `__torch_function__`, and treats each call in one of three ways:
     x.sort()            For any other, every rank gathers the full tensor. That is exact, but takes its memory.
 
 There are two kinds: the embeddings that enter the decoder (`media/lazy_embeddings.py`), and the hidden states and
-logits that leave it (`loss/logits/`).
+logits that leave it (`loss/logits/`). An indexer's scores (`layers/sparse/head_scores.py`) are lazy in the same way,
+but a rank computes them alone.
 """
 
 from collections.abc import Callable

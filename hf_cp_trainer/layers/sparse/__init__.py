@@ -3,6 +3,7 @@
 A rank keeps its own queries, and gathers the keys, which are narrow.
 
 - `keys` makes the indexer's own keys, and `indexer` runs the model's indexer on blocks of queries.
+- `head_scores` fuses that indexer's scores into `score_kernel`.
 - `attention` attends to the chosen keys, in plain PyTorch or with `cudnn`.
 - `latent` keeps the keys of multi-head latent attention (MLA) narrow.
 - `compressed` adds DeepSeek-V4's pooled keys.

@@ -3,8 +3,8 @@
 A *block* is a part of a piece of a document. So no scores have the size of shard x length.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,11 +15,13 @@ from torch.nn import functional as F
 from transformers.masking_utils import build_selection_mask
 
 from hf_cp_trainer.compat.torch import rng_forked, tree_map_only
+from hf_cp_trainer.compat.triton import has_triton
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.tiles import tile_size
 from hf_cp_trainer.layers.checkpointing import keep_through_checkpoint
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.patch import Function
+from hf_cp_trainer.layers.sparse.head_scores import FusedScores
 from hf_cp_trainer.layers.sparse.keys import KeyCache, compute_keys, gather_tokens, running_token_count
 from hf_cp_trainer.model.introspection import named, parameters
 from hf_cp_trainer.plan.batch import Inputs
@@ -29,6 +31,8 @@ from hf_cp_trainer.tensors import ceil_div
 
 KeyArguments = Callable[[Piece], Inputs]  # returns the arguments through which a block sees the keys up to its end
 DEFAULT_INDEX_HEADS = 64
+# A dummy block: this rank's first token, as if it began the first document.
+FIRST_TOKEN = Piece(document=0, sequence=0, chunk=0, local=slice(0, 1), offset=0)
 
 
 class SparseMask(NamedTuple):
@@ -83,15 +87,29 @@ def _choose_keys(
         key_arguments = _keys_as_states(context, arguments)
     else:
         key_arguments = _keys_as_cache(module, context, original, arguments)
+    candidates = {name: x for name, x in arguments.items() if isinstance(x, Candidates)}
+
+    def run_block(block: Piece, scores: FusedScores | None, masks: Mapping[str, Tensor | None]) -> Any:
+        inputs = tree_map_only(Tensor, partial(_select_block, layout, block), arguments)
+        inputs |= {**masks, **key_arguments(block)}
+        inputs["attention_mask"] = running_token_count(context, block.document, block.offset + block.size)
+        with _tf32_for_16_bit_inputs(arguments), scores or nullcontext():
+            return original(**inputs)
+
+    def try_fusing() -> FusedScores | None:
+        """Return the context that fuses the scores, if one token shows that it covers all of this indexer's."""
+        scores = _fused_scores(context, arguments)
+        if scores is None:
+            return None
+        run_block(FIRST_TOKEN, scores, dict.fromkeys(candidates))
+        return scores if scores.num_summed and not scores.num_formed else None
+
+    scores = context.once(f"scores of {type(module)}", try_fusing)
+    context.kernels["indexers"].add("fused" if scores else "PyTorch")
     chosen = None
     masks_by_block = []
-    for number, block in enumerate(_query_blocks(context, _num_index_heads(module))):
-        inputs = tree_map_only(Tensor, partial(_select_block, layout, block), arguments)
-        inputs |= {name: x.dense_mask(number) for name, x in arguments.items() if isinstance(x, Candidates)}
-        inputs |= key_arguments(block)
-        inputs["attention_mask"] = running_token_count(context, block.document, block.offset + block.size)
-        with _tf32_for_16_bit_inputs(arguments):
-            result = original(**inputs)
+    for number, block in enumerate(_query_blocks(context, 1 if scores else _num_index_heads(module))):
+        result = run_block(block, scores, {name: x.dense_mask(number) for name, x in candidates.items()})
         indices, *masks = [result] if isinstance(result, Tensor) else result
         masks_by_block.append([None if mask is None else SparseMask.of(mask) for mask in masks])
 
@@ -106,6 +124,22 @@ def _choose_keys(
     return chosen, [Candidates(list(blocks)) if any(blocks) else None for blocks in zip(*masks_by_block, strict=True)]
 
 
+def _fused_scores(context: ShardContext, arguments: Inputs) -> FusedScores | None:
+    """Return the context in which an indexer's scores are fused, if the kernel can run on these inputs."""
+    dtype = _16_bit_dtype(arguments)
+    if dtype is None or not context.fuses or context.device.type != "cuda" or not has_triton():
+        return None
+    from hf_cp_trainer.layers.sparse.score_kernel import sum_rectified_products
+
+    return FusedScores(sum_rectified_products, dtype)
+
+
+def _16_bit_dtype(arguments: Inputs) -> torch.dtype | None:
+    """Return the type of the indexer's activations, if it has 16 bits."""
+    dtypes = (x.dtype for x in arguments.values() if isinstance(x, Tensor))
+    return next((dtype for dtype in dtypes if dtype in (torch.bfloat16, torch.float16)), None)
+
+
 def _num_index_heads(indexer: nn.Module) -> int:
     """Return the indexer's number of heads, whatever it calls that. It only sets the size of a block."""
     counts = [value for name, value in vars(indexer).items() if name.endswith("heads") and type(value) is int]
@@ -117,7 +151,7 @@ def _tf32_for_16_bit_inputs(arguments: Inputs) -> Iterator[None]:
     """Run fp32 products on tensor cores. An indexer casts 16-bit values to fp32 for them, which TF32 holds exactly."""
     matmul = torch.backends.cuda.matmul
     previous = matmul.fp32_precision
-    if any(isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16) for x in arguments.values()):
+    if _16_bit_dtype(arguments):
         matmul.fp32_precision = "tf32"
     try:
         yield
@@ -125,21 +159,22 @@ def _tf32_for_16_bit_inputs(arguments: Inputs) -> Iterator[None]:
         matmul.fp32_precision = previous
 
 
-def _query_blocks(context: ShardContext, num_heads: int) -> Iterator[Piece]:
+def _query_blocks(context: ShardContext, scores_per_pair: int) -> Iterator[Piece]:
     """Yield blocks that cover this rank's tokens, without the layout's padding.
 
+    They are small enough to hold `scores_per_pair` values for each of their queries and keys.
     A rank that holds only that padding gets one dummy block, from which the result takes its shape.
     """
     pieces = context.plan.pieces
     has_tokens = False
     for piece in pieces.local:
         num_tokens = min(piece.size, pieces.sizes[piece.document] - piece.offset)
-        block_size = tile_size(context.device, values_per_query=num_heads * (piece.offset + num_tokens))
+        block_size = tile_size(context.device, values_per_query=scores_per_pair * (piece.offset + num_tokens))
         for start in range(0, num_tokens, block_size):
             has_tokens = True
             yield piece.part(start, min(start + block_size, num_tokens))
     if not has_tokens:
-        yield Piece(document=0, sequence=0, chunk=0, local=slice(0, 1), offset=0)
+        yield FIRST_TOKEN
 
 
 def _select_block(layout: Layout, block: Piece, x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hf_cp_trainer.distributed.group import Group
+from hf_cp_trainer.layers.attention.kernels import products
 from hf_cp_trainer.layers.attention.kernels.base import Scores
 from hf_cp_trainer.layers.attention.kernels.by_heads import ByHeads
 from hf_cp_trainer.layers.attention.kernels.choice import KernelThresholds, Problem, choose_kernels
@@ -22,7 +23,7 @@ LENGTH = 2500 if ON_GPU else 150
 TOLERANCE = 1e-2 if ON_GPU else 1e-5
 HEAD_DIMS = [(64, 64), (24, 12)]
 if ON_GPU:
-    HEAD_DIMS += [(72, 72), (80, 80), (128, 128), (256, 256)]
+    HEAD_DIMS += [(72, 72), (80, 80), (128, 128), (256, 256), (512, 512)]
 NEVER = 2**62
 DEFAULT_THRESHOLDS = KernelThresholds()
 
@@ -101,6 +102,23 @@ def test_launches_equal_dense_attention(mask, softcap, dims, long_kernels):
         assert_all_close(run_kernels(*qkv, dout, low, high, scores, thresholds), expected)
 
 
+@pytest.mark.parametrize(("mask", "softcap"), [("causal", None), ("blocks", None), ("window", 2.0)])
+def test_matrix_products_equal_dense_attention_over_many_tiles(mask, softcap, monkeypatch):
+    monkeypatch.setattr(products, "TILE_QUERIES", 96)
+    monkeypatch.setattr(products, "TILE_SCORES", 4 * 96 * 128)
+    generator = torch.Generator().manual_seed(0)
+    scores = Scores(0.2, softcap)
+    low, high = make_ranges(mask, 385, generator)
+    *qkv, dout = random_inputs(385, (24, 16), generator)
+    exact_qkv = [x.double().requires_grad_() for x in qkv]
+    out = dense_attention(*exact_qkv, low, high, scores)
+    kernel = products.Products(scores, low, high, DEVICE)
+    with torch.compiler.set_stance("default" if ON_GPU else "force_eager"):
+        result = kernel.forward(*qkv)
+        actual = [result.out, *kernel.backward(dout, *qkv, result)]
+    assert_all_close(actual, [out, *torch.autograd.grad(out, exact_qkv, dout.double())])
+
+
 @pytest.mark.parametrize("mask", ["packed", "blocks"])
 def test_dropout_differs_between_heads_and_is_the_same_in_backward(mask):
     generator = torch.Generator().manual_seed(0)
@@ -119,11 +137,12 @@ def test_dropout_differs_between_heads_and_is_the_same_in_backward(mask):
     assert forward_product == pytest.approx(backward_product, rel=5e-3 if ON_GPU else 1e-5)
 
 
-@pytest.mark.skipif(not ON_GPU, reason="FlexAttention runs on GPUs")
-def test_new_lengths_do_not_recompile():
+@pytest.mark.skipif(not ON_GPU, reason="FlexAttention and 16-bit products run on GPUs")
+@pytest.mark.parametrize("dim", [64, 512])
+def test_new_lengths_do_not_recompile(dim):
     generator = torch.Generator().manual_seed(0)
     for step, length in enumerate((2500, 3100, 4100, 700, 9000)):
-        inputs = random_inputs(length, (64, 64), generator)
+        inputs = random_inputs(length, (dim, dim), generator)
         ranges = make_ranges("blocks", length, generator)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             out, *_ = run_kernels(*inputs, *ranges, Scores(0.2), KernelThresholds(flex_scores=0))
@@ -167,7 +186,9 @@ def test_a_launch_gives_the_same_when_it_is_split_by_heads(mask, max_heads, kv_h
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs 40 GiB of GPU memory")
-@pytest.mark.parametrize("case", ["varlen", "window", "soft cap", "cuDNN causal", "cuDNN unmasked", "flash unmasked"])
+@pytest.mark.parametrize(
+    "case", ["varlen", "window", "soft cap", "cuDNN causal", "cuDNN unmasked", "flash unmasked", "wide"]
+)
 def test_kernels_past_two_to_the_31_elements(case):
     """Compare the first and the last queries with dense attention. The others have no gradient to add to the keys."""
     length = 2**19 + 2**13
@@ -186,7 +207,8 @@ def test_kernels_past_two_to_the_31_elements(case):
     queries = torch.cat([token[:512], token[-512:]])
     keys = torch.cat([token[:512], token[-document_length:]])
 
-    q, k, v = (torch.randn(length, heads, 128, device=DEVICE, dtype=DTYPE) for heads in (32, 8, 8))
+    dim = 512 if case == "wide" else 128
+    q, k, v = (torch.randn(length, width // dim, dim, device=DEVICE, dtype=DTYPE) for width in (4096, 1024, 1024))
     dout = torch.zeros_like(q)
     dout[queries] = torch.randn_like(q[queries])
     out, dq, dk, dv = run_kernels(q, k, v, dout, low, high, scores, thresholds)

@@ -24,10 +24,12 @@ from hf_cp_trainer.layers.attention.kernels.flash import Flash
 from hf_cp_trainer.layers.attention.kernels.flash4 import FLASH4_HEAD_DIMS, FLASH4_MAX_DOCUMENTS, Flash4
 from hf_cp_trainer.layers.attention.kernels.flex import Flex
 from hf_cp_trainer.layers.attention.kernels.plain import Plain
+from hf_cp_trainer.layers.attention.kernels.products import Products
 from hf_cp_trainer.tensors import upload
 
 AMPERE = 8  # the major version of the compute capability
 HOPPER = 9
+MAX_FUSED_HEAD_DIM = 256
 VARLEN_PADDING = 128  # the tokens that varlen kernels may add to each document in their buffers
 # One launch of the plain kernel. On a CPU it has the minimum of queries.
 PLAIN_MIN_QUERIES = 64
@@ -42,7 +44,7 @@ class KernelThresholds:
     Args:
         cudnn_causal_scores: For cuDNN on one causal document, counted without the mask.
         cudnn_unmasked_scores: For cuDNN on queries that all see the same keys.
-        flex_scores: For FlexAttention in place of plain PyTorch.
+        flex_scores: For FlexAttention, or `Products` if the heads are too wide for it, in place of plain PyTorch.
         cudnn_tile_queries: For cutting a causal document into tiles of this size; see `Cudnn`.
     """
 
@@ -73,10 +75,14 @@ class Problem:
     thresholds: KernelThresholds = KernelThresholds()
 
     @property
+    def has_tensor_cores(self) -> bool:
+        """Whether the operands have 16 bits, on a GPU that multiplies those quickly."""
+        return self._gpu_generation >= AMPERE and self.dtype in (torch.bfloat16, torch.float16)
+
+    @property
     def has_gpu_kernels(self) -> bool:
         """Whether torch's FlashAttention and FlexAttention can run."""
-        is_16_bit = self.dtype in (torch.bfloat16, torch.float16)
-        return self._gpu_generation >= AMPERE and is_16_bit and max(self.dims) <= 256
+        return self.has_tensor_cores and max(self.dims) <= MAX_FUSED_HEAD_DIM
 
     @cached_property
     def has_cudnn(self) -> bool:
@@ -184,10 +190,10 @@ def _cover(low: Tensor, high: Tensor, problem: Problem) -> Iterator[Launch]:
         if (low[1:] >= high[:-1])[range_changes].all():  # runs of queries, each with keys of its own
             run_offsets = [0, *query[1:][range_changes].tolist(), num_queries]
             return _unmasked_launches(run_offsets, low, high, problem)
-    if problem.has_gpu_kernels and not scores.dropout:
+    if problem.has_tensor_cores and not scores.dropout:
         num_scores = problem.heads * int((high - low).sum())
         if num_scores >= problem.thresholds.flex_scores:
-            return _flex_launches(low, high, problem)
+            return _compiled_launches(low, high, problem)
     return _plain_launches(low, high, problem)
 
 
@@ -257,10 +263,15 @@ def _unmasked_kernel(num_scores: int, problem: Problem) -> Kernel:
     return Flash(problem.scores)
 
 
-def _flex_launches(low: Tensor, high: Tensor, problem: Problem) -> Iterator[Launch]:
-    """Cover any mask with one launch of FlexAttention."""
+def _compiled_launches(low: Tensor, high: Tensor, problem: Problem) -> Iterator[Launch]:
+    """Cover any mask with one launch of FlexAttention, or of matrix products if the heads are too wide for that."""
     num_keys = int(high.max())
-    kernel = Flex(problem.scores, upload(low, problem.device), upload(high, problem.device), num_keys)
+    device = problem.device
+    kernel: Kernel
+    if problem.has_gpu_kernels:
+        kernel = Flex(problem.scores, upload(low, device), upload(high, device), num_keys)
+    else:
+        kernel = Products(problem.scores, low, high, device)
     yield Launch(slice(0, len(low)), slice(0, num_keys), kernel)
 
 
