@@ -171,10 +171,12 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
         return make_batch(cli.workload, config, length_of(step), step)
 
     first_timed = min(WARM_UP, cli.steps - 1)
-    flops = statistics.mean(
+    is_other_work = cli.workload in ("window", "shared") or cli.model or cli.lora or cli.accumulate > 1
+    flops = [
         useful_flops(model, batch_of(step)["labels"], document_lengths(cli.workload, length_of(step), step))
         for step in range(first_timed, cli.steps)
-    )
+        if not is_other_work
+    ]
 
     model = in_nf4(model) if cli.nf4 else model
     watch = Stopwatch(cli.trace)
@@ -195,7 +197,6 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
         **({} if cli.stock else {"cp_config": options}),
     ).train()
     seconds = statistics.mean(watch.steps[::runs][first_timed:])
-    is_other_work = cli.workload in ("window", "shared") or cli.model or cli.lora or cli.accumulate > 1
     return {
         "step_s": round(seconds, 3),
         "again_s": round(statistics.mean(watch.steps[1::2][first_timed:]), 3) if cli.again else None,
@@ -204,7 +205,7 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
         "resting_gib": round((watch.resting - len(ballast)) / 2**30, 1) if on_gpu else None,
         "kernels_s": watch.longest_kernels() if cli.trace else None,
         "wire_s": round(LoneRank.bytes_received / WIRE_BYTES_PER_SECOND, 2),
-        "tflops": None if is_other_work else round(flops / cli.cp / seconds / 1e12),
+        "tflops": round(statistics.mean(flops) / cli.cp / seconds / 1e12) if flops else None,
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",
         "torch": torch.__version__,
         "flash_attention_4": bool(on_gpu and has_flash4()),  # either package changes the kernels
