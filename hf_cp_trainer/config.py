@@ -21,6 +21,7 @@ class Thresholds:
         head_imbalance_tokens: A rank may have this many tokens beyond that.
         logit_block_values: An operation after the head sees about this many logits at once.
         unsharded_gradient_values: Up to this many values of gradients stay unsharded between micro-batches.
+        in_place_gather_values: A layer's weight of this many values has an all-gather of its own, and is not copied.
         gathered_policy_share: To generate, a model is gathered if it takes at most this share of the free memory.
         full_checkpoint_bytes: With more trainable weights and optimizer state, checkpoints are sharded by default.
     """
@@ -34,6 +35,7 @@ class Thresholds:
     head_imbalance_tokens: int = 256
     logit_block_values: int = 2**25
     unsharded_gradient_values: int = 2**29
+    in_place_gather_values: int = 2**25
     gathered_policy_share: float = 0.5
     full_checkpoint_bytes: int = 2**35
 

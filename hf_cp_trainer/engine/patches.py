@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from torch import nn
 
 from hf_cp_trainer.compat.fsdp import freezing_followed, gathered_bit_for_bit, gathered_until_backward
+from hf_cp_trainer.compat.fsdp_gather import gathered_in_place
 from hf_cp_trainer.compat.liger import liger_in_triton
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.engine import decoder, forward
@@ -104,6 +105,14 @@ OWN_UNITS: list[Patch[ShardedModel]] = [
         _root,
         lambda root, model: gradients.averaged_over_axis(root, model.job.mesh.ep),
         needs="ep",
+    ),
+    Patch(
+        "in_place_gather",
+        "Gathers the layers' large weights straight into their own memory",
+        _root,
+        lambda _, model: gathered_in_place(
+            list(model.parts.layers.children()), model.job.config.thresholds.in_place_gather_values
+        ),
     ),
     Patch(
         "gradient_hooks",

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -41,9 +40,8 @@ class HeadSplit:
         """Turn `[tokens, heads, ...]` into `[ranks, tokens, local heads, ...]`."""
         count = x.shape[1]
         if self._repeats(count):
-            x = x.index_select(1, self._repeated_heads(count, x.device))
-        elif count % self.num_ranks:
-            num_missing = self.heads_per_rank * self.num_ranks - count
+            x = x.repeat_interleave(self._num_copies(count), 1)
+        if num_missing := self.local_count(count) * self.num_ranks - x.shape[1]:
             x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, num_missing))
         return x.unflatten(1, (self.num_ranks, -1)).transpose(0, 1)
 
@@ -52,8 +50,9 @@ class HeadSplit:
         x = x.transpose(0, 1).flatten(1, 2)
         if not self._repeats(count):
             return x[:, :count].contiguous()
-        total = x.new_zeros(len(x), count, *x.shape[2:], dtype=torch.float32)
-        return total.index_add_(1, self._repeated_heads(count, x.device), x.float()).to(x.dtype)
+        num_copies = self._num_copies(count)
+        copies: Tensor = x[:, : count * num_copies].unflatten(1, (count, num_copies))
+        return copies.sum(2, dtype=x.dtype).contiguous()
 
     def _repeats(self, count: int) -> bool:
         """Whether the heads of a tensor that has `count` of them must be repeated."""
@@ -63,12 +62,9 @@ class HeadSplit:
         """Return how many of a rank's query heads each repeated head serves."""
         return math.gcd(self.heads_per_rank, self.num_heads // count)
 
-    def _repeated_heads(self, count: int, device: torch.device) -> Tensor:
-        """Return which of the `count` heads each rank gets, for one rank after the other."""
-        group_size = self.num_heads // count
-        num_padded_heads = self.heads_per_rank * self.num_ranks
-        first_query_heads = torch.arange(0, num_padded_heads, self._local_group_size(count), device=device)
-        return first_query_heads.clamp(max=self.num_heads - 1) // group_size
+    def _num_copies(self, count: int) -> int:
+        """Return how many times each of the `count` heads is repeated, over all ranks."""
+        return self.num_heads // count // self._local_group_size(count)
 
 
 class HeadGroup(NamedTuple):

@@ -1,5 +1,7 @@
 """Training that can be tested only on a GPU. Two NCCL ranks share it, and must match `Trainer` on one process."""
 
+import os
+
 import datasets
 import peft
 import pytest
@@ -8,11 +10,25 @@ import torch
 import transformers
 import trl
 from accelerate import ParallelismConfig
-from harness import Job, assert_same_tensors, examples_of, fit, logs, on, on_gpu, pad_examples, run, weights, with_lora
+from harness import (
+    Job,
+    assert_same_tensors,
+    examples_of,
+    fit,
+    logs,
+    on,
+    on_gpu,
+    pad_examples,
+    run,
+    thresholds,
+    weights,
+    with_lora,
+)
 from tiny import turn
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 from zoo import FAMILIES
 
+from hf_cp_trainer import ContextParallelConfig
 from hf_cp_trainer.loss.logits import evaluate
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -36,6 +52,8 @@ def weight_update(trainer):
 
 @on_gpu
 def train_on_preferences(job, folder, way):
+    if not job.ours:  # stock `Trainer` would need the network
+        os.environ["USE_HUB_KERNELS"] = "NO"
     answers = [{"chosen": turn("assistant", -i, 9), "rejected": turn("assistant", 3 * i, 4 + i)} for i in range(4)]
     data = datasets.Dataset.from_list([{"prompt": turn("user", i, 5 + i)} | x for i, x in enumerate(answers)])
     kind = ORPOTrainer if way == "ORPO" else trl.DPOTrainer
@@ -116,7 +134,7 @@ def train_resume_and_merge(job, folder):
     callback = on(step_end=lambda state, control, model: average.update_parameters(model))
     fit(job, model, callback, optim="adafactor", learning_rate=1e-3)
     trainer = fit(job, with_lora(model), output_dir=folder / str(job.ours), save_strategy="steps", save_steps=2)
-    trainer.train(resume_from_checkpoint=True)
+    trainer.train(resume_from_checkpoint=str(folder / str(job.ours) / "checkpoint-2"))
     return weights(trainer.model.merge_and_unload()) | weights(average)
 
 
@@ -155,3 +173,21 @@ def foreach_copy_keeps_nan_bits():
 def test_foreach_copy_still_changes_the_bits_of_nan():
     """Once this test fails, the workaround in `gathered_bit_for_bit` can be deleted."""
     assert run(1, foreach_copy_keeps_nan_bits) == [False]
+
+
+@on_gpu
+def train_with_weights_gathered_in_place(job):
+    """The layers are slow beside their gathers, so a gather that does not wait for its memory would spoil a result."""
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=256, hidden_size=256, intermediate_size=2048, num_hidden_layers=6)
+    )
+    for layer in model.model.layers:
+        layer.mlp.down_proj.register_forward_pre_hook(lambda *_: torch.cuda._sleep(10**7))
+    options = {"cp_config": ContextParallelConfig(**thresholds(in_place_gather_values=0))} if job.ours else {}
+    args = job.arguments(max_steps=3, activation_checkpointing=True)
+    return weight_update(job.kind()(model, args, pad_examples, examples_of(6), **options))
+
+
+def test_weights_that_are_gathered_in_place():
+    assert_same_update(train_with_weights_gathered_in_place, 2e-3)

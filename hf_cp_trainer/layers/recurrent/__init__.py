@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import in_backward
 from hf_cp_trainer.errors import UnsupportedError
+from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.patch import Function, Replacement, Undoable, when_sharded
 from hf_cp_trainer.layers.recurrent.convolution import convolve, convolve_as_module, is_causal_convolution
 from hf_cp_trainer.layers.recurrent.lightning import is_lightning_attention, lightning_attention
@@ -29,8 +30,15 @@ def _skip_mixer_kernel(*args: object, **kwargs: object) -> None:
     """
 
 
+def _mask_padding(context: ShardContext, original: Function, hidden_states: Tensor, attention_mask: object) -> Tensor:
+    """Replace the function that zeroes padding tokens. The layout's own padding comes last, so no token reads it."""
+    has_padding = context.once("has padding", lambda: not context.plan.segments.non_padding.all())
+    return original(hidden_states, attention_mask if has_padding else None)
+
+
 # What replaces a function of a modeling file or a method of a module, by its name.
 FUNCTIONS: dict[str, Function] = {
+    "apply_mask_to_padding_states": _mask_padding,
     "causal_conv1d_fn": convolve,
     "mamba2_split_conv1d_scan_combined": _skip_mixer_kernel,
     "mamba_inner_fn": _skip_mixer_kernel,

@@ -16,6 +16,7 @@ CHUNK_TOKENS = 128
 # The limits of a span. Passing the state between its chunks costs the square of their number.
 MAX_SPAN_CHUNKS = 1024
 MAX_SPAN_TOKENS_TIMES_HEADS = 2**20
+ALIGNED_CHUNKS = 8  # that product is three times as fast on a multiple of this, which a long sequence is padded to
 _CHUNK_AXES = (1, 1, 1, 1, 1, None, None)  # of the arguments of `_scan_span`
 
 
@@ -89,7 +90,8 @@ def ssd_scan(
 
 def _split_into_chunks(x: Tensor, chunk_tokens: int) -> Tensor:
     """Turn `[batch, length, ...]` into `[batch, chunks, chunk_tokens, ...]`, padded with zeros."""
-    num_missing = -x.shape[1] % chunk_tokens
+    is_long = x.shape[1] > ALIGNED_CHUNKS**2 * chunk_tokens
+    num_missing = -x.shape[1] % (ALIGNED_CHUNKS * chunk_tokens if is_long else chunk_tokens)
     if num_missing:
         x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, num_missing))
     return x.unflatten(1, (-1, chunk_tokens))
@@ -126,18 +128,24 @@ def _scan_span(
     # What each chunk adds to the state. Only the tokens of its last document count.
     to_end = (log_decay[..., -1:] - log_decay).exp() * dt * (documents == documents[..., -1:])[:, :, None, None]
     updates = torch.einsum("rcsgn,rcsghp->rcghnp", B, (values * to_end.permute(0, 1, 4, 2, 3)[..., None]).to(dtype))
-    updates = torch.cat([state, updates.flatten(2, 3)], 1)
-    update_documents = torch.cat([state_document, documents[..., -1]], 1)
+    updates = updates.flatten(2, 3)  # r c (g h) n p
+    last_documents = documents[..., -1]
 
-    # The state before each chunk, and after the last.
-    log_totals = F.pad(log_decay[..., -1].flatten(2).mT.double(), (1, 0)).cumsum(-1)  # r (g h) c
-    chunk_mask = (update_documents[:, :, None] == update_documents[:, None, :]).tril()[:, None]
-    chunk_decay = (log_totals[..., :, None] - log_totals[..., None, :]).float().where(chunk_mask, -torch.inf).exp()
-    states = torch.einsum("rhcz,rzhnp->rchnp", chunk_decay.to(dtype), updates)
+    # The state before each chunk, which belongs to the document that the chunk before it ends in.
+    state_documents = torch.cat([state_document, last_documents[:, :-1]], 1)
+    chunk_log_decay = log_decay[..., -1].flatten(2).mT.double()  # r (g h) c
+    log_after = chunk_log_decay.cumsum(-1)
+    log_before = log_after - chunk_log_decay
+    chunk_mask = (state_documents[:, :, None] == last_documents[:, None, :]).tril(-1)[:, None]
+    chunk_decay = (log_before[..., :, None] - log_after[..., None, :]).float().where(chunk_mask, -torch.inf).exp()
+    state_decay = log_before.mT.float().exp() * (state_documents == state_document)[..., None]
+    states = torch.einsum("rhcz,rzhnp->rchnp", chunk_decay.to(dtype), updates) + state_decay[..., None, None] * state
+    last_decay = chunk_log_decay[..., -1].float().exp() * (state_documents[:, -1:] == last_documents[:, -1:])
+    final_state = states[:, -1:] * last_decay[:, None, :, None, None] + updates[:, -1:]
 
     # The output from that state, for the tokens that continue its document.
-    from_start = log_decay.exp() * (documents == update_documents[:, :-1, None])[:, :, None, None]
-    inter_chunk = torch.einsum("rclgn,rcghnp->rclghp", C, states[:, :-1].unflatten(2, (num_groups, -1)))
+    from_start = log_decay.exp() * (documents == state_documents[..., None])[:, :, None, None]
+    inter_chunk = torch.einsum("rclgn,rcghnp->rclghp", C, states.to(dtype).unflatten(2, (num_groups, -1)))
     out = (intra_chunk + inter_chunk * from_start.permute(0, 1, 4, 2, 3)[..., None]).flatten(3, 4)
     out = out + x * D.float().view(len(D), -1)
-    return out.to(dtype), states[:, -1:].clone()
+    return out.to(dtype), final_state.to(dtype).contiguous()

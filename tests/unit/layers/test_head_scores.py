@@ -66,7 +66,7 @@ def test_any_formula_gives_its_own_result(formula, is_fused):
 @needs_gpu
 @pytest.mark.parametrize(
     ("num_queries", "num_keys", "heads", "dim"),
-    [(1, 1, 64, 128), (333, 1001, 64, 128), (70, 130, 3, 24), (2**11 + 5, 2**20 + 3, 2, 128), (2**18 + 9, 9, 64, 128)],
+    [(1, 7, 64, 128), (333, 1001, 64, 128), (70, 130, 3, 24), (2**11 + 5, 2**20 + 3, 2, 128), (2**18 + 9, 9, 64, 128)],
 )
 def test_the_kernel_also_past_two_to_the_31_elements(num_queries, num_keys, heads, dim):
     from hf_cp_trainer.layers.sparse.score_kernel import sum_rectified_products

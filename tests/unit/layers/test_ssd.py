@@ -16,7 +16,7 @@ def test_it_equals_transformers_scan_of_each_document(modeling_file):
     for seed, rng in enumerate(draws(12)):
         torch.manual_seed(seed)
         sizes = {"chunk_tokens": 4, "max_span_chunks": rng.choice([1, 3, 100])}
-        lengths = [rng.randint(1, 14) for _ in range(rng.randint(1, 4))]
+        lengths = [rng.randint(1, 300 if seed == 0 else 14) for _ in range(rng.randint(1, 4))]
         num_groups = rng.randint(1, 2)
         batch_size = rng.randint(1, 2)
         num_heads = num_groups * rng.randint(1, 3)
