@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future
 
+from hf_cp_trainer.tensors import copy_into
+
 WIRE_BYTES_PER_SECOND = 350e9
 
 
@@ -66,7 +68,9 @@ class LoneRank(dist.ProcessGroup):
         return _create_work_from_future(future)
 
     def all_gather_single(self, out: Tensor, x: Tensor, *_: Any) -> dist.Work:
-        out.data.view(self.size(), -1).copy_(x.data.flatten().clone())  # FSDP2's input is a part of its output
+        is_part_of_output = x.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()  # as FSDP2's is
+        own = x.data.flatten().clone() if is_part_of_output else x.data.flatten()
+        copy_into(out.data.view(self.size(), -1), own.expand(self.size(), -1))
         return self._finish([out], out.nbytes)
 
     def reduce_scatter_single(self, out: Tensor, x: Tensor, *_: Any) -> dist.Work:
@@ -82,8 +86,7 @@ class LoneRank(dist.ProcessGroup):
         return self._finish([out], out.nbytes * (1 - own), shared=False)
 
     def alltoall(self, outs: list[Tensor], xs: list[Tensor], *_: Any) -> dist.Work:
-        for out, x in zip(outs, xs, strict=True):
-            out.data.copy_(x)
+        torch._foreach_copy_([out.data for out in outs], [x.data for x in xs])  # one launch, as NCCL's is
         return self._finish(outs, sum(out.nbytes for out in outs))
 
     def allgather(self, outs: list[list[Tensor]], xs: list[Tensor], *_: Any) -> dist.Work:

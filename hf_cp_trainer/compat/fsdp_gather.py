@@ -75,7 +75,7 @@ class _Gather:
             if _is_concatenation(parameter) and parameter.sharded_param.numel() >= min_values
         ]
         self.small = [parameter for parameter in group.fsdp_params if all(parameter is not x for x in self.large)]
-        self._allocated: torch.Event | None = None  # the compute stream's position when it gave up the memory
+        self._allocated: torch.Event | None = None  # on the compute stream, for the next gather
 
     def start(self, stock_unshard: Callable[[bool], None], async_op: bool = False) -> None:
         """Queue the gather, unless the unit is gathered or being gathered."""
@@ -86,9 +86,8 @@ class _Gather:
         result = group._all_gather_result
         if was_pending or result is None or not self.large:
             return
-        self.allocate()
         _, stream = group.comm_ctx.get_all_gather_streams(async_op, group._training_state)
-        stream.wait_event(self._allocated)
+        stream.wait_event(self.allocate())
         self._allocated = None
         with torch.no_grad(), group.device_handle.stream(stream):
             for parameter in self.large:
@@ -106,14 +105,13 @@ class _Gather:
             for parameter in self.large:
                 parameter.init_unsharded_param()
                 parameter.to_unsharded()
-        if self.following is not None and group._training_state == TrainingState.FORWARD:
-            self.following.allocate()
+        following = self.following
+        if following and group._training_state == TrainingState.FORWARD and not following.group.is_unsharded:
+            following.allocate()
 
-    def allocate(self) -> None:
-        """Allocate the large weights for the next gather, unless that has been done."""
+    def allocate(self) -> torch.Event:
+        """Allocate the large weights, unless that has been done. Return the event from which they may be written."""
         group = self.group
-        if group.is_unsharded or not self.large:
-            return
         for parameter in self.large:
             shard_size = parameter._sharded_param_data.numel()
             parameter.init_all_gather_outputs([shard_size], [_gathered_dtype(parameter)], self.num_ranks, group.device)
@@ -122,3 +120,4 @@ class _Gather:
                 self._allocated = None
         if self._allocated is None:
             self._allocated = group.device_handle.current_stream().record_event()
+        return self._allocated

@@ -20,6 +20,7 @@ from hf_cp_trainer.compat.python import patched
 Subclass = TypeVar("Subclass", bound=Tensor)
 Context: TypeAlias = AbstractContextManager[object]
 
+TreeSpec: TypeAlias = _pytree.TreeSpec
 tree_flatten = _pytree.tree_flatten
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
@@ -113,12 +114,15 @@ def flex_compile_settings() -> Context:
 
 
 def with_fusion_settings(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Give a compiled function the settings of `flex_compile_settings`, and two more.
+    """Give a compiled function the settings of `flex_compile_settings`, and three more.
 
     It runs uncompiled where compiling fails, as it does with no C compiler.
+    It may call `autograd.grad`, which is then compiled with it.
     Its backward expects gradients in the layout of the outputs. Older torch would copy them to be contiguous.
     """
-    tracing = torch._dynamo.config.patch(specialize_float=True, recompile_limit=256, suppress_errors=True)
+    tracing = torch._dynamo.config.patch(
+        specialize_float=True, recompile_limit=256, suppress_errors=True, trace_autograd_ops=True
+    )
     return tracing(functorch_config.patch(guess_tangent_strides_as_outputs=True)(function))  # type: ignore[attr-defined]
 
 

@@ -5,6 +5,7 @@ A function is compiled once for all lengths. Its caller names the token axis of 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from hf_cp_trainer.compat.torch import (
+    TreeSpec,
     mark_dynamic,
     parameters_replaced,
     tree_flatten,
@@ -34,7 +36,7 @@ def maybe_fused(context: ShardContext, function: Callable[..., T], token_axes: T
 
 
 def run_fused(function: Callable[..., T], token_axes: TokenAxes, /, *args: Any, **kwargs: Any) -> T:
-    """Call a function as one compiled kernel that saves only its inputs. Backward runs it again.
+    """Call a function as one compiled kernel that saves only its inputs. Its backward is another, made from those.
 
     The function must draw no random numbers. If its first argument is a module, that module's own parameters are
     inputs too, and get gradients. With any tensor subclass among the inputs, the function is called directly.
@@ -44,17 +46,8 @@ def run_fused(function: Callable[..., T], token_axes: TokenAxes, /, *args: Any, 
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     if not are_plain_tensors(*tensors.values()):
         return function(*args, **kwargs)
-    # `run` lives until backward, so it must not refer to the tensors, which a checkpoint would free.
-    tensor_indices = list(tensors)
     constants = [None if i in tensors else leaf for i, leaf in enumerate(leaves)]
-
-    def run(*values: Tensor) -> T:
-        by_index = dict(zip(tensor_indices, values, strict=True))
-        args, kwargs, module_parameters = structure.unflatten([by_index.get(i, x) for i, x in enumerate(constants)])
-        with parameters_replaced(args[0], module_parameters):
-            return _call_compiled(function, token_axes, *args, **kwargs)
-
-    return _Recomputed.apply(run, *tensors.values())
+    return _Recomputed.apply(_Call(function, token_axes, structure, constants, list(tensors)), *tensors.values())
 
 
 def compiled_for_all_lengths(function: Callable[..., T], token_axes: TokenAxes) -> Callable[..., T]:
@@ -104,18 +97,77 @@ def _call_with_constant_strides(
     return function(*args, **kwargs)
 
 
+@dataclass(frozen=True)
+class _Call:
+    """A call of `run_fused` without its tensors. It lives until backward, and a checkpoint must be able to free those.
+
+    Args:
+        function: What is called.
+        token_axes: Those of its first tensors.
+        structure: How the leaves form the arguments, the keyword arguments and the module's parameters.
+        constants: The leaves, with `None` for each tensor.
+        tensor_indices: Where the tensors are among the leaves.
+    """
+
+    function: Callable[..., object]
+    token_axes: TokenAxes
+    structure: TreeSpec
+    constants: list[object]
+    tensor_indices: list[int]
+
+    def run(self, tensors: Sequence[Tensor]) -> object:
+        """Return the function's result for these tensors."""
+        args, kwargs, module_parameters = self._arguments(tensors)
+        with parameters_replaced(args[0], module_parameters):
+            return _call_compiled(self.function, self.token_axes, *args, **kwargs)
+
+    def gradients(self, tensors: Sequence[Tensor], output_grads: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """Return the gradients of those tensors that require one. The function's result itself is not computed."""
+        args, kwargs, module_parameters = self._arguments(tensors)
+        leaves = [x for x in tensors if x.requires_grad]
+        token_axes = [*(self._token_axis_of(grad, tensors[0]) for grad in output_grads), *self.token_axes]
+        with parameters_replaced(args[0], module_parameters), torch.enable_grad():
+            leading = (self.function, len(output_grads), *output_grads)
+            return _call_compiled(_gradients, token_axes, *leading, *args, **kwargs, leaves=leaves)
+
+    def _arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple, dict[str, object], dict[str, Tensor]]:
+        by_index = dict(zip(self.tensor_indices, tensors, strict=True))
+        return self.structure.unflatten([by_index.get(i, x) for i, x in enumerate(self.constants)])
+
+    def _token_axis_of(self, output: Tensor, first_input: Tensor) -> int | None:
+        """Return the first axis of an output that is as long as the first input's token axis, if there is one."""
+        axis = self.token_axes[0]
+        if axis is None or first_input.shape[axis] not in output.shape[min(axis, 1) :]:
+            return None
+        return output.shape.index(first_input.shape[axis], min(axis, 1))
+
+
+def _gradients(
+    function: Callable[..., object], num_outputs: int, /, *args: Any, leaves: list[Tensor], **kwargs: Any
+) -> Sequence[Tensor | None]:
+    """Return the gradients of `leaves`. `args` are the gradients of the function's outputs, and then its arguments."""
+    outputs = tree_leaves(function(*args[num_outputs:], **kwargs))
+    used = [number for number, x in enumerate(outputs) if x.requires_grad]
+    return torch.autograd.grad([outputs[i] for i in used], leaves, [args[i] for i in used], allow_unused=True)
+
+
+def _with_usual_stride(x: Tensor) -> Tensor:
+    """Detach `x`. The stride of a first axis of size 1 is arbitrary, and each new one would be compiled for."""
+    return (x[0][None] if x.shape[:1] == (1,) else x).detach()
+
+
 class _Recomputed(torch.autograd.Function):
-    """Computes `run(*tensors)`, saves only the tensors, and runs it again in backward.
+    """Computes a `_Call` on its tensors, and saves only those.
 
     So what is saved does not depend on the compiled graph, which may change before a checkpoint recomputes it.
     """
 
     @staticmethod
     @torch.amp.custom_fwd(device_type="cuda")
-    def forward(ctx: Any, run: Callable[..., T], *tensors: Tensor) -> T:
-        ctx.run = run
+    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> object:
+        ctx.call = call
         ctx.save_for_backward(*tensors)
-        return run(*(x.detach() for x in tensors))
+        return call.run([x.detach() for x in tensors])
 
     @staticmethod
     @torch.amp.custom_bwd(device_type="cuda")
@@ -123,9 +175,5 @@ class _Recomputed(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         needs_grad = ctx.needs_input_grad[1:]
         inputs = [x.detach().requires_grad_(needs) for x, needs in zip(ctx.saved_tensors, needs_grad, strict=True)]
-        with torch.enable_grad():
-            pairs = [(x, grad) for x, grad in zip(tree_leaves(ctx.run(*inputs)), grads, strict=True) if x.requires_grad]
-        outputs, output_grads = zip(*pairs, strict=True)
-        leaves = [x for x in inputs if x.requires_grad]
-        input_grads = iter(torch.autograd.grad(outputs, leaves, output_grads, allow_unused=True))
+        input_grads = iter(ctx.call.gradients(inputs, [_with_usual_stride(grad) for grad in grads]))
         return None, *(next(input_grads) if needs else None for needs in needs_grad)
