@@ -36,7 +36,7 @@ from hf_cp_trainer.engine.shards import (
 )
 from hf_cp_trainer.errors import UnsupportedError, announce
 from hf_cp_trainer.layers.attention.interface import prepare_schedules
-from hf_cp_trainer.layers.context import Budget, ShardContext
+from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.patch import Function, Undoable
 from hf_cp_trainer.loss.logits.graph import Lazy, Shard
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits
@@ -202,7 +202,7 @@ def _make_context(call: Call, plan: ShardPlan, positions: Tensor, inputs: Inputs
         passed_keys=frozenset(inputs),
         padding_matters=_scores_padding(call) or not reads_only_targets,
         gather_keys=call.job.gather_keys,
-        budget=Budget(call.memory.kept_bytes, call.memory.keeps_mlps),
+        budget=call.memory.budget(),
     )
     if (mesh := call.job.mesh.in_tp_blocks) is None:
         return context

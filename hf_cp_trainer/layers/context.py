@@ -20,16 +20,34 @@ P = ParamSpec("P")
 
 
 @dataclass
-class Budget:
-    """The memory for outputs that are kept through activation checkpointing, and so not recomputed.
+class ExpertRows:
+    """Under expert parallelism, how many rows this rank's experts may save for backward. A row is one assignment.
 
     Args:
-        left: The bytes that have not been spent yet.
+        allowed_load: In layers that skip their checkpoint, the rows that they may save for each row that this rank
+            sends. `None` if no layer does.
+        credit: What such layers have left of that so far.
+        last_load: The rows that the last layer's experts have saved, for each row that this rank sent.
+    """
+
+    allowed_load: float | None = None
+    credit: float = 0
+    last_load: float | None = None
+
+
+@dataclass
+class Budget:
+    """The memory for results that are kept until backward, and so not recomputed.
+
+    Args:
+        left: The bytes for outputs that are kept through activation checkpointing, and have not been spent yet.
         covers_mlps: There is room for every attention output, and also for the outputs of `normed_mlps`.
+        expert_rows: The room for what other ranks send to this rank's experts.
     """
 
     left: int = 0
     covers_mlps: bool = False
+    expert_rows: ExpertRows = field(default_factory=ExpertRows)
 
     def spend(self, size: int) -> bool:
         """Take `size` bytes if they are left, and return whether they were."""

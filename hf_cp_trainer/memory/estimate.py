@@ -114,9 +114,9 @@ def peak_bytes(
 
     # The planner can also spend memory on recomputing nothing. The last layer's part of that is in the peak already.
     optional = max(0, _bytes_without_recomputation(parts, tokens, sharding) - footprint.layer)
-    if sharding.ep > 1:  # routing is uneven, so every layer is recomputed
-        optional = 0
     margin = max(footprint.layer / 2, gradients)  # FSDP2's stream keeps the gradients' memory to itself
+    if sharding.ep > 1:  # room is left for uneven routing
+        margin += BF16 * min(tokens, ContextParallelConfig.mlp_chunk_tokens) * parts.find(sizes.overload_width)
     limit = state + SPENDABLE * (capacity - state) - margin - (NCCL_BYTES if is_sharded else 0)
     default = max(recomputed, min(kept + optional, limit))
     return {"default": default, "kept": kept, "recomputed": recomputed, "offloaded": peak(0)}

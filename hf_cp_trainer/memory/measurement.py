@@ -84,10 +84,17 @@ class Workload:
 
 @dataclass(frozen=True)
 class Sample:
-    """Bytes that were measured for one workload."""
+    """Bytes that were measured for one workload.
+
+    Args:
+        workload: That one.
+        nbytes: The bytes.
+        expert_load: In a layer with expert parallelism, the rows that those bytes hold for each row that was sent.
+    """
 
     workload: Workload
     nbytes: int
+    expert_load: float | None = None
 
     def bound(self, workload: Workload, constant_bytes: int = UNLIMITED) -> float:
         """Return an upper bound on the bytes for another workload.
@@ -151,6 +158,7 @@ class Measurement:
         self._start = allocator.allocated() - held_gradients
         self._spent = 0  # on kept outputs, and on layers that are not recomputed
         self._saved: dict[nn.Module, int] = {}
+        self._expert_loads: dict[nn.Module, float] = {}
         allocator.reset_peaks()
 
     def recomputed(self, layer: nn.Module, function: Function, budget: Budget, offloaded: int) -> Function:
@@ -170,6 +178,7 @@ class Measurement:
             runs += 1
             allocated = self.allocator.allocated()
             budget_before = budget.left
+            budget.expert_rows.last_load = None
             try:
                 return function(*args, **kwargs)
             except Exception as stop:  # a recomputation stops early by raising, and those frames still hold temporaries
@@ -180,6 +189,8 @@ class Measurement:
                 if runs == 1:
                     kept = budget_before - budget.left
                     self._spent += kept
+                    if budget.expert_rows.last_load is not None:
+                        self._expert_loads[layer] = budget.expert_rows.last_load
                 elif runs == 2:
                     added = self.allocator.allocated() - allocated + kept + offloaded
                     self._saved[layer] = self._saved.get(layer, 0) + added
@@ -210,5 +221,8 @@ class Measurement:
         """Write the results into the profile, after backward."""
         lean_rise = self.allocator.peak_allocated() - self._start - self._spent
         self.profile.lean_rise = Sample(self.workload, lean_rise)
-        samples = {layer: Sample(self.workload, max(0, nbytes)) for layer, nbytes in self._saved.items()}
+        samples = {
+            layer: Sample(self.workload, max(0, nbytes), self._expert_loads.get(layer))
+            for layer, nbytes in self._saved.items()
+        }
         self.profile.record_saved(samples)

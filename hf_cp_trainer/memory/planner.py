@@ -16,6 +16,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -27,9 +28,10 @@ from hf_cp_trainer.compat.torch import is_checkpointed
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.errors import announce
+from hf_cp_trainer.layers.context import Budget, ExpertRows
+from hf_cp_trainer.memory import sizes
 from hf_cp_trainer.memory.allocator import NCCL_BYTES, SPENDABLE, SPENDABLE_IN_FIXED_SEGMENTS, UNLIMITED, Allocator
 from hf_cp_trainer.memory.measurement import Measurement, Profile, Workload
-from hf_cp_trainer.memory.sizes import attention_widths, checkpoint_width, layer_parameter_counts, mlp_widths
 from hf_cp_trainer.model.parts import ModelParts, decoder_modules
 
 REMEASURE_RATIO = 1.1  # a batch that is this many times as large as the measured one is measured too
@@ -71,6 +73,7 @@ class MemoryPlan:
         kept_bytes: The memory for outputs that are kept through checkpointing.
         keeps_mlps: Those bytes also cover the outputs of `normed_mlps`.
         not_recomputed: The layers that run without a checkpoint.
+        expert_load: Under expert parallelism, the `ExpertRows.allowed_load` of those layers on this rank.
         gathered: The layers whose weights stay gathered until backward.
         offloaded: The layers whose inputs go to the host, beyond those that the user offloads.
         measurement: What the layers report to, if this call is measured.
@@ -79,9 +82,14 @@ class MemoryPlan:
     kept_bytes: int = 0
     keeps_mlps: bool = False
     not_recomputed: Sequence[nn.Module] = ()
+    expert_load: float | None = None
     gathered: Sequence[nn.Module] = ()
     offloaded: Sequence[nn.Module] = ()
     measurement: Measurement | None = None
+
+    def budget(self) -> Budget:
+        """Return what the call's layers may spend."""
+        return Budget(self.kept_bytes, self.keeps_mlps, ExpertRows(self.expert_load))
 
 
 class MemoryPlanner:
@@ -105,7 +113,7 @@ class MemoryPlanner:
         self.dtype = dtype
         self.is_lean = config.keep_attention is False
         self.allocator = Allocator(mesh.device) if mesh.device.type == "cuda" else None
-        self._has_expert_parallelism = mesh.ep is not None
+        self._mesh = mesh
         self.nccl_bytes = NCCL_BYTES if mesh.world.size > 1 else 0
 
         # What earlier steps have shown
@@ -168,10 +176,12 @@ class MemoryPlanner:
         elif agreed.layers_not_recomputed:  # every rank has counted the outputs of the other layers
             kept_bytes = sum(outputs[layer] for layer in last_first[agreed.layers_not_recomputed :])
         keeps_all = agreed.layers_not_recomputed > 0 or kept_bytes >= sum(outputs.values())
+        not_recomputed = last_first[: agreed.layers_not_recomputed]
         plan = MemoryPlan(
             kept_bytes,
             keeps_mlps=keeps_all and self.config.keep_attention is None,
-            not_recomputed=last_first[: agreed.layers_not_recomputed],
+            not_recomputed=not_recomputed,
+            expert_load=self._measured_expert_load(parts, workload, not_recomputed),
             gathered=last_first[: agreed.layers_kept_gathered],
             offloaded=self._layers_to_offload(parts, workload, layers),
             measurement=self._measurement_of_call,
@@ -195,12 +205,14 @@ class MemoryPlanner:
             return MemoryOffer()
         itemsize = self._itemsize(parts)
         last_first = list(parts.layers.children())[::-1]
-        weights = {layer: itemsize * count for layer, count in parts.find(layer_parameter_counts).items()}
+        weights = {layer: itemsize * count for layer, count in parts.find(sizes.layer_parameter_counts).items()}
         saved = dict.fromkeys(last_first, 0.0)  # the bytes that each layer saves for backward if it is not recomputed
         for layer in filter(is_checkpointed, last_first):
             if sample := profile.saved_by(layer):
                 # Autocast, some adapters and quantized layers save a copy of the weights, whatever the batch.
                 saved[layer] = sample.bound(workload, constant_bytes=weights[layer])
+                if sample.expert_load is not None:  # experts that are recomputed after all save their input
+                    saved[layer] += itemsize * workload.tokens * parts.width
 
         free = allocator.free()
         # Attention's buffers depend on its path, on padding and on the documents. One layer's worth is left for that.
@@ -208,11 +220,10 @@ class MemoryPlanner:
         tensor_limit = self._spendable * free - margin
         # Beyond this, the allocator would have to empty its cache in every step, which stalls the device.
         cache_limit = free - (self._cache_bytes or 0)
-        spare = int(min(tensor_limit, cache_limit) - self.nccl_bytes - profile.lean_rise.bound(workload))
+        needed = profile.lean_rise.bound(workload) + self._overload_bytes(parts, workload)
+        spare = int(min(tensor_limit, cache_limit) - self.nccl_bytes - needed)
         if self._max_calls > 1:  # the first call cannot know how long the others' sequences are
             return MemoryOffer(max(0, spare) // self._max_calls)
-        if self._has_expert_parallelism:  # what a layer saves depends on how many tokens the other ranks send
-            return MemoryOffer(max(0, spare) // 2)
 
         outputs = self._output_bytes(parts, workload)
         costs = [max(0, saved[layer] - outputs[layer]) for layer in last_first]
@@ -221,11 +232,27 @@ class MemoryPlanner:
         num_not_recomputed = min(count, len(last_first))
         return MemoryOffer(max(0, spare), num_not_recomputed, layers_kept_gathered=count - num_not_recomputed)
 
+    def _overload_bytes(self, parts: ModelParts, workload: Workload) -> int:
+        """Return the room for a layer whose experts get many more rows than they did in the measured step."""
+        ep = self._mesh.ep
+        if ep is None:
+            return 0
+        tokens = self.config.mlp_chunk_tokens
+        if self._mesh.peers.size % ep.group.size == 0:  # no rank of the EP group has another, longer batch
+            tokens = min(tokens, workload.tokens)
+        return self._itemsize(parts) * tokens * parts.find(sizes.overload_width)
+
+    def _measured_expert_load(self, parts: ModelParts, workload: Workload, layers: list[nn.Module]) -> float | None:
+        """Return the experts' mean load in the measurements of these layers. The offer has left room for that."""
+        samples = (self._profile(parts, workload).saved_by(layer) for layer in layers)
+        loads = [sample.expert_load for sample in samples if sample and sample.expert_load is not None]
+        return fmean(loads) if loads else None
+
     def _output_bytes(self, parts: ModelParts, workload: Workload) -> dict[nn.Module, int]:
         """Return, for each layer, the size of the outputs that may be kept through its checkpoint."""
         bytes_per_feature = self._itemsize(parts) * workload.tokens
-        attention = parts.find(attention_widths)
-        mlps = parts.find(mlp_widths)
+        attention = parts.find(sizes.attention_widths)
+        mlps = parts.find(sizes.mlp_widths)
         return {layer: bytes_per_feature * (attention[layer] + mlps[layer]) for layer in attention}
 
     def _itemsize(self, parts: ModelParts) -> int:
@@ -236,7 +263,7 @@ class MemoryPlanner:
         """Return the first layers, whose inputs make room for earlier micro-batches' gradients in the lean plan."""
         if not self.is_lean or self.allocator is None:
             return ()
-        bytes_per_layer = self._itemsize(parts) * workload.tokens * parts.find(checkpoint_width) // len(layers)
+        bytes_per_layer = self._itemsize(parts) * workload.tokens * parts.find(sizes.checkpoint_width) // len(layers)
         count = self._trainable.gradient_bytes // max(1, bytes_per_layer)
         return layers[:count] if count and _is_recomputing(parts) else ()
 

@@ -8,7 +8,7 @@ from functools import partial
 from torch import nn
 
 from hf_cp_trainer.layers.fast.gated_mlp import normed_mlps
-from hf_cp_trainer.layers.parallel.experts import splittable_experts
+from hf_cp_trainer.layers.parallel.experts import MAX_LOAD, splittable_experts
 from hf_cp_trainer.layers.parallel.tensor import splittable_blocks
 from hf_cp_trainer.layers.sparse import indexers
 from hf_cp_trainer.model.parts import ModelParts, config_size
@@ -112,9 +112,25 @@ def expert_parameter_counts(parts: ModelParts) -> dict[nn.Module, int]:
 
 def exchanged_width(parts: ModelParts) -> int:
     """Return the width that travels to a layer's experts: a row for each of a token's top-k, which may be latent."""
+    return _top_k(parts) * _row_width(parts)
+
+
+def overload_width(parts: ModelParts) -> int:
+    """Return the width that a rank's experts hold at their peak, if it gets as many rows as it ever does at once."""
+    row_width = _row_width(parts)
+    layers = parts.find(splittable_experts)
+    inner_width = max((count_parameters(x.base) // x.num_experts // row_width for x in layers), default=0)
+    # A row lies in four buffers on its way in and out, and the products' results have gradients.
+    return MAX_LOAD * _top_k(parts) * (4 * row_width + 2 * inner_width)
+
+
+def _top_k(parts: ModelParts) -> int:
     size = partial(config_size, parts.config)
-    top_k = size("num_experts_per_tok") or size("top_k_experts") or size("moe_topk") or size("moe_k") or 1
-    return top_k * (size("moe_latent_size") or parts.width)
+    return size("num_experts_per_tok") or size("top_k_experts") or size("moe_topk") or size("moe_k") or 1
+
+
+def _row_width(parts: ModelParts) -> int:
+    return config_size(parts.config, "moe_latent_size") or parts.width
 
 
 # What tensor parallelism splits

@@ -34,6 +34,25 @@ def check_shared_prefixes(name, **sizes):
     assert trees
 
 
+def routed(choose, **sizes):
+    """Return a builder of Qwen3-MoE models whose routers give `choose(scores)` to the experts."""
+
+    def build(attention):
+        model = FAMILIES["qwen3_moe"].build(attention, **sizes)
+        for layer in model.model.layers:
+
+            def forward(x, gate=layer.mlp.gate):
+                logits = x @ gate.weight.T
+                scores = logits.softmax(-1)
+                chosen = choose(scores)
+                return logits, scores.gather(-1, chosen), chosen
+
+            layer.mlp.gate.forward = forward
+        return model
+
+    return build
+
+
 def check_bf16(name, **sizes):
     """The gradients in bf16 are at most three times as far from fp32 as those of one process in bf16."""
     family = FAMILIES[name]

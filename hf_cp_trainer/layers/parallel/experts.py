@@ -1,11 +1,17 @@
 """Expert parallelism: each rank of an EP group holds some of a layer's experts, and tokens travel to theirs.
 
 A rank runs the model's own experts module on what has arrived, as if each assignment were a token with one expert.
+
+How many of these *rows* arrive depends on the routing, and two rules keep that from deciding a rank's memory:
+
+- If a rank would get more than `MAX_LOAD` times an even share at once, all cut their tokens into more chunks.
+- If a rank has no room to save its rows for backward, all recompute that layer's experts.
 """
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
@@ -20,13 +26,14 @@ from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.layers.assignments import Assignments
 from hf_cp_trainer.layers.checkpointing import keep_through_checkpoint
-from hf_cp_trainer.layers.context import ShardContext, active_context, in_unbound_checkpoint
+from hf_cp_trainer.layers.context import ShardContext, active_checkpoint, active_context, in_unbound_checkpoint
 from hf_cp_trainer.layers.fast.experts import stacked_experts
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.plan.route import Route
 from hf_cp_trainer.tensors import ceil_div
 
 ExpertsForward = Callable[[Tensor, Tensor, Tensor], Tensor]  # takes tokens, their top-k experts and those weights
+MAX_LOAD = 2  # a rank receives at once at most this many times the rows that any rank sends in a full chunk
 
 
 class Experts(NamedTuple):
@@ -98,6 +105,30 @@ class _Counts(NamedTuple):
     received_on_device: Tensor
 
 
+class _Traffic(NamedTuple):
+    """What the ranks of an EP group know of one layer's routing. But for `chunks`, it is the same on all.
+
+    Args:
+        chunks: This rank's counts for each chunk of the tokens.
+        most_rows: The most that any rank receives in one chunk.
+        can_save: Every rank has room to save all its rows for backward.
+    """
+
+    chunks: list[_Counts]
+    most_rows: int
+    can_save: bool
+
+    @property
+    def is_recomputed(self) -> bool:
+        """Whether each chunk runs in a checkpoint, which saves only the rank's own tokens."""
+        return len(self.chunks) > 1 or not self.can_save
+
+    @property
+    def num_saved_rows(self) -> int:
+        """How many rows this rank's experts save for backward."""
+        return 0 if self.is_recomputed else int(self.chunks[0].received.sum())
+
+
 @dataclass(frozen=True)
 class _Dispatch:
     """The `forward` of one layer's experts. Every rank of the EP group must call it together.
@@ -140,40 +171,66 @@ class _Dispatch:
 
     def _run(self, x: Tensor, top_k_experts: Tensor, top_k_weights: Tensor) -> Tensor:
         """Run this rank's tokens, a chunk at a time."""
-        context = active_context()
-        num_chunks = self._count_chunks(context, len(x))
+        context = _recomputable_context()
 
-        def route() -> tuple[Tensor, list[_Counts]]:
-            return top_k_experts, self._exchange_counts(top_k_experts.tensor_split(num_chunks))
+        def route() -> tuple[Tensor, _Traffic]:
+            if context is None:
+                return top_k_experts, self._exchange_counts(top_k_experts, num_chunks=1, room=None)
+            return top_k_experts, self._plan_traffic(context, top_k_experts)
 
         # A recomputed router might break a tie otherwise. The ranks would then exchange other sizes than they expect.
-        top_k_experts, counts = keep_through_checkpoint(route, has_room=lambda _: True)
-        if num_chunks == 1:
-            return self._run_chunk(counts[0], x, top_k_experts, top_k_weights)
+        top_k_experts, traffic = keep_through_checkpoint(route, has_room=lambda _: True)
+        if not traffic.is_recomputed:
+            return self._run_chunk(traffic.chunks[0], x, top_k_experts, top_k_weights)
         assert context is not None
-        chunks = zip(
-            counts, *(each.tensor_split(num_chunks) for each in (x, top_k_experts, top_k_weights)), strict=True
-        )
+        tensors = (each.tensor_split(len(traffic.chunks)) for each in (x, top_k_experts, top_k_weights))
+        chunks = zip(traffic.chunks, *tensors, strict=True)
         return torch.cat([checkpoint(context.bind(self._run_chunk), *chunk, use_reentrant=False) for chunk in chunks])
 
-    def _count_chunks(self, context: ShardContext | None, num_tokens: int) -> int:
-        """Return the number of chunks that the rank with the most tokens needs."""
-        if context is None or in_unbound_checkpoint():  # the recomputation of that would find no context
-            return 1
-        needed = max(1, ceil_div(num_tokens, context.config.mlp_chunk_tokens))
-        return context.once("chunks of experts", lambda: max(self.ep.all_gather_int(needed)))
+    def _plan_traffic(self, context: ShardContext, top_k_experts: Tensor) -> _Traffic:
+        """Agree on the chunks and on whether they are recomputed, and charge the budget for the rows that are saved."""
+        rows = context.budget.expert_rows
+        num_sent = top_k_experts.numel()
+        if rows.allowed_load is None or active_checkpoint() is not None:
+            traffic = self._cut_into_chunks(context, top_k_experts, room=None)
+        else:
+            rows.credit += rows.allowed_load * num_sent
+            traffic = self._cut_into_chunks(context, top_k_experts, room=round(rows.credit))
+            rows.credit -= traffic.num_saved_rows
+        rows.last_load = traffic.num_saved_rows / max(1, num_sent)
+        return traffic
 
-    def _exchange_counts(self, chunks: tuple[Tensor, ...]) -> list[_Counts]:
-        """Tell each rank what it will get of each chunk of the router's choices. The host waits for this."""
-        num_experts = self.experts.num_experts
-        sent = chunks[0].new_zeros(len(chunks), num_experts, dtype=torch.long)
-        for counts, chunk in zip(sent, chunks, strict=True):
+    def _cut_into_chunks(self, context: ShardContext, top_k_experts: Tensor, room: int | None) -> _Traffic:
+        """Return the traffic of chunks in which no rank sends more than `mlp_chunk_tokens`, or is overloaded."""
+        num_tokens, top_k = top_k_experts.shape
+        most_tokens = context.once("most tokens for experts", lambda: max(1, *self.ep.all_gather_int(num_tokens)))
+        chunk_tokens = min(most_tokens, context.config.mlp_chunk_tokens)
+        max_rows = MAX_LOAD * top_k * chunk_tokens
+        num_chunks = ceil_div(most_tokens, chunk_tokens)
+        while True:
+            traffic = self._exchange_counts(top_k_experts, num_chunks, room)
+            if traffic.most_rows <= max_rows or num_chunks == most_tokens:
+                return traffic
+            num_chunks = min(most_tokens, ceil_div(num_chunks * traffic.most_rows, max_rows))
+
+    def _exchange_counts(self, top_k_experts: Tensor, num_chunks: int, room: int | None) -> _Traffic:
+        """Tell each rank what it will get of each chunk of the router's choices. The host waits for this.
+
+        `room` is the number of rows that this rank may save for backward, if that is limited.
+        """
+        sent = top_k_experts.new_zeros(num_chunks, self.experts.num_experts, dtype=torch.long)
+        for counts, chunk in zip(sent, top_k_experts.tensor_split(num_chunks), strict=True):
             choices = chunk.flatten().long()
             counts.scatter_add_(0, choices, torch.ones_like(choices))
-        sent = sent.view(len(chunks), self.ep.size, -1).transpose(0, 1)
+        sent = sent.view(num_chunks, self.ep.size, -1).transpose(0, 1)
         received = self.ep.all_to_all_async(sent)()
+
+        rows = received.sum((0, 2))
+        excess_rows = rows.sum() - (sys.maxsize if room is None else room)
+        most_rows, most_excess = self.ep.all_gather(torch.stack([rows.max(), excess_rows])).amax(0).tolist()
         sent_on_host, received_on_host = torch.stack([sent, received]).cpu()
-        return [_Counts(sent_on_host[:, i], received_on_host[:, i], received[:, i]) for i in range(len(chunks))]
+        chunks = [_Counts(sent_on_host[:, i], received_on_host[:, i], received[:, i]) for i in range(num_chunks)]
+        return _Traffic(chunks, most_rows, can_save=most_excess <= 0)
 
     def _run_chunk(self, counts: _Counts, x: Tensor, top_k_experts: Tensor, top_k_weights: Tensor) -> Tensor:
         context = active_context()
@@ -189,5 +246,22 @@ class _Dispatch:
         """Run each token through its one expert, and scale it by its weight."""
         if len(x) == 0:  # the experts must run all the same, or this rank would miss the collectives of their backward
             return self._run_local_experts(F.pad(x, (0, 0, 0, 1)), F.pad(experts, (0, 1)), F.pad(weights, (0, 1)))[:0]
-        with patched(self.experts.base, "num_experts", self.num_local_experts):
+        with patched(self.experts.base, "num_experts", self.num_local_experts), _without_further_chunks():
             return self.local_forward(x, experts[:, None], weights[:, None])
+
+
+def _recomputable_context() -> ShardContext | None:
+    """Return the active context, except in a checkpoint of the model's own, whose recomputation would find none."""
+    return None if in_unbound_checkpoint() else active_context()
+
+
+def _without_further_chunks() -> AbstractContextManager[None]:
+    """Return a context in which the fused experts take all rows at once. Those are one chunk of tokens already."""
+    context = _recomputable_context()
+    if context is None:
+        return nullcontext()
+
+    def unchunked() -> ShardContext:
+        return replace(context, config=replace(context.config, mlp_chunk_tokens=sys.maxsize))
+
+    return context.once("context of the local experts", unchunked).active(active_checkpoint())

@@ -4,9 +4,12 @@ import random
 from typing import NamedTuple
 
 import pytest
+import torch
+from accelerate.utils import gather_object
 from allocator import CountingAllocator
 from harness import assert_same_tensors, gradients, make_trainer, on, on_ranks, repeat, text, with_lora
 from scenarios import random_batch
+from splits import routed
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
@@ -92,6 +95,31 @@ def test_a_tiny_first_batch_does_not_hold_back_the_later_ones():
     expected = train(llama(), batches, capacity).not_recomputed[-1]
     after_tiny_batch = train(llama(), [text(4), *batches], capacity).not_recomputed[-1]
     assert 0 < after_tiny_batch == expected < LAYERS
+
+
+@pytest.mark.parametrize(("cp", "dp"), [repeat(4, 1), repeat(1, 2)])
+@on_ranks()
+def test_routing_that_turns_uneven_fits_where_it_does_with_the_lean_plan(cp, dp):
+    """In the measured step, the router spreads the tokens. In the next, the first rank's experts get them all."""
+    batches = [text(512 * cp, seed) for seed in range(2 * dp)]
+
+    def outcome(capacity, **options):
+        calls = []
+
+        def choose(scores):
+            return scores.topk(2).indices if len(calls) < 2 else torch.arange(2).expand(len(scores), 2)
+
+        sizes = {"num_hidden_layers": 8, "num_experts": 8, "moe_intermediate_size": 64}
+        model = routed(choose, **sizes)(None)
+        model.register_forward_pre_hook(lambda *_: calls.append(None))
+        return train(model, batches, capacity, dp, ep_size=cp * dp, mlp_chunk_tokens=512, **options)
+
+    lean = outcome(UNLIMITED, keep_attention=False)
+    capacity = 3 * max(gather_object([lean.peak]))
+    default = outcome(capacity)
+    assert default.not_recomputed[-1] > 0
+    assert default.peak <= capacity
+    assert_same_tensors(default.gradients, lean.gradients)
 
 
 class TwoCalls(ContextParallelTrainer):

@@ -8,18 +8,19 @@ import pytest
 import torch
 from harness import check, on_ranks, repeat, text, thresholds, train_step
 from scenarios import CHECKPOINTING
+from splits import routed, split
 from torch.multiprocessing.reductions import StorageWeakRef
 from zoo import FAMILIES
 
 from hf_cp_trainer.memory import offload, planner
 
 
-def force(**layers):
-    """Override fields of every `MemoryPlan`, each with a slice of the layers."""
+def force(**fields):
+    """Override fields of every `MemoryPlan`. A slice stands for those layers."""
     plan = planner.MemoryPlanner.plan
 
     def forced(self, parts, *args):
-        chosen = {choice: list(parts.layers)[span] for choice, span in layers.items()}
+        chosen = {name: list(parts.layers)[x] if isinstance(x, slice) else x for name, x in fields.items()}
         return dataclasses.replace(plan(self, parts, *args), **chosen)
 
     planner.MemoryPlanner.plan = forced
@@ -53,6 +54,27 @@ def test_layers_that_skip_recomputation_and_stay_gathered(kind):
     check(build, [text(61), text(40, 1)], args=CHECKPOINTING[kind])
     assert runs.count(0) == 4
     assert runs.count(1) == runs.count(max(runs)) == 2
+
+
+@on_ranks(2)
+def test_all_ranks_recompute_the_experts_whose_rows_one_has_no_room_to_save():
+    """The first rank gets twice an even share, and has room for one. So every other layer can save its rows."""
+    runs = []
+
+    def build(attention):
+        model = routed(lambda scores: torch.arange(2).expand(len(scores), 2), num_hidden_layers=4)(attention)
+        for number, layer in enumerate(model.model.layers if attention is None else ()):
+
+            def note_recomputation(*_, number=number):
+                if torch._C._current_graph_task_id() >= 0:
+                    runs.append(number)
+
+            layer.mlp.experts.act_fn.register_forward_hook(note_recomputation)
+        return model
+
+    force(not_recomputed=slice(None), expert_load=1.0)
+    check(build, [text(40)], **split(cp=2, ep=2, activation_checkpointing=True))
+    assert runs == [2, 0]
 
 
 @on_ranks(2)

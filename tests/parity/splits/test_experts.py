@@ -6,7 +6,7 @@ import torch
 import transformers
 from accelerate import ParallelismConfig
 from harness import FUSED, check, make_trainer, on_ranks, rank, repeat, run, text, train_step, with_lora
-from splits import check_scenarios, check_shared_prefixes, split
+from splits import check_scenarios, check_shared_prefixes, routed, split
 from zoo import FAMILIES
 
 from hf_cp_trainer import ContextParallelTrainer
@@ -81,30 +81,26 @@ def test_experts_stay_fused_and_logits_sharded_under_any_loss(options):
     check("qwen3_moe", [text(41)], kind=OwnLoss, **split(cp=2, ep=2, options=options))
 
 
-def routed(choose):
-    """Return a builder of models whose routers give `choose(scores)` to the experts."""
-
-    def build(attention):
-        model = MOE.build(attention)
-        for layer in model.model.layers:
-
-            def forward(x, gate=layer.mlp.gate):
-                logits = x @ gate.weight.T
-                scores = logits.softmax(-1)
-                chosen = choose(scores)
-                return logits, scores.gather(-1, chosen), chosen
-
-            layer.mlp.gate.forward = forward
-        return model
-
-    return build
-
-
 @on_ranks(2)
 def test_a_rank_whose_experts_get_no_token():
     first_two = routed(lambda scores: torch.arange(2).expand(len(scores), 2))
     for options in ({}, {"fused_kernels": False}):
         check(first_two, [text(41)], **split(cp=2, ep=2, options=options, **CHECKPOINTED))
+
+
+@on_ranks(4)
+def test_an_overloaded_rank_gets_its_rows_in_smaller_chunks():
+    rows = []
+
+    def build(attention):
+        model = routed(lambda scores: torch.arange(2).expand(len(scores), 2), num_experts=8)(attention)
+        if attention is None:
+            activation = model.model.layers[0].mlp.experts.act_fn
+            activation.register_forward_hook(lambda _, args, __: rows.append(len(args[0])))
+        return model
+
+    check(build, [text(160)], **split(cp=4, ep=4, **CHECKPOINTED))
+    assert max(rows) == 160 if rank() == 0 else max(rows) == 1  # twice the 80 that a rank sends, and not all 320
 
 
 @on_ranks(2)

@@ -9,6 +9,7 @@ import yaml
 
 from hf_cp_trainer import ContextParallelConfig, cli
 from hf_cp_trainer.layers.parallel.sizes import ep_sizes
+from hf_cp_trainer.memory.allocator import NCCL_BYTES
 from hf_cp_trainer.memory.estimate import Footprint, peak_bytes
 from hf_cp_trainer.memory.sharding import Gathered, Sharding
 from hf_cp_trainer.memory.splits import Cluster
@@ -73,10 +74,14 @@ def test_ep_saves_gathered_experts_and_adds_a_chunks_rows(moe, trains_weights, c
     assert (split.checkpoints, split.attention, split.loss) == (plain.checkpoints, plain.attention, plain.loss)
 
 
-def test_with_ep_free_memory_only_keeps_attention(moe):
-    plain, split = (peak_bytes(moe, 2**20, 1, Sharding(8, ep), True, 0, capacity=2**40) for ep in (1, 2))
-    assert plain["default"] > plain["kept"]
-    assert split["default"] == split["kept"] > split["recomputed"]
+def test_with_ep_free_memory_is_spent_but_for_the_room_for_uneven_routing(moe):
+    def default(ep, capacity):
+        return peak_bytes(moe, 2**20, 1, Sharding(8, ep), True, 0, capacity)["default"]
+
+    kept = peak_bytes(moe, 2**20, 1, Sharding(8, 2), True, 0, capacity=2**40)["kept"]
+    assert default(2, capacity=2**40) > kept
+    tight = NCCL_BYTES + 1.6 * kept
+    assert default(1, tight) > default(2, tight)
 
 
 def test_tp_splits_attention_and_sequence_parallelism_the_checkpoints_too(dense):
