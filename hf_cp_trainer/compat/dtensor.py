@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 Operator = OpOverload
 Handler = Callable[[Operator, tuple, dict[str, Any]], object]

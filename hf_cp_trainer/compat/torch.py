@@ -14,6 +14,7 @@ from torch.distributed.checkpoint import _nested_dict
 from torch.distributed.tensor.experimental._context_parallel import _attention
 from torch.nn import functional as F
 from torch.utils import _python_dispatch, _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from hf_cp_trainer.compat.python import patched
 
@@ -50,7 +51,12 @@ def rng_forked(device: torch.device) -> Context:
 
 def in_backward() -> bool:
     """Whether autograd is running a backward pass, which includes a checkpoint's recomputation."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
+
+
+def backward_id() -> int:
+    """Return a number that differs for each backward pass, also for one that runs inside another."""
+    return torch._C._current_graph_task_id()
 
 
 def saving_hook() -> Callable[..., Any] | None:

@@ -26,7 +26,7 @@ from hf_cp_trainer.engine.prefixes import (
     without_sharing,
 )
 from hf_cp_trainer.engine.probing import probed
-from hf_cp_trainer.engine.sharded_model import Findings, ShardedModel
+from hf_cp_trainer.engine.sharded_model import CallPlace, Findings, ShardedModel
 from hf_cp_trainer.engine.shards import (
     batch_positions,
     gather_other_lazy_inputs,
@@ -38,6 +38,7 @@ from hf_cp_trainer.errors import UnsupportedError, announce
 from hf_cp_trainer.layers.attention.interface import prepare_schedules
 from hf_cp_trainer.layers.context import Budget, ShardContext
 from hf_cp_trainer.layers.patch import Function, Undoable
+from hf_cp_trainer.loss.logits.forecast import Forecast, Usage
 from hf_cp_trainer.loss.logits.graph import Lazy, Shard
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits
 from hf_cp_trainer.memory.measurement import Workload
@@ -269,5 +270,19 @@ def _sharded_hidden(call: Call, context: ShardContext, hidden: Tensor) -> Tensor
     findings = call.model.findings if call.returns_only_loss else Findings()  # other calls say nothing of its needs
     findings.reads_only_targets = True
     on_read = partial(setattr, findings, "reads_only_targets", False)
-    shard = Shard(context, hidden, vocabulary(call.parts.head), on_read)
+    shard = Shard(context, hidden, vocabulary(call.parts.head), on_read, _forecast(call, context))
     return ShardedLogits.of(Lazy.of(shard, context.plan.batch.shape, 2))
+
+
+def _forecast(call: Call, context: ShardContext) -> Forecast:
+    """Expect the logits to be read as those of the same call were in the last such step, and note how they are."""
+    step = call.step
+    has_gradient = torch.is_grad_enabled()
+    step.decoder_calls[call.parts.model, has_gradient] += 1
+    place = CallPlace(step.training, has_gradient, step.decoder_calls[call.parts.model, has_gradient])
+    input_ids = call.batch.inputs.get("input_ids")
+    has_own_ids = isinstance(input_ids, Tensor) and input_ids.shape == context.plan.batch.shape
+    usages = call.model.findings.logit_usages
+    forecast = Forecast(usages.get(place, Usage()), input_ids if has_own_ids else None)
+    usages[place] = forecast.usage
+    return forecast

@@ -16,6 +16,7 @@ from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.engine.job import Job
 from hf_cp_trainer.engine.step import Step
 from hf_cp_trainer.layers.patch import Function, Patch, apply_patches
+from hf_cp_trainer.loss.logits.forecast import Usage
 from hf_cp_trainer.media.towers import TowerFindings
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.probe import check_model
@@ -38,6 +39,14 @@ class PatchTables(NamedTuple):
     decoder: Sequence[Patch[Any]]  # during each call of the decoder
 
 
+class CallPlace(NamedTuple):
+    """Tells apart a step's calls of one decoder, and is the same for their counterparts in the next step."""
+
+    in_training_step: bool
+    has_gradient: bool
+    number: int  # among the step's calls with a gradient, or among those without
+
+
 @dataclass
 class Findings:
     """What running a model has shown.
@@ -50,6 +59,7 @@ class Findings:
         kernels: Names those that each kind of layer has run.
         reads_only_targets: For its own loss, the model reads no token that has no target.
         saved_fraction: The fraction of its tokens that the first call with a prefix tree has saved.
+        logit_usages: How the logits of each call were last read.
     """
 
     positions_skip_padding: bool | None = None
@@ -59,6 +69,7 @@ class Findings:
     kernels: str = ""
     reads_only_targets: bool = False
     saved_fraction: float = 0.0
+    logit_usages: dict[CallPlace, Usage] = field(default_factory=dict)
 
 
 class ShardedModel:

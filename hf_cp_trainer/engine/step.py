@@ -1,5 +1,6 @@
 """What all the calls of one step have in common."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class Step:
         loss_scale: Set by a trainer for the next call, if it cannot give the model `num_items_in_batch`.
         reads_only_loss: Set by a trainer for the next call, if it reads nothing else of the output.
         asked_for_cache: The models whose calls had `use_cache`.
+        decoder_calls: How often each model's decoder has returned sharded hidden states, with a gradient and without.
     """
 
     models: Sequence[ModelParts]
@@ -38,6 +40,7 @@ class Step:
     loss_scale: LossScale | None = None
     reads_only_loss: bool = False
     asked_for_cache: set[nn.Module] = field(default_factory=set)
+    decoder_calls: Counter[tuple[nn.Module, bool]] = field(default_factory=Counter)
 
     @property
     def trained(self) -> nn.Module:

@@ -3,6 +3,8 @@
 Any other loss runs the head again in backward (see `logits/chunks.py`). This one need not, because its gradient with
 respect to the logits is known in advance, up to one factor: `softmax(logits) - one_hot(target)`. So forward computes
 the gradients of the hidden states and of the head, and backward only multiplies them by that factor.
+
+If another term of the loss will run the head's backward anyway, this one shares that pass instead.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,13 +15,17 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
+from torch.nn import functional as F
 
+from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.layers.chunks import ChunkGradients
 from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths
 from hf_cp_trainer.loss.logits.assignment import TokenAssignment
 from hf_cp_trainer.loss.logits.distinct import find_distinct_tokens
-from hf_cp_trainer.loss.logits.graph import Lazy, Map, Selection
-from hf_cp_trainer.loss.logits.program import Program, Values, run_with_heads
+from hf_cp_trainer.loss.logits.graph import Lazy, Map, Projection, Selection
+from hf_cp_trainer.loss.logits.head import Head
+from hf_cp_trainer.loss.logits.operations import class_loss, elementwise
+from hf_cp_trainer.loss.logits.program import Program, Values, main_projection, run_with_heads
 from hf_cp_trainer.plan.batch import check_range
 from hf_cp_trainer.tensors import pad_first_axis, spans, upload
 
@@ -50,6 +56,16 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore_index: int) -> Te
     if head.prototype.dtype == torch.float16:  # the gradient must wait for the loss's scale, or it overflows
         return None
 
+    needs_grad = logits.node.prototype.requires_grad
+    scored = main_projection(assignment.program)
+    forecast = scored.node.shard.forecast
+    forecast.note_scored(scored)
+    if needs_grad and forecast.expects_second_gradient and not _is_fsdp_unit(scored.node):
+        in_fp32 = elementwise(Tensor.float, Lazy(logits.storage, tokens, axis=1))
+        arguments = (in_fp32, upload(targets, logits.device))
+        return class_loss(F.cross_entropy, *arguments, ignore_index=ignore_index, reduction="sum")
+    forecast.note_read(scored, None, needs_grad)
+
     # A token of a shared prefix is scored once, and counts once for each sequence that has the same target for it.
     distinct = find_distinct_tokens(assignment.program, targets)
     if distinct is not None:
@@ -68,7 +84,6 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore_index: int) -> Te
         scorer = _Scorer(transforms, ignore_index, compiled_for_all_lengths(_softmax, (0, 0, 0)), FUSED_BLOCK_VALUES)
     else:
         scorer = _Scorer(transforms, ignore_index, _softmax, config.thresholds.logit_block_values)
-    needs_grad = logits.node.prototype.requires_grad
 
     def local_loss(leaves: Values, parameters: list[Tensor]) -> Tensor:
         hidden = pad_first_axis(leaves[0], num_tokens)[None]
@@ -78,6 +93,11 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore_index: int) -> Te
         )
 
     return cp.all_reduce(run_with_heads(assignment.program, local_loss, assignment.local_leaves()))
+
+
+def _is_fsdp_unit(projection: Projection) -> bool:
+    """Whether the head's backward runs collectives over all replicas, which must then all take the same path."""
+    return isinstance(projection.function, Head) and is_sharded(projection.function.module)
 
 
 def _as_chain(program: Program) -> list[Map]:

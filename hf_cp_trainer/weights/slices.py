@@ -23,7 +23,6 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from hf_cp_trainer.compat.dtensor import (
     Operator,
-    TorchDispatchMode,
     as_base_class,
     call_stock,
     intercept,
@@ -32,7 +31,13 @@ from hf_cp_trainer.compat.dtensor import (
     view_and_inplace_operators,
 )
 from hf_cp_trainer.compat.fsdp import gather_dtensor, local_part, move_to_new_storage
-from hf_cp_trainer.compat.torch import plain_tensor_functions, tree_leaves, tree_map_only, written_arguments
+from hf_cp_trainer.compat.torch import (
+    TorchDispatchMode,
+    plain_tensor_functions,
+    tree_leaves,
+    tree_map_only,
+    written_arguments,
+)
 from hf_cp_trainer.distributed.attendance import expect_all_for_weights
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.errors import UnsupportedError

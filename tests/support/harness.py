@@ -281,12 +281,16 @@ def metrics(trainer, *counts):
 
 
 class HeadWork(TorchDispatchMode):
-    """Counts the tokens that are projected to the zoo's vocabulary."""
+    """Counts the tokens that are projected to the zoo's vocabulary, the most of them at once, and the FLOPs of all the
+    products that have such an axis."""
 
-    tokens = 0
+    tokens = most_tokens = flops = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         if func.overloadpacket is torch.ops.aten.mm and result.shape[1] == VOCAB:
             self.tokens += len(result)
+            self.most_tokens = max(self.most_tokens, len(result))
+        if func.overloadpacket is torch.ops.aten.mm and VOCAB in (*args[0].shape, *args[1].shape):
+            self.flops += 2 * result.numel() * args[0].shape[1]
         return result

@@ -13,9 +13,14 @@ To evaluate a node, each rank runs the graph on its share of the tokens, a chunk
 narrow results. Backward runs each chunk again, so no logits are ever kept. An operation that looks across tokens, such
 as `logits.mean(1)`, cannot be recorded. It gets the full tensor, which is exact and takes its memory on every rank.
 
+Reductions of the same logits share the head's passes. Forward also computes the reductions that followed in the step
+before, and backward waits until it has the gradients of all.
+
 - The data structure: `graph`.
 - Recording: `tensor` dispatches each call to `views`, `operations` or `in_place`.
   `functions` catches custom autograd functions.
-- Running: `evaluate` orders the nodes as a `program`, makes an `assignment` of the tokens to the ranks, and runs them
-  in `chunks`. `head` calls the model's head as the model's own call would have.
+- Running: `evaluate` orders the nodes as a `program`, and gives that to `forward` and `backward`. They line programs up
+  in `passes`, with an `assignment` of the tokens to the ranks, and run those in `chunks`. `head` calls the model's head
+  as the model's own call would have.
+- Computing ahead: `forecast` says which reductions will follow, each as a `recipe`. A `ledger` keeps their results.
 """

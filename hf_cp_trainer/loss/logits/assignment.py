@@ -8,12 +8,57 @@ from hf_cp_trainer.distributed.attendance import expect_every_rank
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.randomness import digest
 from hf_cp_trainer.errors import UnsupportedError
-from hf_cp_trainer.loss.logits.graph import Constant, Replicated, Selection, Shard
-from hf_cp_trainer.loss.logits.program import Values, linearize
+from hf_cp_trainer.loss.logits.graph import Map, Replicated, Selection, Shard, whole_value
+from hf_cp_trainer.loss.logits.program import Instruction, Values, linearize
 from hf_cp_trainer.tensors import inverse, pad_first_axis, upload
 
 
-class TokenAssignment:
+class TokenRanks:
+    """The rank that computes each of some tokens.
+
+    Args:
+        cp: The ranks.
+        ranks: One for each token, on the host.
+    """
+
+    def __init__(self, cp: Group, ranks: Tensor) -> None:
+        self.cp = cp
+        self._ranks = ranks
+        self._local_indices = (ranks == cp.rank).nonzero()[:, 0]
+
+    @property
+    def num_local_tokens(self) -> int:
+        return len(self._local_indices)
+
+    def local_leaf(self, leaf: Instruction, whole: Tensor) -> Tensor:
+        """Return a leaf's values for this rank's tokens, from its `whole_value`. Every rank must call it."""
+        if isinstance(leaf.node, Shard):
+            return self._fetch_hidden_states(leaf.node, whole, leaf.tokens)
+        whole = self.cp.mark_replicated(whole)
+        return take_tokens(whole, leaf.tokens[self._local_indices]) if isinstance(leaf.node, Replicated) else whole
+
+    def take_local(self, x: Tensor) -> Tensor:
+        """Return this rank's part of a `[tokens, ...]` tensor."""
+        return take_tokens(x, self._local_indices)
+
+    def all_gather(self, local: Tensor) -> Tensor:
+        """Return `[tokens, ...]` on every rank, from each rank's results for its own tokens. It is differentiable."""
+        return _all_gather_in_order(self.cp, local, self._ranks)
+
+    def _fetch_hidden_states(self, shard: Shard, local: Tensor, tokens: Tensor) -> Tensor:
+        """Return a shard's hidden states for this rank's part of `tokens`.
+
+        They are on other ranks if the tokens were rebalanced, or for a teacher whose batch has another shape.
+        """
+        if shard.ranks_of(tokens).equal(self._ranks):
+            return _take_from_local_shard(shard, local, tokens[self._local_indices])
+        slots_by_rank = shard.slots(tokens)[self._ranks.argsort(stable=True)]
+        counts = self._ranks.bincount(minlength=self.cp.size).tolist()
+        route = shard.context.plan.fetch(list(slots_by_rank.split(counts)))
+        return route(local.flatten(0, 1))
+
+
+class TokenAssignment(TokenRanks):
     """A program, and the rank that runs it for each of its tokens. Building it takes no communication.
 
     Args:
@@ -23,7 +68,6 @@ class TokenAssignment:
         program: The instructions.
         result_indices: The index in it of each result.
         context: That of the program's first shard.
-        cp: The ranks.
     """
 
     def __init__(self, *results: Selection) -> None:
@@ -33,13 +77,8 @@ class TokenAssignment:
         self._shards = [(x.node, x.tokens) for x in self.program if isinstance(x.node, Shard)]
         shard, tokens = self._shards[0]
         self.context = shard.context
-        self.cp = shard.context.plan.cp
-        self._ranks = assign_ranks(shard.ranks_of(tokens), self.cp.size, self.context.config.thresholds)
-        self._local_indices = (self._ranks == self.cp.rank).nonzero()[:, 0]
-
-    @property
-    def num_local_tokens(self) -> int:
-        return len(self._local_indices)
+        cp = shard.context.plan.cp
+        super().__init__(cp, assign_ranks(shard.ranks_of(tokens), cp.size, self.context.config.thresholds))
 
     def begin_custom_use(self) -> None:
         """Note a use other than the model's own loss, and raise unless every rank makes the same one.
@@ -64,37 +103,8 @@ class TokenAssignment:
 
     def local_leaves(self) -> Values:
         """Return the values of the program's leaves for this rank's tokens. Every rank must call it."""
-        leaves = {}
-        for index, instruction in enumerate(self.program):
-            node = instruction.node
-            if isinstance(node, Shard):
-                leaves[index] = self._fetch_hidden_states(node, instruction.tokens)
-            elif isinstance(node, Replicated):
-                local_tokens = instruction.tokens[self._local_indices]
-                leaves[index] = take_tokens(self.cp.mark_replicated(node.matrix()), local_tokens)
-            elif isinstance(node, Constant):
-                leaves[index] = self.cp.mark_replicated(node.tensor)
-        return leaves
-
-    def take_local(self, x: Tensor) -> Tensor:
-        """Return this rank's part of a `[tokens, ...]` tensor."""
-        return take_tokens(x, self._local_indices)
-
-    def all_gather(self, local: Tensor) -> Tensor:
-        """Return `[tokens, ...]` on every rank, from each rank's results for its own tokens. It is differentiable."""
-        return _all_gather_in_order(self.cp, local, self._ranks)
-
-    def _fetch_hidden_states(self, shard: Shard, tokens: Tensor) -> Tensor:
-        """Return a shard's hidden states for this rank's part of `tokens`.
-
-        They are on other ranks if the tokens were rebalanced, or for a teacher whose batch has another shape.
-        """
-        if shard.ranks_of(tokens).equal(self._ranks):
-            return _take_from_local_shard(shard, tokens[self._local_indices])
-        slots_by_rank = shard.slots(tokens)[self._ranks.argsort(stable=True)]
-        counts = self._ranks.bincount(minlength=self.cp.size).tolist()
-        route = shard.context.plan.fetch(list(slots_by_rank.split(counts)))
-        return route(shard.local.flatten(0, 1))
+        leaves = {index: x for index, x in enumerate(self.program) if not isinstance(x.node, Map)}
+        return {index: self.local_leaf(x, whole_value(x.node)) for index, x in leaves.items()}
 
 
 def assign_ranks(holders: Tensor, cp_size: int, thresholds: Thresholds) -> Tensor:
@@ -114,7 +124,7 @@ def gather_hidden_states(shard: Shard, tokens: Tensor) -> Tensor:
     """Return the `[tokens, hidden]` states of these tokens on every rank. It is differentiable."""
     cp = shard.context.plan.cp
     holders = shard.ranks_of(tokens)
-    return _all_gather_in_order(cp, _take_from_local_shard(shard, tokens[holders == cp.rank]), holders)
+    return _all_gather_in_order(cp, _take_from_local_shard(shard, shard.local, tokens[holders == cp.rank]), holders)
 
 
 def take_tokens(x: Tensor, indices: Tensor) -> Tensor:
@@ -123,10 +133,10 @@ def take_tokens(x: Tensor, indices: Tensor) -> Tensor:
     return x if takes_all else x.index_select(0, upload(indices, x.device))
 
 
-def _take_from_local_shard(shard: Shard, tokens: Tensor) -> Tensor:
-    """Return the hidden states of tokens that this rank holds."""
+def _take_from_local_shard(shard: Shard, local: Tensor, tokens: Tensor) -> Tensor:
+    """Return the hidden states of tokens that this rank holds, from all of its own."""
     indices = shard.context.plan.layout.index_in_shard(shard.slots(tokens))
-    return take_tokens(shard.local.flatten(0, 1), indices)
+    return take_tokens(local.flatten(0, 1), indices)
 
 
 def _all_gather_in_order(cp: Group, local: Tensor, ranks: Tensor) -> Tensor:

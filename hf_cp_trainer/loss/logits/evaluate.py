@@ -1,15 +1,17 @@
 """Computing a node: shared between the ranks and in chunks, or, as a last resort, in full on every rank."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from hf_cp_trainer.compat.torch import tree_flatten
-from hf_cp_trainer.distributed.agreement import together
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.errors import UnsupportedError, warn_once
 from hf_cp_trainer.loss.logits.assignment import TokenAssignment, gather_hidden_states, take_tokens
-from hf_cp_trainer.loss.logits.chunks import ChunkedProgram, RunInChunks
+from hf_cp_trainer.loss.logits.backward import with_shared_backward
 from hf_cp_trainer.loss.logits.distinct import find_distinct_tokens
+from hf_cp_trainer.loss.logits.forward import compute_results
 from hf_cp_trainer.loss.logits.graph import Lazy, Map, Replicated, Selection, Shard, number_tokens
 from hf_cp_trainer.loss.logits.program import Instruction, Values, linearize, run_instructions, run_with_heads
 from hf_cp_trainer.tensors import free_bytes
@@ -27,19 +29,17 @@ def evaluate(node: Map, num_tokens: int) -> Tensor:
     if distinct is not None:
         assignment = TokenAssignment(Selection(node, distinct.tokens))
     assignment.begin_custom_use()
-    leaves = assignment.local_leaves()
-    chunked_program = ChunkedProgram(assignment.program, assignment.num_local_tokens, assignment.context.config)
+    program = assignment.program
 
-    def run(leaves: Values, parameters: list[Tensor]) -> tuple[Tensor, ...]:
-        # A teacher's tensors from inference mode could not be saved for backward.
-        values = [x.clone() if x.is_inference() else x for x in leaves.values()]
-        return RunInChunks.apply(chunked_program, list(leaves), *values, *parameters)
+    def run(leaves: Values, parameters: list[Tensor]) -> Sequence[Tensor]:
+        hidden_states = {program[index].node: x for index, x in leaves.items()}
+        results = compute_results(program, hidden_states)
+        return with_shared_backward(program, results, hidden_states, parameters) if torch.is_grad_enabled() else results
 
     prototypes, structure = tree_flatten(node.prototype)
+    shards = {index: x.node.local for index, x in enumerate(program) if isinstance(x.node, Shard)}
     with torch.set_grad_enabled(any(x.requires_grad for x in prototypes)):
-        with together(assignment.cp):
-            local_results = run_with_heads(assignment.program, run, leaves)
-        results = [assignment.all_gather(x) for x in local_results]
+        results = run_with_heads(program, run, shards)
         if distinct is not None:
             results = [take_tokens(x, distinct.copies) for x in results]
         return structure.unflatten(results)

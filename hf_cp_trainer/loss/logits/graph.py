@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -26,6 +26,9 @@ from torch import Tensor
 from hf_cp_trainer.compat.torch import tensor_version, tree_map_only
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
+
+if TYPE_CHECKING:
+    from hf_cp_trainer.loss.logits.forecast import Forecast
 
 
 class CannotStaySharded(Exception):
@@ -60,20 +63,24 @@ class Shard(Node):
         local: This rank's `[batch, local_length, hidden]`.
         vocabulary: The size of the model's head.
         on_read: Called before any use but the model's own loss.
+        forecast: What is expected of the call's logits.
     """
 
     context: ShardContext
 
-    def __init__(self, context: ShardContext, local: Tensor, vocabulary: int, on_read: Callable[[], None]) -> None:
+    def __init__(
+        self, context: ShardContext, local: Tensor, vocabulary: int, on_read: Callable[[], None], forecast: "Forecast"
+    ) -> None:
         self.context = context
         self.local = local
         self.vocabulary = vocabulary
         self.on_read = on_read
+        self.forecast = forecast
         self.prototype = local.new_empty(0, local.shape[-1], requires_grad=local.requires_grad)
 
     def with_local(self, local: Tensor) -> "Shard":
         """Return the node for other values of the same tokens."""
-        return Shard(self.context, local, self.vocabulary, self.on_read)
+        return Shard(self.context, local, self.vocabulary, self.on_read, self.forecast)
 
     def slots(self, tokens: Tensor) -> Tensor:
         """Return each token's slot in the plan's layout."""
@@ -102,8 +109,8 @@ class Replicated(Node):
         """Return the tensor as `[tokens, width]`. Raise if it no longer has the values that were recorded."""
         if self.version is not None and self.version != tensor_version(self.tensor):
             raise UnsupportedError(
-                "A tensor was combined with the logits, and then changed in place before the loss was computed. "
-                "Change a copy of it instead."
+                "A tensor was combined with the logits, and then changed in place before the loss or its gradient was "
+                "computed. Change a copy of it instead."
             )
         return self.tensor.movedim(self.axis, -1).reshape(-1, self.prototype.shape[1])
 
@@ -171,7 +178,32 @@ class Map(Node):
 
 
 class Projection(Map):
-    """The map from hidden states to logits. Its inputs are shards and constants."""
+    """The map from hidden states to logits. Its inputs are shards and constants, and the hidden states come first."""
+
+    @property
+    def shard(self) -> Shard:
+        shard = self.inputs[0].node
+        assert isinstance(shard, Shard)
+        return shard
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.inputs[0].tokens)
+
+    def shard_tokens(self, tokens: Tensor) -> Tensor:
+        """Return the shard's numbers for some of this node's tokens."""
+        return self.inputs[0].tokens[tokens]
+
+    def slots(self, tokens: Tensor) -> Tensor:
+        """Return the slots of some tokens' hidden states. Tokens with the same slot have the same logits."""
+        return self.shard.slots(self.shard_tokens(tokens))
+
+
+def whole_value(leaf: Node) -> Tensor:
+    """Return all that this rank has of a leaf."""
+    if isinstance(leaf, Shard):
+        return leaf.local
+    return leaf.matrix() if isinstance(leaf, Replicated) else leaf.prototype
 
 
 def as_leaf(x: Tensor) -> Tensor:

@@ -6,12 +6,12 @@ result. So the same slice of all the leaves gives that slice of the result, whic
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from hf_cp_trainer.loss.logits.graph import Constant, Map, Node, Selection
+from hf_cp_trainer.loss.logits.graph import Constant, Map, Node, Projection, Selection
 from hf_cp_trainer.loss.logits.head import Head
 
 T = TypeVar("T")
@@ -36,6 +36,13 @@ Program = list[Instruction]
 Values = dict[int, Tensor]  # by the index of their instruction
 
 
+class Logits(NamedTuple):
+    """A projection, and on the host its numbers of the tokens that a program reads."""
+
+    node: Projection
+    tokens: Tensor
+
+
 def linearize(results: Sequence[Selection]) -> tuple[Program, list[int]]:
     """Return the program that computes the results, and the index in it of each one's instruction."""
     program: Program = []
@@ -55,6 +62,26 @@ def _add_instruction(program: Program, node: Node, tokens: Tensor) -> int:
             inputs.append(_add_instruction(program, selection.node, input_tokens))
     program.append(Instruction(node, tokens, tuple(inputs)))
     return len(program) - 1
+
+
+def take_places(program: Program, places: Tensor) -> Program:
+    """Return the program that computes only these tokens of the result, in this order."""
+    return [replace(instruction, tokens=instruction.tokens[places]) for instruction in program]
+
+
+def projections(program: Program) -> dict[int, Logits]:
+    """Return the logits that a program reads, by the index of their instruction."""
+    return {index: Logits(x.node, x.tokens) for index, x in enumerate(program) if isinstance(x.node, Projection)}
+
+
+def main_projection(program: Program) -> Logits:
+    """Return the first logits that get a gradient, as a student's do, or else the first of all."""
+    return max(projections(program).values(), key=lambda logits: logits.node.prototype.requires_grad)
+
+
+def steps_after_head(program: Program) -> list[int]:
+    """Return the indices of all maps but the projections."""
+    return [i for i, x in enumerate(program) if isinstance(x.node, Map) and not isinstance(x.node, Projection)]
 
 
 def run_instructions(program: Program, indices: Iterable[int], values: Values) -> Values:

@@ -223,6 +223,22 @@ def test_chains_give_the_same_when_the_tokens_are_rebalanced(cp, lora, seeds):
     compare(random_chain, seeds=seeds, make=lambda: build(lora=lora), head_imbalance=0, head_imbalance_tokens=0)
 
 
+def several_chains(seed, x, teacher):
+    results, losses = zip(*(random_chain(3 * seed + number, x, teacher) for number in range(3)), strict=True)
+    return results, sum(losses)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("cp", "lora", "rebalances", "seeds"), [(3, False, False, range(20)), (2, True, True, range(20, 50))]
+)
+@on_ranks()
+def test_several_chains_on_the_same_logits(cp, lora, rebalances, seeds):
+    """Each seed runs twice, so that one run has a wrong forecast and the other a right one."""
+    changes = {"head_imbalance": 0, "head_imbalance_tokens": 0} if rebalances else {}
+    compare(several_chains, seeds=sorted([*seeds, *seeds]), make=lambda: build(lora=lora), **changes)
+
+
 class Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

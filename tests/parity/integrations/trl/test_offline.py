@@ -8,7 +8,7 @@ import tiny
 import torch
 import transformers
 import trl
-from harness import HeadWork, Job, arguments, both_ways, metrics, on_ranks, repeat, run, weights
+from harness import HeadWork, Job, arguments, both_ways, metrics, on, on_ranks, repeat, run, weights
 from tiny import turn
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 from zoo import FAMILIES
@@ -107,21 +107,23 @@ def train_and_count_head_work(job, name):
         data = datasets.Dataset.from_list([{"messages": row["prompt"] + row["chosen"]} for row in data])
     args = job.arguments(kind=config, max_steps=2, learning_rate=0.002)
     trainer = job.kind(kind)(model, args=args, train_dataset=data, eval_dataset=data.select(range(4)), **kwargs)
+    flops_so_far = []
+    trainer.add_callback(on(step_end=lambda *_: flops_so_far.append(work.flops)))
     with HeadWork() as work:
         trainer.train()
     trainer.evaluate()
     assert not logits_evaluation._ANNOUNCED
-    return (metrics(trainer), weights(trainer.model)), work.tokens
+    return (metrics(trainer), weights(trainer.model)), flops_so_far[1] - flops_so_far[0]
 
 
 @pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "ORPO", "Reward"])
 def test_each_trainer_equals_one_process_and_shares_the_heads_work(name):
-    ((want, one_process_tokens),) = run(1, train_and_count_head_work, Job(), name)
+    ((want, one_process_flops),) = run(1, train_and_count_head_work, Job(), name)
     ranks = run(2, train_and_count_head_work, Job(ours=True), name)
     for got, _ in ranks:
         torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-5, check_dtype=False)
-    if name not in ("Reward", "ORPO"):  # TRL's own head also runs each token once more in backward
-        assert 0 < sum(tokens for _, tokens in ranks) <= one_process_tokens
+    if name != "Reward":  # The ranks run the head once more in backward. So does TRL's own head, which ORPO lacks.
+        assert 0 < sum(flops for _, flops in ranks) <= one_process_flops * (4 / 3 if name == "ORPO" else 1)
 
 
 @on_ranks(2)
