@@ -326,21 +326,16 @@ def before_gradient_reduction(unit: FSDPModule, hook: Callable[[dict[Tensor, Ten
 
     The hook gets a dict from each trainable gathered weight to its sharded parameter.
     """
-    group = unit._get_fsdp_state()._fsdp_param_group
-    if group is None:
-        return nullcontext()
-    stock_post_backward = group.post_backward
 
-    def post_backward(*args: Any) -> None:
+    def run_hook(group: "FSDPParamGroup") -> None:
         shards: dict[Tensor, Tensor] = {}
         for parameter in group.fsdp_params:
             gathered = getattr(parameter, "_unsharded_param", None)
             if gathered is not None and gathered.requires_grad:
                 shards[gathered] = parameter.sharded_param
         hook(shards)
-        stock_post_backward(*args)
 
-    return patched(group, "post_backward", post_backward)
+    return _before_post_backward(unit, run_hook)
 
 
 def before_last_reduction(unit: FSDPModule, hook: Callable[[Tensor, Tensor], None]) -> AbstractContextManager:
@@ -348,18 +343,27 @@ def before_last_reduction(unit: FSDPModule, hook: Callable[[Tensor, Tensor], Non
 
     It is not called for a micro-batch that only accumulates, so it sees each term of a gradient once.
     """
-    group = unit._get_fsdp_state()._fsdp_param_group
-    if group is None:
-        return nullcontext()
-    stock_post_backward = group.post_backward
 
-    def post_backward(*args: Any) -> None:
+    def run_hook(group: "FSDPParamGroup") -> None:
         for parameter in group.fsdp_params if group.reduce_grads else ():
             if hasattr(parameter, "_unsharded_param"):
                 # In torch 2.16, these are one tensor.
                 terms = {id(x): x for x in (parameter._unsharded_param.grad, parameter.unsharded_accumulated_grad)}
                 for term in filter(torch.is_tensor, terms.values()):
                     hook(parameter.sharded_param, term)
+
+    return _before_post_backward(unit, run_hook)
+
+
+def _before_post_backward(unit: FSDPModule, hook: Callable[["FSDPParamGroup"], None]) -> AbstractContextManager:
+    """Return a context in which `hook` gets the unit's parameters, if it has any, just as its backward has ended."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is None:
+        return nullcontext()
+    stock_post_backward = group.post_backward
+
+    def post_backward(*args: Any) -> None:
+        hook(group)
         stock_post_backward(*args)
 
     return patched(group, "post_backward", post_backward)
