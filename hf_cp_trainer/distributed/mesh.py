@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.nodes import common_node_size
+from hf_cp_trainer.errors import UnsupportedError
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -47,12 +48,39 @@ class Axis:
         return cls(name, Group.of(mesh[name].get_group(), world.device), mesh[name], fsdp_mesh)
 
 
+class SplitNames(NamedTuple):
+    """What the user calls each field of `Splits`, for messages."""
+
+    tp: str
+    ep: str
+    sequence_parallel: str
+
+
+SPLIT_FIELDS = SplitNames("tp_size", "ep_size", "sequence_parallel")  # in a script
+SPLIT_FLAGS = SplitNames("--tp", "--ep", "--sequence_parallel")  # on the command line
+
+
 class Splits(NamedTuple):
     """How a job splits the layers' weights, besides FSDP2's sharding."""
 
     tp: int = 1
     ep: int = 1
     sequence_parallel: bool = False
+
+    def check_sequence_parallel(self, names: SplitNames) -> None:
+        """Refuse sequence parallelism without tensor parallelism."""
+        if self.sequence_parallel and self.tp == 1:
+            raise UnsupportedError(
+                f"`{names.sequence_parallel}` is a form of tensor parallelism. Add `{names.tp}`, or leave it out."
+            )
+
+    def check_ep(self, num_shards: int, names: SplitNames) -> None:
+        """Refuse EP groups that do not fill the ranks over which the weights are sharded."""
+        if num_shards % self.ep:
+            raise UnsupportedError(
+                f"`{names.ep}` is {self.ep}, which does not divide the {num_shards} rank(s) that shard the weights. "
+                "Give a number that does, or start more ranks."
+            )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from accelerate.utils import check_cuda_p2p_ib_support, parse_flag_from_env
 from transformers import TrainingArguments
 
 from hf_cp_trainer.config import ContextParallelConfig
-from hf_cp_trainer.distributed.mesh import Splits
+from hf_cp_trainer.distributed.mesh import SPLIT_FLAGS, Splits
 from hf_cp_trainer.integrations.accelerate.launch import as_parallelism_config
 from hf_cp_trainer.layers.parallel.sizes import check_splits
 from hf_cp_trainer.model.parts import ModelParts
@@ -55,10 +55,10 @@ def count_ranks(options: RankOptions, parallelism_config: Mapping[str, object] |
         raise ValueError(f"The run needs {needed} GPUs, and sees {num_gpus}. Ask for fewer, or give `--use_cpu`.")
     if num_ranks % group_size:
         raise ValueError(f"Groups of {group_size} do not fill {num_ranks} ranks. Change `--cp` or `--num_processes`.")
-    if num_ranks % options.ep:
-        raise ValueError(f"`--ep` is {options.ep}, which does not divide the {num_ranks} ranks. Change one of them.")
-    if options.sequence_parallel and options.tp == 1 and not parallelism:
-        raise ValueError("`--sequence_parallel` is a form of tensor parallelism. Add `--tp`, or leave it out.")
+    splits = Splits(options.tp, options.ep, options.sequence_parallel)
+    splits.check_ep(num_ranks, SPLIT_FLAGS)
+    if not parallelism:  # which may have a `tp_size` of its own
+        splits.check_sequence_parallel(SPLIT_FLAGS)
     return num_ranks
 
 

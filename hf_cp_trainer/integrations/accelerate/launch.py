@@ -16,7 +16,7 @@ from transformers.distributed import DistributedConfig
 
 from hf_cp_trainer.compat.accelerate import set_sizes
 from hf_cp_trainer.config import ContextParallelConfig
-from hf_cp_trainer.distributed.mesh import Splits
+from hf_cp_trainer.distributed.mesh import SPLIT_FIELDS, Splits
 from hf_cp_trainer.errors import UnsupportedError
 
 CP_OPTION = "parallelism_config_cp_size"
@@ -96,10 +96,7 @@ def job_sizes(
     splits = Splits(parallelism.tp_size, config.ep_size, config.sequence_parallel)
     if loaded:
         splits = _take_loaded_sizes(loaded, parallelism, splits)
-    if splits.sequence_parallel and splits.tp == 1:
-        raise UnsupportedError(
-            "`sequence_parallel` is a form of tensor parallelism. Give a `tp_size`, or leave it out."
-        )
+    splits.check_sequence_parallel(SPLIT_FIELDS)
     if parallelism.total_size == 1 and splits.ep == 1:
         return JobSizes(None, splits)
     if parallelism.dp_shard_size == 1 and world_size % parallelism.total_size == 0:
@@ -117,12 +114,7 @@ def _check_sizes(parallelism: ParallelismConfig, splits: Splits, world_size: int
             f"{parallelism.total_size} processes. {group} must divide the number of processes: set `num_processes` "
             "for `accelerate launch`, or change the sizes."
         )
-    num_shards = world_size // parallelism.dp_replicate_size
-    if num_shards % splits.ep:
-        raise UnsupportedError(
-            f"`ep_size` is {splits.ep}, and the weights are sharded over {num_shards} rank(s). Give a number that "
-            "divides those, or start more ranks."
-        )
+    splits.check_ep(world_size // parallelism.dp_replicate_size, SPLIT_FIELDS)
 
 
 def _with_tp_in_cp(parallelism: ParallelismConfig) -> ParallelismConfig:

@@ -159,7 +159,7 @@ def refused(name, message, sizes):
 
 @on_ranks(3)
 def test_sizes_that_cannot_work():
-    refused("qwen3_moe", "sharded over 3 rank", {"ep": 2})
+    refused("qwen3_moe", "`ep_size` is 2, which does not divide the 3 rank", {"ep": 2})
     refused("qwen3_moe", "does not divide the 4 experts", {"ep": 3})
     refused("llama", "no stacked, unquantized experts", {"ep": 3})
 

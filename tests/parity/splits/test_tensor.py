@@ -92,7 +92,7 @@ def test_sizes_that_cannot_work():
         (FAMILIES["llama"].build(), "does not divide the 2 key/value heads", {"tp": 4}),
         (FAMILIES["phi3"].build(), "splits no attention layer or MLP", {"tp": 4}),
         (with_lora(FAMILIES["llama"].build(), use_dora=True), "or LoRA on those", {"tp": 4}),
-        (FAMILIES["llama"].build(), "Give a `tp_size`", {"cp": 4, "sp": True}),
+        (FAMILIES["llama"].build(), "Add `tp_size`", {"cp": 4, "sp": True}),
     ]:
         with pytest.raises(ValueError, match=message):
             make_trainer(model, [text(9)], **split(**sizes))
