@@ -1,7 +1,7 @@
 """The `Accelerator` that owns the engine. The trainer builds one, and `ContextParallelAccelerator` extends it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -96,14 +96,11 @@ class ReplicaAccelerator(ReplicaCollectives):
             cp_config,
             dtype=_DTYPES.get(self.mixed_precision),
             autocast=nullcontext if self.is_fsdp2 else self.autocast,  # FSDP2 casts the weights instead
-            context_parallel=self._shard_buffers if shards_as_accelerate_does else None,
+            context_parallel=self.maybe_context_parallel if shards_as_accelerate_does else None,
             fsdp=self.is_fsdp2,
             gather_keys=mesh.cp.size > 1 and self.parallelism_config.cp_handler.cp_comm_strategy == "allgather",
         )
         self.engine = Engine(job)
-
-    def _shard_buffers(self, **buffers: Any) -> AbstractContextManager:
-        return self.maybe_context_parallel(**buffers)
 
     # Preparing
 
