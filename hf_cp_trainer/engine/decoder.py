@@ -53,14 +53,14 @@ from hf_cp_trainer.plan.shard_plan import ShardPlan
 
 
 class DecoderRecord(NamedTuple):
-    """What the ranks agree on as the decoder begins. But for `tree`, each field's minimum holds for all."""
+    """What the ranks agree on as the decoder begins. But for `structure`, each field's minimum holds for all."""
 
     kept_bytes: int  # these three are the rank's `MemoryOffer`
     layers_not_recomputed: int
     layers_kept_gathered: int
     can_shard_logits: bool
     lacks_media_states: bool  # for cross-attention
-    tree: int  # a hash of the documents and the prefix tree, which must be the same within a CP group
+    structure: int  # a hash of the documents, padding and prefix tree, which must be the same within a CP group
 
 
 def shard_decoder(decoder: nn.Module, call: Call) -> Undoable:
@@ -123,10 +123,10 @@ def _agree_on_memory(call: Call, inputs: Inputs, plan: ShardPlan) -> DecoderReco
         *planner.offer(parts, workload),
         can_shard_logits=_can_shard_logits(call.model),
         lacks_media_states=inputs.get(MEDIA_STATES) is None,
-        tree=_fingerprint_structure(plan),
+        structure=_fingerprint_structure(plan),
     )
     records = call.rendezvous.all_gather(own_record)
-    if call.differs_within_a_group([record.tree for record in records]):
+    if call.differs_within_a_group([record.structure for record in records]):
         raise ValueError(
             "The ranks of a CP group found different shared prefixes or documents, so their masks, positions or media "
             "differ. Change the batch in the collator, or for prefixes set `share_prefixes=False`."
