@@ -26,7 +26,7 @@ from hf_cp_trainer.engine.prefixes import (
     without_sharing,
 )
 from hf_cp_trainer.engine.probing import probed
-from hf_cp_trainer.engine.sharded_model import Findings, ShardedModel
+from hf_cp_trainer.engine.sharded_model import CallPlace, Findings, ShardedModel
 from hf_cp_trainer.engine.shards import (
     batch_positions,
     gather_other_lazy_inputs,
@@ -38,6 +38,7 @@ from hf_cp_trainer.errors import UnsupportedError, announce
 from hf_cp_trainer.layers.attention.interface import prepare_schedules
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.patch import Function, Undoable
+from hf_cp_trainer.loss.logits.forecast import Forecast, Usage
 from hf_cp_trainer.loss.logits.graph import Lazy, Shard
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits
 from hf_cp_trainer.memory.measurement import Workload
@@ -52,14 +53,14 @@ from hf_cp_trainer.plan.shard_plan import ShardPlan
 
 
 class DecoderRecord(NamedTuple):
-    """What the ranks agree on as the decoder begins. But for `tree`, each field's minimum holds for all."""
+    """What the ranks agree on as the decoder begins. But for `structure`, each field's minimum holds for all."""
 
     kept_bytes: int  # these three are the rank's `MemoryOffer`
     layers_not_recomputed: int
     layers_kept_gathered: int
     can_shard_logits: bool
     lacks_media_states: bool  # for cross-attention
-    tree: int  # a hash of the documents and the prefix tree, which must be the same within a CP group
+    structure: int  # a hash of the documents, padding and prefix tree, which must be the same within a CP group
 
 
 def shard_decoder(decoder: nn.Module, call: Call) -> Undoable:
@@ -122,10 +123,10 @@ def _agree_on_memory(call: Call, inputs: Inputs, plan: ShardPlan) -> DecoderReco
         *planner.offer(parts, workload),
         can_shard_logits=_can_shard_logits(call.model),
         lacks_media_states=inputs.get(MEDIA_STATES) is None,
-        tree=_fingerprint_structure(plan),
+        structure=_fingerprint_structure(plan),
     )
     records = call.rendezvous.all_gather(own_record)
-    if call.differs_within_a_group([record.tree for record in records]):
+    if call.differs_within_a_group([record.structure for record in records]):
         raise ValueError(
             "The ranks of a CP group found different shared prefixes or documents, so their masks, positions or media "
             "differ. Change the batch in the collator, or for prefixes set `share_prefixes=False`."
@@ -269,5 +270,19 @@ def _sharded_hidden(call: Call, context: ShardContext, hidden: Tensor) -> Tensor
     findings = call.model.findings if call.returns_only_loss else Findings()  # other calls say nothing of its needs
     findings.reads_only_targets = True
     on_read = partial(setattr, findings, "reads_only_targets", False)
-    shard = Shard(context, hidden, vocabulary(call.parts.head), on_read)
+    shard = Shard(context, hidden, vocabulary(call.parts.head), on_read, _forecast(call, context))
     return ShardedLogits.of(Lazy.of(shard, context.plan.batch.shape, 2))
+
+
+def _forecast(call: Call, context: ShardContext) -> Forecast:
+    """Expect the logits to be read as those of the same call were in the last such step, and note how they are."""
+    step = call.step
+    has_gradient = torch.is_grad_enabled()
+    step.decoder_calls[call.parts.model, has_gradient] += 1
+    place = CallPlace(step.training, has_gradient, step.decoder_calls[call.parts.model, has_gradient])
+    input_ids = call.batch.inputs.get("input_ids")
+    has_own_ids = isinstance(input_ids, Tensor) and input_ids.shape == context.plan.batch.shape
+    usages = call.model.findings.logit_usages
+    forecast = Forecast(usages.get(place, Usage()), input_ids if has_own_ids else None)
+    usages[place] = forecast.usage
+    return forecast
