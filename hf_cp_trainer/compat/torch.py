@@ -137,6 +137,14 @@ def set_allocator_settings(settings: str) -> None:
     torch._C._accelerator_setAllocatorSettings(settings)
 
 
+def is_cast_of(result: Tensor, leaf: Tensor) -> bool:
+    """Whether autograd has recorded nothing between the two but one change of the dtype."""
+    node = result.grad_fn
+    if node is None or node.name() != "ToCopyBackward0" or result.device != leaf.device:
+        return False
+    return getattr(node.next_functions[0][0], "variable", None) is leaf
+
+
 def mark_dynamic(x: Tensor, axis: int) -> None:
     """Ask `torch.compile` for a symbolic size. A size that the function fixes is still a constant."""
     torch._dynamo.maybe_mark_dynamic(x, axis)

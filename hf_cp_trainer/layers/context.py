@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_cp_trainer.compat.torch import saving_hook
+from hf_cp_trainer.compat.triton import has_triton
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.plan.shard_plan import ShardPlan
@@ -109,6 +110,11 @@ class ShardContext:
         """Whether small operations are compiled into fused kernels."""
         threshold = self.config.thresholds.fused_tokens
         return self.config.fuses(self.device.type, self.plan.layout.num_local_tokens, threshold)
+
+    @property
+    def runs_triton(self) -> bool:
+        """Whether our own Triton kernels run, where one exists for a fused layer."""
+        return self.fuses and self.device.type == "cuda" and has_triton()
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return `make()`, cached under `key`. The first layer that needs it computes it for all the others."""

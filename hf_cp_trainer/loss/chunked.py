@@ -17,6 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
+from hf_cp_trainer.compat.torch import is_cast_of
 from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.layers.chunks import ChunkGradients
 from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths
@@ -53,6 +54,8 @@ def summed_cross_entropy(logits: Lazy, targets: Tensor, ignore_index: int) -> Te
     if not maps:
         return None
     head, *transforms = maps
+    if transforms and _only_casts_to_fp32(transforms[-1]):  # the softmax does that itself, without a copy
+        transforms.pop()
     if head.prototype.dtype == torch.float16:  # the gradient must wait for the loss's scale, or it overflows
         return None
 
@@ -108,6 +111,16 @@ def _as_chain(program: Program) -> list[Map]:
             return []
         maps.append(instruction.node)
     return maps
+
+
+def _only_casts_to_fp32(transform: Map) -> bool:
+    """Whether it is `logits.float()`, as autograd's record of it shows."""
+    x = transform.inputs[0].node.prototype.detach()
+    if not x.is_floating_point() or transform.prototype.dtype != torch.float32:
+        return False
+    with torch.inference_mode(False), torch.enable_grad():
+        x = x.clone().requires_grad_()
+        return is_cast_of(transform.function(x), x)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from hf_cp_trainer.compat.python import defining_module
 from hf_cp_trainer.errors import USE_TRAINER, UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
 from hf_cp_trainer.layers.fast.fusion import maybe_fused
+from hf_cp_trainer.layers.fast.guards import are_plain_tensors
 from hf_cp_trainer.plan.shard_plan import ShardPlan
 from hf_cp_trainer.tensors import upload
 
@@ -57,8 +58,13 @@ def convolve(
     chunks = layout.split_into_chunks(tokens)
     offsets = layout.split_into_chunks(plan.local_offsets)
     halos = plan.halo(halo_size)(tokens.flatten(0, 1)).unflatten(0, (-1, halo_size)).contiguous()
-    token_axes = (1, None, 1)
-    out = maybe_fused(context, _convolve_with_halo, token_axes, chunks, halos, offsets, weight, bias, act_fn, dilation)
+    inputs = (chunks, halos, offsets, weight, bias)
+    if context.runs_triton and activation in ("silu", "swish") and dilation == 1 and are_plain_tensors(x, weight):
+        from hf_cp_trainer.layers.recurrent.convolution_kernel import convolve_with_silu
+
+        out = convolve_with_silu(*inputs)
+    else:
+        out = maybe_fused(context, _convolve_with_halo, (1, None, 1), *inputs, act_fn, dilation)
     if plan.tree is not None:
         run = partial(_convolve_with_halo, weight=weight, bias=bias, act_fn=act_fn, dilation=dilation)
         out = _continue_from_parents(plan, tokens[0], out.flatten(0, 1), halo_size, run)

@@ -15,7 +15,6 @@ from torch.nn import functional as F
 from transformers.masking_utils import build_selection_mask
 
 from hf_cp_trainer.compat.torch import rng_forked, tree_map_only
-from hf_cp_trainer.compat.triton import has_triton
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.tiles import tile_size
 from hf_cp_trainer.layers.checkpointing import keep_through_checkpoint
@@ -127,7 +126,7 @@ def _choose_keys(
 def _fused_scores(context: ShardContext, arguments: Inputs) -> FusedScores | None:
     """Return the context in which an indexer's scores are fused, if the kernel can run on these inputs."""
     dtype = _16_bit_dtype(arguments)
-    if dtype is None or not context.fuses or context.device.type != "cuda" or not has_triton():
+    if dtype is None or not context.runs_triton:
         return None
     from hf_cp_trainer.layers.sparse.score_kernel import sum_rectified_products
 
