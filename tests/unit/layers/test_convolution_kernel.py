@@ -1,22 +1,14 @@
-"""The convolution's Triton kernels equal the PyTorch form. With `TRITON_INTERPRET=1` they also run on the CPU."""
-
-import os
+"""The convolution's Triton kernels equal the PyTorch form. Without a GPU, Triton interprets them."""
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 from hf_cp_trainer.layers.recurrent.convolution import _convolve_with_halo
+from hf_cp_trainer.layers.recurrent.convolution_kernel import convolve_with_silu
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-pytestmark = pytest.mark.skipif(not (ON_GPU or os.environ.get("TRITON_INTERPRET")), reason="needs a GPU")
-
-
-def convolve(*inputs):
-    from hf_cp_trainer.layers.recurrent.convolution_kernel import convolve_with_silu
-
-    return convolve_with_silu(*inputs)
 
 
 def assert_close(actual, expected, tolerance):
@@ -37,7 +29,7 @@ def test_output_and_gradients_of_packed_documents(length, channels, taps, has_bi
     bias = torch.randn(channels, device=DEVICE, requires_grad=trains) if has_bias else None
     offsets = (torch.arange(length, device=DEVICE) + torch.tensor([[0], [1], [9]], device=DEVICE)) % 19
     leaves = [x for x in (x, halo, weight, bias) if x is not None and x.requires_grad]
-    actual = convolve(x, halo, offsets, weight, bias)
+    actual = convolve_with_silu(x, halo, offsets, weight, bias)
     expected = _convolve_with_halo(x, halo, offsets, weight, bias, F.silu, 1)
     assert_close(*([out, *torch.autograd.grad(out, leaves, dout)] for out in (actual, expected)), 1e-5)
 
@@ -50,7 +42,7 @@ def test_past_two_to_the_31_elements():
     halo = torch.randn_like(x[:, :3])
     weight = torch.randn(channels, 4, device=DEVICE, dtype=torch.bfloat16)
     offsets = (torch.arange(length, device=DEVICE) % (length - last)).repeat(2, 1)
-    out = convolve(x, halo, offsets, weight, None)
+    out = convolve_with_silu(x, halo, offsets, weight, None)
     (dx,) = torch.autograd.grad(out, x, x.detach())
     end = x.detach()[:, -last:].float().requires_grad_()
     expected = _convolve_with_halo(end, halo.float(), offsets[:, -last:], weight, None, F.silu, 1)

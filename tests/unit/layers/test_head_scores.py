@@ -1,4 +1,4 @@
-"""An indexer chooses the same keys when its scores are fused. The kernel itself needs a GPU."""
+"""An indexer chooses the same keys when its scores are fused. Without a GPU, Triton interprets the kernel."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from long_context import KOLIBRI, SPARSE
 from torch.nn import functional as F
 
 from hf_cp_trainer.layers.sparse.head_scores import FusedScores
+from hf_cp_trainer.layers.sparse.score_kernel import sum_rectified_products
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 FAMILIES = SPARSE | {"kolibri": KOLIBRI}
@@ -63,17 +64,22 @@ def test_any_formula_gives_its_own_result(formula, is_fused):
     assert (scores.num_summed, scores.num_formed) == (is_fused, not is_fused)
 
 
-@needs_gpu
 @pytest.mark.parametrize(
     ("num_queries", "num_keys", "heads", "dim"),
-    [(1, 7, 64, 128), (333, 1001, 64, 128), (70, 130, 3, 24), (2**11 + 5, 2**20 + 3, 2, 128), (2**18 + 9, 9, 64, 128)],
+    [
+        (1, 7, 8, 128),
+        (70, 130, 3, 24),
+        pytest.param(333, 1001, 64, 128, marks=needs_gpu),
+        pytest.param(2**11 + 5, 2**20 + 3, 2, 128, marks=needs_gpu),
+        pytest.param(2**18 + 9, 9, 64, 128, marks=needs_gpu),
+    ],
 )
 def test_the_kernel_also_past_two_to_the_31_elements(num_queries, num_keys, heads, dim):
-    from hf_cp_trainer.layers.sparse.score_kernel import sum_rectified_products
-
-    q = torch.randn(num_queries, heads, dim, device="cuda", dtype=torch.bfloat16)
-    k = torch.randn(num_keys, dim, device="cuda", dtype=torch.bfloat16)
-    weights = torch.randn(num_queries, heads, device="cuda")
+    torch.manual_seed(0)
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float16)
+    q = torch.randn(num_queries, heads, dim, device=device, dtype=dtype)
+    k = torch.randn(num_keys, dim, device=device, dtype=dtype)
+    weights = torch.randn(num_queries, heads, device=device)
     actual = sum_rectified_products(q, k, weights)
     for queries in (slice(100), slice(-100, None)):
         expected = plain_kernel(q[queries].double(), k.double(), weights[queries].double())
