@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hf_cp_trainer.compat.torch import checkpoints_wrapped
@@ -28,12 +28,14 @@ def plan_checkpoints(_: nn.Module, call: Call) -> Undoable:
         if module in plan.not_recomputed:
             return (measurement.not_recomputed(function) if measurement else function)(*args, **kwargs)
         on_device = _without_offload(given)
-        offloads = on_device is not given or module in plan.offloaded
+        user_offloads = on_device is not given
+        plan_offloads = module in plan.offloaded and not user_offloads
         function = context.bind(function)
         if measurement:
-            offloaded_bytes = sum(x.nbytes for x in args[:1]) if offloads else 0
-            function = measurement.recomputed(module, function, context.budget, offloaded_bytes)
-        with offload.layer() if offloads else nullcontext():
+            input_bytes = sum(x.nbytes for x in args[:1] if isinstance(x, Tensor))
+            measurement.count_planned_offload(input_bytes if plan_offloads else 0)
+            function = measurement.recomputed(module, function, context.budget, input_bytes if user_offloads else 0)
+        with offload.layer() if user_offloads or plan_offloads else nullcontext():
             return on_device(partial(_inside_step, call.model, function), *args, **kwargs)
 
     return checkpoints_wrapped(call.parts.find(decoder_modules), run_layer)

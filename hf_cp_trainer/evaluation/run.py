@@ -13,12 +13,13 @@ from hf_cp_trainer.evaluation.results import Result
 from hf_cp_trainer.evaluation.scoring import Scorer
 from hf_cp_trainer.evaluation.subject import Subject
 from hf_cp_trainer.integrations.accelerate.accelerator import ContextParallelAccelerator
+from hf_cp_trainer.memory.estimate import Recipe
 from hf_cp_trainer.options.evaluate import EvaluateDeviceOptions
 from hf_cp_trainer.options.run import RankOptions
 from hf_cp_trainer.tuning.context import limit_of
 from hf_cp_trainer.tuning.lora import add_saved_adapter
 from hf_cp_trainer.tuning.model import load_model
-from hf_cp_trainer.tuning.ranks import LongestBatch, configure_mesh, engine_options
+from hf_cp_trainer.tuning.ranks import configure_mesh, engine_options
 
 
 def device_arguments(options: EvaluateDeviceOptions, seed: int) -> TrainingArguments:
@@ -40,8 +41,9 @@ class Evaluator:
     def __init__(self, subjects: list[Subject], ranks: RankOptions, args: TrainingArguments) -> None:
         largest = max(subjects, key=lambda subject: sum(weight.numel() for weight in subject.parts.model.parameters()))
         media_share = largest.loss_test.survey.share("media") if largest.loss_test else 0.0
-        batch = LongestBatch(max(subject.longest_batch for subject in subjects), media_share)
-        configure_mesh(args, ranks, largest.parts, batch, lora=True)
+        length = max(subject.longest_batch for subject in subjects)
+        recipe = Recipe(length, lora=True, media=media_share, quantized_bits=largest.source.quantized_bits())
+        configure_mesh(args, ranks, largest.parts, recipe)
         self._args = args
         self._ranks = ranks
         self.accelerator = ContextParallelAccelerator(

@@ -7,6 +7,7 @@ import torch
 from hf_cp_trainer.compat.torch import set_allocator_settings
 from hf_cp_trainer.tensors import free_bytes
 
+GIB = 2**30
 UNLIMITED = 2**62  # bytes; it fits the int64 in which the ranks agree
 SPENDABLE = 0.94  # of free memory; the rest is left for fragmentation
 SPENDABLE_IN_FIXED_SEGMENTS = 0.7  # without expandable segments, batches of changing lengths fragment memory more

@@ -1,15 +1,20 @@
 """Estimating the bytes that a rank holds during a step with activation checkpointing, before the job starts."""
 
-import math
 from dataclasses import dataclass
 
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hf_cp_trainer.compat.torch import tree_leaves
 from hf_cp_trainer.config import ContextParallelConfig, Thresholds
 from hf_cp_trainer.layers.attention.tiles import TILE_VALUES
 from hf_cp_trainer.layers.sparse import is_sparse
 from hf_cp_trainer.memory import sizes
 from hf_cp_trainer.memory.allocator import NCCL_BYTES, SPENDABLE
+from hf_cp_trainer.memory.demand import USABLE, Demand, first_movable_layer
 from hf_cp_trainer.memory.sharding import Sharding
 from hf_cp_trainer.memory.vision import vision_bytes
+from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts, config_size
 
 # The bytes in one value
@@ -17,7 +22,47 @@ BF16 = 2
 FP32 = 4
 INT32 = 4
 
+SCALE_BITS = 0.25  # for each quantized weight, its part of its block's scale: 0.13 with double quantization, or 0.5
+
 ONE_RANK = Sharding()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a job trains, and on what. It runs in bf16, with AdamW and activation checkpointing.
+
+    Args:
+        length: The number of tokens in a replica's batch.
+        lora: Only LoRA adapters are trained.
+        media: The fraction of the tokens that come from images.
+        quantized_bits: The bits in a weight of the decoder's linear layers, if bitsandbytes has quantized those.
+    """
+
+    length: int
+    lora: bool = False
+    media: float = 0
+    quantized_bits: int | None = None
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """A rank's estimated peak in bytes, in each way of running a step.
+
+    Args:
+        default: As the planner runs it: it spends what is free, or offloads what does not fit.
+        kept: With attention's outputs kept.
+        recomputed: With nothing kept.
+        offloaded: With as many of the layers' inputs offloaded as the host has room for.
+        host: The host memory that those take.
+        default_offloaded_layers: How many inputs the planner offloads.
+    """
+
+    default: float
+    kept: float
+    recomputed: float
+    offloaded: float
+    host: float
+    default_offloaded_layers: int
 
 
 @dataclass(frozen=True)
@@ -25,14 +70,16 @@ class Footprint:
     """The parts of a step's memory in bytes, apart from the sharded weights and the optimizer's state.
 
     Args:
+        num_layers: The number of layers.
         checkpoints: The inputs of all layers.
         chosen_indices: The choices of all indexers, which are always kept.
         attention: The outputs of attention, if all are kept.
-        layer: One layer at its peak, with its gathered weights and their gradients.
+        layer: One layer at its peak beyond its input, with its gathered weights and their gradients.
         head: The head's gathered weights.
         loss: One chunk of logits, and the head's weights and gradients in the loss.
     """
 
+    num_layers: int
     checkpoints: int
     chosen_indices: int
     attention: int
@@ -63,80 +110,101 @@ class Footprint:
             sharding: The division of the weights.
         """
         head_parameters = sizes.count_parameters(parts.head)
-        logits = config.loss_chunk_tokens * parts.config.vocab_size
+        logits = config.loss_chunk_tokens * config_size(parts.config, "vocab_size")
         return cls(
+            num_layers=len(parts.find(sizes.layer_parameter_counts)),
             checkpoints=itemsize * tokens * parts.find(sizes.checkpoint_width),
             chosen_indices=INT32 * tokens * sharding.token_split * parts.find(sizes.chosen_indices_width),
             attention=itemsize * tokens * _kept_attention_width(parts, sharding),
             layer=_layer_bytes(parts, tokens, cp, config, trains_weights, itemsize, sharding),
             head=itemsize * head_parameters,
-            loss=itemsize * (_copies_in_backward(trains_weights) * head_parameters + logits),
+            loss=itemsize * (_copies_in_backward(trains_weights, sharding) * head_parameters + logits),
         )
 
+    def demand(self, trains_weights: bool) -> Demand:
+        """Return what a step that keeps nothing needs as its backward begins."""
+        working_bytes = self.chosen_indices + max(self.loss, self.layer)
+        input_bytes = self.checkpoints // self.num_layers
+        return Demand(working_bytes, input_bytes, self.num_layers, first_movable_layer(trains_weights))
 
-def peak_bytes(
-    parts: ModelParts, length: int, cp: int, sharding: Sharding, lora: bool, media: float, capacity: float
-) -> dict[str, float]:
-    """Estimate a rank's peak for a job in bf16 with AdamW.
+
+def estimate_peaks(
+    parts: ModelParts, recipe: Recipe, cp: int, sharding: Sharding, capacity: float, host_room: float
+) -> Peaks:
+    """Estimate a rank's peaks.
 
     Args:
         parts: The model.
-        length: The number of tokens in a replica's batch.
+        recipe: The job.
         cp: The size of a CP group.
         sharding: The division of the weights.
-        lora: Only LoRA adapters are trained.
-        media: The fraction of the tokens that come from images.
         capacity: The bytes that tensors can have on a GPU.
-
-    Returns:
-        The peak by `"default"`, which spends what is free of the capacity; with attention's outputs `"kept"`; with them
-        `"recomputed"`; and with the layers' inputs `"offloaded"` too.
+        host_room: The bytes that a rank may offload.
     """
-    trains_weights = not lora
+    trains_weights = not recipe.lora
     is_sharded = sharding.ranks > 1
-    tokens = sharding.tokens(length, cp)
+    tokens = sharding.tokens(recipe.length, cp)
     footprint = Footprint.of(parts, tokens, cp, ContextParallelConfig(), trains_weights, sharding=sharding)
-    vision = vision_bytes(parts, media * length, cp * sharding.token_split)
+    vision = vision_bytes(parts, recipe.media * recipe.length, cp * sharding.token_split)
 
-    local_parameters = sizes.count_parameters(parts.model) / sharding.ranks
-    # A trainable weight is stored in fp32, and has two moments.
-    state = (3 * FP32 if trains_weights else BF16) * local_parameters
-    gradients = FP32 * local_parameters if trains_weights else 0
+    state = state_bytes(parts, recipe) / sharding.ranks
+    gradients = FP32 * sizes.count_parameters(parts.model) / sharding.ranks if trains_weights else 0
     gathered = footprint.head + _tower_weight_bytes(parts) if is_sharded or trains_weights else 0
+    demand = footprint.demand(trains_weights).plus(gathered + vision.kept)
+    end_of_backward = gradients + 2 * gathered + vision.features + max(vision.kept + footprint.layer, vision.chunk)
 
-    def peak(saved: int) -> float:
-        start_of_backward = saved + footprint.chosen_indices + vision.kept + max(footprint.loss, footprint.layer)
-        end_of_backward = gradients + gathered + vision.features + max(vision.kept + footprint.layer, vision.chunk)
-        return state + gathered + max(start_of_backward, end_of_backward)
-
-    kept = peak(footprint.checkpoints + footprint.attention)
-    recomputed = peak(footprint.checkpoints)
+    def peak(offloaded: int = 0, kept_bytes: int = 0) -> float:
+        return state + max(demand.device_bytes(offloaded) + kept_bytes, end_of_backward)
 
     # The planner can also spend memory on recomputing nothing. The last layer's part of that is in the peak already.
+    kept = peak(kept_bytes=footprint.attention)
     optional = max(0, _bytes_without_recomputation(parts, tokens, sharding) - footprint.layer)
     margin = max(footprint.layer / 2, gradients)  # FSDP2's stream keeps the gradients' memory to itself
-    if sharding.ep > 1:  # room is left for uneven routing
+    if sharding.splits.ep > 1:  # room is left for uneven routing
         margin += BF16 * min(tokens, ContextParallelConfig.mlp_chunk_tokens) * parts.find(sizes.overload_width)
-    limit = state + SPENDABLE * (capacity - state) - margin - (NCCL_BYTES if is_sharded else 0)
-    default = max(recomputed, min(kept + optional, limit))
-    return {"default": default, "kept": kept, "recomputed": recomputed, "offloaded": peak(0)}
+    nccl_bytes = NCCL_BYTES if is_sharded else 0
+    limit = state + SPENDABLE * (capacity - state) - margin - nccl_bytes
+
+    offloaded_layers = demand.layers_to_offload(USABLE * (capacity - state) - nccl_bytes, host_room)
+    most_offloaded = demand.most_offloaded(host_room)
+    return Peaks(
+        default=max(peak(offloaded_layers), min(kept + optional, limit)),
+        kept=kept,
+        recomputed=peak(),
+        offloaded=peak(most_offloaded),
+        host=demand.host_bytes(most_offloaded),
+        default_offloaded_layers=offloaded_layers,
+    )
 
 
-def offloaded_bytes(parts: ModelParts, tokens: int) -> int:
-    """Return the host memory that a rank pins for the layers' inputs. Torch rounds each up to a power of two."""
-    hidden_state_bytes = BF16 * tokens * parts.width
-    num_streams = sizes.num_residual_streams(parts)
-    total = 0
-    for stack_size in sizes.residual_stack_sizes(parts):
-        for num_hidden_states in (num_streams, stack_size):
-            if num_hidden_states:
-                total += 2 ** math.ceil(math.log2(num_hidden_states * hidden_state_bytes))
-    return total
+def state_bytes(parts: ModelParts, recipe: Recipe) -> float:
+    """Estimate the weights and the optimizer's state, over all ranks. Adapters count as nothing."""
+    if not recipe.lora:
+        return training_state_bytes(parts.model)
+    parameters = sizes.count_parameters(parts.model)
+    if recipe.quantized_bits is None:
+        return BF16 * parameters
+    quantized = parts.find(sizes.quantizable_parameters)
+    return BF16 * (parameters - quantized) + quantized * (recipe.quantized_bits + SCALE_BITS) / 8
 
 
-def _copies_in_backward(trains_weights: bool) -> int:
-    """Return how many tensors of its size a gathered weight has in backward: itself, and two for its gradient."""
-    return 3 if trains_weights else 1
+def training_state_bytes(model: nn.Module, optimizer: Optimizer | None = None) -> int:
+    """Return the size of the trainable weights and the optimizer's state, as it would be on one host.
+
+    Before there is an optimizer, it is that of weights in fp32 with AdamW's two moments.
+    """
+    weights = trainable(model)
+    if optimizer is None:
+        return 3 * FP32 * sum(x.numel() for x in weights)
+    state = tree_leaves(list(optimizer.state.values()))
+    return sum(x.numel() * x.element_size() for x in (*weights, *state) if isinstance(x, Tensor))
+
+
+def _copies_in_backward(trains_weights: bool, sharding: Sharding) -> int:
+    """Return how many tensors of a weight's size backward makes: a gathered or cast one, and two for its gradient."""
+    if trains_weights:
+        return 3
+    return 1 if sharding.ranks > 1 else 0
 
 
 def _tower_weight_bytes(parts: ModelParts) -> int:
@@ -189,8 +257,11 @@ def _layer_bytes(
     layers = sharding.gathered(parts)
     largest, *others = sorted((layer.total for layer in layers), reverse=True)
     prefetched = max(others, default=0)
-    forward = itemsize * max(layer.total + sharding.buffered(layer) for layer in layers) + tile_bytes
-    backward_weights = itemsize * (_copies_in_backward(trains_weights) * largest + prefetched)
+    gathering = max(layer.total + sharding.buffered(layer) for layer in layers)
+    if sharding.ranks == 1:  # nothing is gathered
+        prefetched = gathering = 0
+    forward = itemsize * gathering + tile_bytes
+    backward_weights = itemsize * (_copies_in_backward(trains_weights, sharding) * largest + prefetched)
     backward = backward_weights + key_bytes + max(mlp_bytes, tile_bytes)
     return itemsize * _activation_values(parts, tokens, sharding) + max(forward, backward)
 
@@ -201,8 +272,8 @@ def _activation_values(parts: ModelParts, tokens: int, sharding: Sharding) -> in
     residual = tokens * parts.width * num_hidden_states
     splits_every_layer = parts.find(sizes.layers_with_split_attention) == set(parts.layers.children())
     inner = residual // sharding.width_split if splits_every_layer else residual
-    # Twelve tensors of the input's size, or ten once the stages of Ulysses take turns.
-    as_if_all_split = max(12 * min(inner, Thresholds.exchanged_query_values), 10 * inner)
+    # Twelve tensors of the input's size. Once the stages of Ulysses take turns it is ten, and one is the input itself.
+    as_if_all_split = max(12 * min(inner, Thresholds.exchanged_query_values), 10 * inner - inner // num_hidden_states)
     # Four of them lie outside attention: the two norms' results, the sum between the blocks, and its gradient.
     outside = 4 * (residual - inner)
     gathered = 2 * _gathered_input_values(parts, tokens, sharding)  # with its gradient
@@ -214,10 +285,10 @@ def _mlp_values(parts: ModelParts, tokens: int, chunk_tokens: int, sharding: Sha
     own_tokens = min(tokens, chunk_tokens)
     block_tokens = min(tokens * sharding.token_split, chunk_tokens)
     whole_width, split_width = parts.find(sizes.widest_projections)
-    dense = max(own_tokens * whole_width, block_tokens * split_width // sharding.tp)
+    dense = max(own_tokens * whole_width, block_tokens * split_width // sharding.splits.tp)
 
     expert_size = config_size(parts.config, "moe_intermediate_size") or config_size(parts.config, "intermediate_size")
     routed = own_tokens * (expert_size + parts.width) * config_size(parts.config, "num_experts_per_tok")
     # While the assignments' rows travel, they lie in two buffers instead of one.
-    exchanged = own_tokens * parts.find(sizes.exchanged_width) if sharding.ep > 1 else 0
+    exchanged = own_tokens * parts.find(sizes.exchanged_width) if sharding.splits.ep > 1 else 0
     return (7 * dense + 3 * routed) // 2 + exchanged

@@ -115,11 +115,17 @@ class Profile:
 
     Attributes:
         lean_rise: How far memory rises from the decoder's start to the step's peak, if nothing is kept.
+        early_rise: The same until backward has passed a quarter of the layers, if no input is offloaded either. That
+            is the peak which offloading can lower. A later one is that of the gradients.
+        layer_after_early_rise: The layer whose recomputation ends that time, unless the model has too few.
     """
 
     def __init__(self, parts: ModelParts) -> None:
+        layers = list(parts.layers.children())
         self.lean_rise: Sample | None = None
-        self._kinds = {layer: _layer_kind(number, layer) for number, layer in enumerate(parts.layers.children())}
+        self.early_rise: Sample | None = None
+        self.layer_after_early_rise = layers[len(layers) * 3 // 4 - 1] if len(layers) > 1 else None
+        self._kinds = {layer: _layer_kind(number, layer) for number, layer in enumerate(layers)}
         self._saved: dict[Hashable, Sample] = {}
 
     def saved_by(self, layer: nn.Module) -> Sample | None:
@@ -155,11 +161,20 @@ class Measurement:
         self.profile = profile
         self.workload = workload
         self.has_seen_backward = False
-        self._start = allocator.allocated() - held_gradients
+        self._held_gradients = held_gradients
+        self._start = allocator.allocated()
+        self._early_peak: int | None = None
+        self._offloaded_by_user = 0
+        self._offloaded_by_plan = 0
+        self._recomputes_all = True
         self._spent = 0  # on kept outputs, and on layers that are not recomputed
         self._saved: dict[nn.Module, int] = {}
         self._expert_loads: dict[nn.Module, float] = {}
         allocator.reset_peaks()
+
+    def count_planned_offload(self, nbytes: int) -> None:
+        """Note that the plan has moved a layer's input to the host. Another call's plan may leave it on the device."""
+        self._offloaded_by_plan += nbytes
 
     def recomputed(self, layer: nn.Module, function: Function, budget: Budget, offloaded: int) -> Function:
         """Wrap a checkpointed layer, to measure what it saves for backward. Its recomputation allocates just that.
@@ -168,14 +183,17 @@ class Measurement:
             layer: The layer.
             function: What the checkpoint calls.
             budget: What the first run spends on kept outputs, which the recomputation need not allocate.
-            offloaded: The bytes of its input that are on the host, and would otherwise be on the device.
+            offloaded: The bytes of its input that the user has asked to keep on the host, if it is recomputed.
         """
         runs = 0
         kept = 0
+        self._offloaded_by_user += offloaded
 
         def run(*args: Any, **kwargs: Any) -> object:
             nonlocal runs, kept
             runs += 1
+            if runs == 2 and layer is self.profile.layer_after_early_rise and self._early_peak is None:
+                self._early_peak = self.allocator.peak_allocated()
             allocated = self.allocator.allocated()
             budget_before = budget.left
             budget.expert_rows.last_load = None
@@ -202,6 +220,7 @@ class Measurement:
 
     def not_recomputed(self, function: Function) -> Function:
         """Wrap a layer that runs without a checkpoint, to count what it saves beyond its input hidden states."""
+        self._recomputes_all = False
 
         def run(*args: Any, **kwargs: Any) -> object:
             allocated = self.allocator.allocated()
@@ -217,10 +236,14 @@ class Measurement:
     def _note_backward(self, _: Tensor) -> None:
         self.has_seen_backward = True
 
-    def record(self) -> None:
-        """Write the results into the profile, after backward."""
-        lean_rise = self.allocator.peak_allocated() - self._start - self._spent
-        self.profile.lean_rise = Sample(self.workload, lean_rise)
+    def record(self, is_only_call: bool) -> None:
+        """Write the results into the profile, after backward. `is_only_call` says that the step had no other."""
+        peak = self.allocator.peak_allocated()
+        rise = peak - self._start - self._spent
+        early_rise = (self._early_peak or peak) - self._start - self._spent + self._offloaded_by_plan
+        self.profile.lean_rise = Sample(self.workload, max(rise, early_rise) + self._held_gradients)
+        if self._recomputes_all and is_only_call:  # otherwise the peak does not show what one call needs
+            self.profile.early_rise = Sample(self.workload, early_rise + self._offloaded_by_user)
         samples = {
             layer: Sample(self.workload, max(0, nbytes), self._expert_loads.get(layer))
             for layer, nbytes in self._saved.items()

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_cp_trainer.compat.torch import tensor_version
 from hf_cp_trainer.errors import UnsupportedError
-from hf_cp_trainer.tensors import side_stream
+from hf_cp_trainer.memory.pinned import POOL
+from hf_cp_trainer.tensors import as_bytes, side_stream
 
 MAX_PREFETCHED_BYTES = 2**31  # a larger input's layer runs for so long that the copy need not overlap with it
 
@@ -67,17 +68,24 @@ def checkpoint_on_host(function: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 class _HostCopy:
-    """A copy of a tensor in pinned host memory. Copying begins when it is created."""
+    """A copy of a tensor in blocks of pinned host memory. Copying begins when it is created."""
 
     def __init__(self, x: Tensor) -> None:
         self.device = x.device
-        self.on_host = torch.empty_like(x, device="cpu", pin_memory=x.device.type != "cpu")
+        self._layout = torch.empty_like(x, device="meta")  # it has the strides of `x`, less any gaps and overlaps
+        self._blocks: list[Tensor] = []
         self._on_device: Tensor | None = None  # while it is being copied back
-        self._start_copy(self.on_host, x.detach())
+        source = x.detach() if x.stride() == self._layout.stride() else self._empty_on_device().copy_(x.detach())
+        with _on_side_stream(self.device):
+            for piece in as_bytes(source).split(POOL.block_bytes):
+                self._blocks.append(POOL.take(self.device))
+                self._blocks[-1][: len(piece)].copy_(piece, non_blocking=True)
+        if source.data_ptr() != x.data_ptr():  # this temporary is freed now
+            _wait_for_copies(self.device)
 
     def prefetch(self) -> None:
         """Begin to copy it back to the device, unless it is very large."""
-        if self.on_host.nbytes <= MAX_PREFETCHED_BYTES:
+        if self._layout.nbytes <= MAX_PREFETCHED_BYTES:
             self._start_fetch()
 
     def take(self) -> Tensor:
@@ -89,21 +97,29 @@ class _HostCopy:
 
     def _start_fetch(self) -> Tensor:
         if self._on_device is None:
-            self._on_device = torch.empty_like(self.on_host, device=self.device)
-            self._start_copy(self._on_device, self.on_host)
+            self._on_device = self._empty_on_device()
+            with _on_side_stream(self.device):
+                for piece, block in zip(as_bytes(self._on_device).split(POOL.block_bytes), self._blocks, strict=True):
+                    piece.copy_(block[: len(piece)], non_blocking=True)
         return self._on_device
 
-    def _start_copy(self, target: Tensor, source: Tensor) -> None:
-        """Queue a copy on the side stream, after all the work that the current stream has so far."""
-        device_module = torch.get_device_module(self.device)
-        stream = side_stream(self.device)
-        stream.wait_stream(device_module.current_stream())
-        with device_module.stream(stream):
-            target.copy_(source, non_blocking=True)
+    def _empty_on_device(self) -> Tensor:
+        return torch.empty_like(self._layout, device=self.device)
 
     def __del__(self) -> None:
         if self._on_device is not None:  # backward stopped before its layer, and the copy may still be writing
             self.take()
+        POOL.give_back(self._blocks)
+
+
+@contextmanager
+def _on_side_stream(device: torch.device) -> Iterator[None]:
+    """Queue the block's copies on the side stream, after all the work that the current stream has so far."""
+    device_module = torch.get_device_module(device)
+    stream = side_stream(device)
+    stream.wait_stream(device_module.current_stream())
+    with device_module.stream(stream):
+        yield
 
 
 def _wait_for_copies(device: torch.device) -> None:

@@ -7,7 +7,7 @@ Free memory is spent in this order:
 3. Their weights stay gathered until backward.
 
 Nothing is spent on an estimate. The first batch of each kind keeps nothing and is measured, and what was measured then
-bounds the needs of later batches.
+bounds the needs of later batches. A rank that has nothing to spend asks `shortage` whether it must offload.
 """
 
 import gc
@@ -31,7 +31,9 @@ from hf_cp_trainer.errors import announce
 from hf_cp_trainer.layers.context import Budget, ExpertRows
 from hf_cp_trainer.memory import sizes
 from hf_cp_trainer.memory.allocator import NCCL_BYTES, SPENDABLE, SPENDABLE_IN_FIXED_SEGMENTS, UNLIMITED, Allocator
+from hf_cp_trainer.memory.demand import first_movable_layer
 from hf_cp_trainer.memory.measurement import Measurement, Profile, Workload
+from hf_cp_trainer.memory.shortage import LeanCall, OffloadPlanner, Room
 from hf_cp_trainer.model.parts import ModelParts, decoder_modules
 
 REMEASURE_RATIO = 1.1  # a batch that is this many times as large as the measured one is measured too
@@ -75,7 +77,7 @@ class MemoryPlan:
         not_recomputed: The layers that run without a checkpoint.
         expert_load: Under expert parallelism, the `ExpertRows.allowed_load` of those layers on this rank.
         gathered: The layers whose weights stay gathered until backward.
-        offloaded: The layers whose inputs go to the host, beyond those that the user offloads.
+        offloaded: The layers whose inputs go to the host, beyond those that the user offloads. It is this rank's own.
         measurement: What the layers report to, if this call is measured.
     """
 
@@ -106,6 +108,7 @@ class MemoryPlanner:
         is_lean: The user has asked for the least memory, so nothing is spent.
         allocator: `None` unless the device is a CUDA GPU. Memory then counts as unlimited, and only outputs are kept.
         nccl_bytes: The memory to leave free outside torch's cache.
+        offloads: Decides for the calls that have nothing to spend.
     """
 
     def __init__(self, config: ContextParallelConfig, mesh: Mesh, dtype: torch.dtype | None) -> None:
@@ -115,6 +118,7 @@ class MemoryPlanner:
         self.allocator = Allocator(mesh.device) if mesh.device.type == "cuda" else None
         self._mesh = mesh
         self.nccl_bytes = NCCL_BYTES if mesh.world.size > 1 else 0
+        self.offloads = OffloadPlanner(config, mesh)
 
         # What earlier steps have shown
         self._profiles: dict[Hashable, Profile] = {}
@@ -129,6 +133,8 @@ class MemoryPlanner:
         self._first_offer = MemoryOffer()
         self._pending_measurement: Measurement | None = None  # it waits for its backward
         self._measurement_of_call: Measurement | None = None  # the last offer began it
+        self._num_offloaded = 0  # the layers whose inputs the last offer found no room for
+        self._lean_call: tuple[LeanCall, Room] | None = None  # the first that had nothing to spend
 
     @contextmanager
     def step(self, trainable: TrainableStats) -> Iterator[None]:
@@ -136,7 +142,15 @@ class MemoryPlanner:
         self._trainable = trainable
         self._num_calls = 0
         self._first_offer = MemoryOffer()
-        yield
+        self._lean_call = None
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if self._lean_call:
+                error.add_note(self.offloads.remedy(*self._lean_call))
+            raise
+        finally:
+            self._lean_call = None
         self._max_calls = max(self._num_calls, self._max_calls)
         if self.allocator is not None:
             self._finish_measurement(self.allocator)
@@ -152,18 +166,18 @@ class MemoryPlanner:
         if torch.is_grad_enabled():
             self._num_calls += 1
         self._measurement_of_call = None
-        if self.is_lean or not _is_recomputing(parts):
+        self._num_offloaded = 0
+        if not _is_recomputing(parts):
             return MemoryOffer()
         if self.allocator is None:
-            return MemoryOffer(UNLIMITED)
-        if self._num_calls > max(1, self._max_calls):  # the first offer left no room for this call
-            return MemoryOffer()
-        if self._num_calls > 1:
-            return MemoryOffer(self._first_offer.kept_bytes)
+            return MemoryOffer(0 if self.is_lean else UNLIMITED)
         profile = self._profile(parts, workload)
-        self._measurement_of_call = self._begin_measurement(self.allocator, profile, workload)
-        self._first_offer = self._measured_offer(self.allocator, parts, profile, workload)
-        return self._first_offer
+        offer = self._spending_offer(self.allocator, parts, profile, workload)
+        if not offer.kept_bytes:
+            self._num_offloaded = self._count_without_room(self.allocator, parts, profile, workload)
+        if self._num_calls == 1:
+            self._measurement_of_call = self._begin_measurement(self.allocator, profile, workload)
+        return offer
 
     def plan(self, parts: ModelParts, workload: Workload, agreed: MemoryOffer) -> MemoryPlan:
         """Return the plan for that call, from the minimum of the ranks' offers."""
@@ -177,18 +191,39 @@ class MemoryPlanner:
             kept_bytes = sum(outputs[layer] for layer in last_first[agreed.layers_not_recomputed :])
         keeps_all = agreed.layers_not_recomputed > 0 or kept_bytes >= sum(outputs.values())
         not_recomputed = last_first[: agreed.layers_not_recomputed]
+        num_offloaded = max(self._num_offloaded, self._count_displaced_by_gradients(parts, workload))
         plan = MemoryPlan(
             kept_bytes,
             keeps_mlps=keeps_all and self.config.keep_attention is None,
             not_recomputed=not_recomputed,
             expert_load=self._measured_expert_load(parts, workload, not_recomputed),
             gathered=last_first[: agreed.layers_kept_gathered],
-            offloaded=self._layers_to_offload(parts, workload, layers),
+            offloaded=layers[first_movable_layer(self._trains_weights(parts)) :][:num_offloaded],
             measurement=self._measurement_of_call,
         )
         if self.allocator is not None and agreed.kept_bytes:
             self._log(plan, len(layers), keeps_all)
         return plan
+
+    def _spending_offer(
+        self, allocator: Allocator, parts: ModelParts, profile: Profile, workload: Workload
+    ) -> MemoryOffer:
+        """Return what this call may spend. The step's first call decides for all."""
+        if self.is_lean or self._num_calls > max(1, self._max_calls):  # the first offer left no room for this call
+            return MemoryOffer()
+        if self._num_calls > 1:
+            return MemoryOffer(self._first_offer.kept_bytes)
+        self._first_offer = self._measured_offer(allocator, parts, profile, workload)
+        return self._first_offer
+
+    def _count_without_room(self, allocator: Allocator, parts: ModelParts, profile: Profile, workload: Workload) -> int:
+        """Return how many layers' inputs a call that keeps nothing must offload."""
+        call = LeanCall(parts, workload, self._itemsize(parts), self._trains_weights(parts))
+        later_calls = max(0, self._max_calls - self._num_calls)
+        reserved = self.nccl_bytes + later_calls * 2 * self._input_bytes(parts, workload)  # they can offload the rest
+        room = Room(allocator.free(), allocator.allocated(), reserved)
+        self._lean_call = self._lean_call or (call, room)
+        return self.offloads.plan(call, profile.early_rise, room)
 
     def _profile(self, parts: ModelParts, workload: Workload) -> Profile:
         """Return the measurements of this model, with these trainable weights, on this kind of batch."""
@@ -259,18 +294,29 @@ class MemoryPlanner:
         """Return the bytes in one value of an activation."""
         return (self.dtype or next(parts.layers.parameters()).dtype).itemsize
 
-    def _layers_to_offload(self, parts: ModelParts, workload: Workload, layers: list[nn.Module]) -> Sequence[nn.Module]:
-        """Return the first layers, whose inputs make room for earlier micro-batches' gradients in the lean plan."""
+    def _trains_weights(self, parts: ModelParts) -> bool:
+        """Whether most of the layers' weights are trainable, and not only adapters."""
+        return 2 * self._trainable.elements > sum(parts.find(sizes.layer_parameter_counts).values())
+
+    def _input_bytes(self, parts: ModelParts, workload: Workload) -> int:
+        """Return the size of a layer's input."""
+        num_layers = len(parts.find(sizes.layer_parameter_counts))
+        return self._itemsize(parts) * workload.tokens * parts.find(sizes.checkpoint_width) // num_layers
+
+    def _count_displaced_by_gradients(self, parts: ModelParts, workload: Workload) -> int:
+        """Return how many layers' inputs make room for earlier micro-batches' gradients, in the lean plan."""
         if not self.is_lean or self.allocator is None:
-            return ()
-        bytes_per_layer = self._itemsize(parts) * workload.tokens * parts.find(sizes.checkpoint_width) // len(layers)
-        count = self._trainable.gradient_bytes // max(1, bytes_per_layer)
-        return layers[:count] if count and _is_recomputing(parts) else ()
+            return 0
+        count = self._trainable.gradient_bytes // max(1, self._input_bytes(parts, workload))
+        return count if count and _is_recomputing(parts) else 0
 
     def _begin_measurement(self, allocator: Allocator, profile: Profile, workload: Workload) -> Measurement | None:
         """Begin to measure the first batch of a kind, and any so much larger that the bound would be loose."""
         self._pending_measurement = None
-        if profile.lean_rise and workload.relative_to(profile.lean_rise.workload) < REMEASURE_RATIO:
+        needed = [] if self.is_lean else [profile.lean_rise]
+        if self._num_offloaded:
+            needed.append(profile.early_rise)
+        if all(sample and workload.relative_to(sample.workload) < REMEASURE_RATIO for sample in needed):
             return None
         if self._cache_bytes is None:  # this is the job's first measurement
             self._spendable = SPENDABLE if allocator.use_expandable_segments() else SPENDABLE_IN_FIXED_SEGMENTS
@@ -282,7 +328,7 @@ class MemoryPlanner:
         """Record the pending measurement, if its backward has run."""
         if self._pending_measurement is None or not self._pending_measurement.has_seen_backward:
             return
-        self._pending_measurement.record()
+        self._pending_measurement.record(is_only_call=self._num_calls == 1)
         self._pending_measurement = None
         if self._cache_bytes is None:
             self._cache_bytes = allocator.peak_reserved() - allocator.peak_allocated()

@@ -1,10 +1,9 @@
-"""How a job divides its weights among the ranks, and which sizes of those divisions a model allows."""
+"""How a job divides its weights among the ranks."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from hf_cp_trainer.distributed.mesh import Splits
-from hf_cp_trainer.layers.parallel.sizes import check_splits
 from hf_cp_trainer.memory import sizes
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.tensors import ceil_div
@@ -34,25 +33,21 @@ class Sharding:
 
     Args:
         ranks: The number of all ranks.
-        ep: The number of consecutive ranks that split each layer's stacked experts.
-        tp: The number of consecutive ranks that split the projections of attention and of the MLPs.
-        sequence_parallel: Those `tp` ranks also split their tokens, outside attention and the MLPs.
+        splits: How consecutive ranks split the experts, and the projections of attention and of the MLPs.
     """
 
     ranks: int = 1
-    ep: int = 1
-    tp: int = 1
-    sequence_parallel: bool = False
+    splits: Splits = Splits()  # noqa: RUF009
 
     @property
     def token_split(self) -> int:
         """How many ranks of tensor parallelism divide their tokens. A split block runs on the tokens of them all."""
-        return self.tp if self.sequence_parallel else 1
+        return self.splits.tp if self.splits.sequence_parallel else 1
 
     @property
     def width_split(self) -> int:
         """What divides a split block's activations, relative to the tokens that a rank holds outside it."""
-        return self.tp // self.token_split
+        return self.splits.tp // self.token_split
 
     def tokens(self, length: int, cp: int) -> int:
         """Return how many of a replica's tokens a rank holds between the layers."""
@@ -65,15 +60,11 @@ class Sharding:
         layers = []
         for layer, count in parts.find(sizes.layer_parameter_counts).items():
             whole = count - experts[layer] - projections[layer]
-            layers.append(Gathered(whole, experts[layer] // self.ep, projections[layer] // self.tp))
+            layers.append(Gathered(whole, experts[layer] // self.splits.ep, projections[layer] // self.splits.tp))
         return layers
 
     def buffered(self, layer: Gathered) -> int:
         """Return how many of these parameters pass through an all-gather's buffer. One rank's own are only copied."""
-        own_experts = layer.experts if 1 < self.ep == self.ranks else 0
-        own_projections = layer.projections if 1 < self.tp == self.ranks else 0
+        own_experts = layer.experts if 1 < self.splits.ep == self.ranks else 0
+        own_projections = layer.projections if 1 < self.splits.tp == self.ranks else 0
         return layer.total - own_experts - own_projections
-
-    def check(self, parts: ModelParts) -> None:
-        """Raise `ValueError`, with the remedy, unless the ranks and the model can be divided in this way."""
-        check_splits(parts, Splits(self.tp, self.ep), self.ranks)

@@ -11,12 +11,18 @@ from hf_cp_trainer.layers.fast.gated_mlp import normed_mlps
 from hf_cp_trainer.layers.parallel.experts import MAX_LOAD, splittable_experts
 from hf_cp_trainer.layers.parallel.tensor import splittable_blocks
 from hf_cp_trainer.layers.sparse import indexers
+from hf_cp_trainer.model.loading import lora_targets
 from hf_cp_trainer.model.parts import ModelParts, config_size
 from hf_cp_trainer.tensors import ceil_div
 
 
 def count_parameters(module: nn.Module | None) -> int:
     return 0 if module is None else sum(parameter.numel() for parameter in module.parameters())
+
+
+def quantizable_parameters(parts: ModelParts) -> int:
+    """Return the number of weights in the linear layers that `--load_in_4bit` quantizes."""
+    return sum(count_parameters(parts.outer.get_submodule(name)) for name in lora_targets(parts.outer, parts.decoder))
 
 
 def layer_parameter_counts(parts: ModelParts) -> dict[nn.Module, int]:

@@ -109,20 +109,20 @@ def _fsdp_traffic(parts: ModelParts, sharding: Sharding, lora: bool, network: Ne
     return (
         traffic(outside_layers, gathers=1, split=1)
         + traffic(sum(layer.whole for layer in layers), LAYER_GATHERS, split=1)
-        + traffic(sum(layer.experts for layer in layers), LAYER_GATHERS, sharding.ep)
-        + traffic(sum(layer.projections for layer in layers), LAYER_GATHERS, sharding.tp)
+        + traffic(sum(layer.experts for layer in layers), LAYER_GATHERS, sharding.splits.ep)
+        + traffic(sum(layer.projections for layer in layers), LAYER_GATHERS, sharding.splits.tp)
     )
 
 
 def _expert_traffic(parts: ModelParts, tokens: int, sharding: Sharding, network: Network) -> Traffic:
     """Return the assignments' ways to their experts and back."""
-    if sharding.ep == 1:
+    if sharding.splits.ep == 1:
         return Traffic()
     values = tokens * parts.find(sizes.exchanged_width) * len(parts.find(splittable_experts))
-    return network.all_to_all(BF16 * values * EXPERT_EXCHANGES, sharding.ep)
+    return network.all_to_all(BF16 * values * EXPERT_EXCHANGES, sharding.splits.ep)
 
 
 def _tp_traffic(parts: ModelParts, tokens: int, sharding: Sharding, network: Network) -> Traffic:
     """Return the collectives around the split blocks. Sequence parallelism moves the same bytes in other ones."""
     values = tokens * sharding.token_split * parts.width * len(parts.find(sizes.split_blocks))
-    return network.ring(BF16 * values * BLOCK_COLLECTIVES, sharding.tp)
+    return network.ring(BF16 * values * BLOCK_COLLECTIVES, sharding.splits.tp)

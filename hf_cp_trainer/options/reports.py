@@ -27,6 +27,7 @@ class PlanOptions(Options):
     gpu_memory: float = flag(80, "Memory of each GPU.", metavar="GIB")
     host_memory: float = flag(2048, "Memory of each node.", metavar="GIB")
     lora: bool = flag(False, "Plan for LoRA adapters instead of all the weights.")
+    load_in_4bit: bool = flag(False, "Plan for a decoder whose weights are quantized to NF4. It needs --lora.")
     media: float = flag(0.9, "The share of tokens that come from images.")
     shared: float = flag(0.0, "The share of tokens that repeat a prefix, as `inspect` shows it.")
     ep: int | None = flag(None, "Ranks that split each layer's experts. Default: 1, unless only more make the job fit.")

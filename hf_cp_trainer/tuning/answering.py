@@ -10,8 +10,8 @@ from transformers import BatchFeature, PreTrainedConfig
 from hf_cp_trainer.data.collator import ChatCollator
 from hf_cp_trainer.data.conversation import Conversation, Row
 from hf_cp_trainer.integrations.trainer.stopping import add_stop_tokens
+from hf_cp_trainer.memory.allocator import GIB
 from hf_cp_trainer.memory.sizes import cache_values
-from hf_cp_trainer.memory.splits import GIB
 from hf_cp_trainer.model.loading import skeleton
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.options.generate import GenerateOptions

@@ -3,11 +3,12 @@
 import os
 from dataclasses import replace
 
-import psutil
 import torch
 from accelerate.utils import gather_object
 
-from hf_cp_trainer.memory.splits import GIB, Cluster
+from hf_cp_trainer.memory.allocator import GIB
+from hf_cp_trainer.memory.cluster import Cluster
+from hf_cp_trainer.memory.host import HostMemory
 
 
 def job_cluster(num_ranks: int, device: torch.device) -> Cluster:
@@ -19,7 +20,7 @@ def job_cluster(num_ranks: int, device: torch.device) -> Cluster:
         num_ranks,
         int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         torch.cuda.get_device_properties(device).total_memory / GIB,
-        psutil.virtual_memory().total / GIB,
+        HostMemory.read().total / GIB,
     )
     clusters: list[Cluster] = gather_object([own])
     tightest = min(clusters, key=lambda cluster: cluster.host_gib / cluster.gpus_per_node)

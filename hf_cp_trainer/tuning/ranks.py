@@ -13,6 +13,8 @@ from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.integrations.accelerate.launch import as_parallelism_config
 from hf_cp_trainer.layers.parallel.sizes import check_splits
+from hf_cp_trainer.memory.cluster import Arrangement, Cluster
+from hf_cp_trainer.memory.estimate import Recipe
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.options.run import RankOptions
 from hf_cp_trainer.tuning.hardware import job_cluster
@@ -20,21 +22,28 @@ from hf_cp_trainer.tuning.hardware import job_cluster
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """A rank's peak memory: what the job needs, and what it takes if the GPU has room."""
+    """A rank's memory in the arrangement that a run has.
 
-    needed_gib: float
-    default_gib: float
+    Args:
+        arrangement: That arrangement.
+        remedy: What would fit, if the run probably does not.
+    """
+
+    arrangement: Arrangement
+    remedy: str | None = None
 
     def describe(self) -> str:
-        return f"about {self.needed_gib} GiB on each rank, and up to {self.default_gib} where that is faster"
+        gib = self.arrangement.gib
+        if layers := self.arrangement.offloaded_layers:
+            return f"about {gib['default']} GiB on each rank, with the inputs of {layers} layers in host memory"
+        return f"about {gib['recomputed']} GiB on each rank, and up to {gib['default']} where that is faster"
 
-
-@dataclass(frozen=True)
-class LongestBatch:
-    """The largest batch of a run: its number of tokens, and the share of them that come from media."""
-
-    tokens: int
-    media_share: float
+    def warning(self) -> str | None:
+        if self.remedy is None:
+            return None
+        return (
+            f"The run will probably not fit: a rank needs about {self.arrangement.gib['offloaded']} GiB. {self.remedy}"
+        )
 
 
 def nccl_environment(num_gpus: int) -> dict[str, str]:
@@ -63,7 +72,7 @@ def count_ranks(options: RankOptions, parallelism_config: Mapping[str, object] |
 
 
 def configure_mesh(
-    args: TrainingArguments, options: RankOptions, parts: ModelParts, batch: LongestBatch, lora: bool
+    args: TrainingArguments, options: RankOptions, parts: ModelParts, recipe: Recipe
 ) -> MemoryEstimate | None:
     """Set `args.parallelism_config` unless the user has given one. On GPUs, return the estimate of a rank's memory."""
     given = _given_parallelism(args)
@@ -81,7 +90,8 @@ def configure_mesh(
     check_splits(parts, splits, num_ranks)
     estimate = None
     if args.device.type == "cuda":
-        cp, estimate = _fit_to_gpus(args, parts, batch, lora, cp, splits)
+        estimate = _fit_to_gpus(job_cluster(num_ranks, args.device), parts, recipe, cp, splits)
+        cp = estimate.arrangement.cp
     if not given and num_ranks > 1:
         cp = cp or 1
         replicas = num_ranks // cp // splits.tp
@@ -124,16 +134,10 @@ def _given_parallelism(args: TrainingArguments) -> ParallelismConfig | None:
     return ParallelismConfig() if parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG") else None
 
 
-def _fit_to_gpus(
-    args: TrainingArguments, parts: ModelParts, batch: LongestBatch, lora: bool, cp: int | None, splits: Splits
-) -> tuple[int, MemoryEstimate]:
-    """Return the best CP size, or `cp` if given, with its memory. Turn on offloading in `args` if nothing else fits."""
-    cluster = job_cluster(_num_ranks(), args.device)
-    all_candidates = cluster.splits(parts, batch.tokens, lora, batch.media_share, **splits._asdict())
-    candidates = [split for split in all_candidates if cp in (None, split.cp)]
-    best, mode = cluster.best(candidates)
-    split = best or candidates[-1]  # the estimate may be too high, so the run is tried
-    if mode == "offloaded" and args.activation_checkpointing:
-        args.activation_checkpointing_kwargs = {"offload": True} | (args.activation_checkpointing_kwargs or {})
-        return split.cp, MemoryEstimate(split.gib["offloaded"], split.gib["offloaded"])
-    return split.cp, MemoryEstimate(split.gib["recomputed"], split.gib["default"])
+def _fit_to_gpus(cluster: Cluster, parts: ModelParts, recipe: Recipe, cp: int | None, splits: Splits) -> MemoryEstimate:
+    """Return the memory of the best arrangement, or of the one with that `cp` if it is given."""
+    allowed = [x for x in cluster.arrangements(parts, recipe, splits) if cp in (None, x.cp)]
+    best, _ = cluster.best(allowed)
+    if best:
+        return MemoryEstimate(best)
+    return MemoryEstimate(allowed[-1], cluster.remedy(parts, recipe, splits))  # it may be too high, so the run is tried

@@ -12,9 +12,10 @@ from transformers import PrinterCallback, TrainingArguments
 
 from hf_cp_trainer.data.files import ExampleId
 from hf_cp_trainer.data.survey import Survey
-from hf_cp_trainer.errors import CHOICES, NotFiniteError
+from hf_cp_trainer.errors import CHOICES, NotFiniteError, warn_once
 from hf_cp_trainer.integrations.trainer.output_folder import MERGED, RUN_FILE
 from hf_cp_trainer.integrations.trainer.run_record import Settings
+from hf_cp_trainer.memory.estimate import Recipe
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.options.run import RankOptions, RunOptions
 from hf_cp_trainer.tuning.checks import check_batches, check_optimization
@@ -26,7 +27,7 @@ from hf_cp_trainer.tuning.methods.base import Ingredients, Method
 from hf_cp_trainer.tuning.model import load_model, model_settings
 from hf_cp_trainer.tuning.output import explaining_write_errors, find_resume_point
 from hf_cp_trainer.tuning.progress import ProgressPrinter
-from hf_cp_trainer.tuning.ranks import LongestBatch, chosen_sizes, configure_mesh, count_replicas, engine_options
+from hf_cp_trainer.tuning.ranks import chosen_sizes, configure_mesh, count_replicas, engine_options
 from hf_cp_trainer.tuning.settings import notable_settings, resolved_settings
 from hf_cp_trainer.tuning.source import ModelSource
 from hf_cp_trainer.tuning.towers import apply_tower_options
@@ -67,7 +68,9 @@ class Run:
     def train(self) -> int:
         """Train and save, and return the command's exit status."""
         train_examples, eval_examples = map(self.method.entries, self.data.split(self.survey))
-        memory = configure_mesh(self.args, self.ranks, self.parts, self._longest_batch(), bool(self.options.lora))
+        memory = configure_mesh(self.args, self.ranks, self.parts, self._recipe())
+        if memory and (warning := memory.warning()) and self.args.process_index == 0:
+            warn_once(warning)
         is_packed = bool(self.data.options.pack_length)
         check_batches(self.args, len(train_examples), len(eval_examples), count_replicas(self.args), is_packed)
         check_optimization(self.args, self.parts.model)
@@ -89,11 +92,12 @@ class Run:
             self._finish(trainer, output.metrics)
         return 0
 
-    def _longest_batch(self) -> LongestBatch:
+    def _recipe(self) -> Recipe:
+        """Return what the run's memory depends on, with its longest batch."""
         longest_sequence = self.data.longest_example(self.survey) + self.method.generated_tokens
         sequences = self.args.per_device_train_batch_size * self.method.sequences_per_entry
         tokens = self.data.options.pack_length or longest_sequence * sequences
-        return LongestBatch(tokens, self.survey.share("media"))
+        return Recipe(tokens, bool(self.options.lora), self.survey.share("media"), self.source.quantized_bits())
 
     def _has_unmeasured_media(self) -> bool:
         return None in self.survey.lengths.values()
@@ -161,10 +165,10 @@ class Run:
         trainer = self.method.build_trainer(ingredients)
         trainer.remove_callback(PrinterCallback)
         if self.method.flags.dataloader_num_workers is None:
-            batch = self._longest_batch()
-            media_share = 1 if self._has_unmeasured_media() else batch.media_share
+            recipe = self._recipe()
+            media_share = 1 if self._has_unmeasured_media() else recipe.media
             ranks_per_batch = trainer.accelerator.mesh.peers.size
-            self.args.dataloader_num_workers = default_num_workers(media_share * batch.tokens, ranks_per_batch)
+            self.args.dataloader_num_workers = default_num_workers(media_share * recipe.length, ranks_per_batch)
         set_worker_defaults(self.args)
         return trainer
 

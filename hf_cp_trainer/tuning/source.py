@@ -97,6 +97,13 @@ class ModelSource(Pretrained):
     def stays_quantized(self) -> bool:
         return self.options.load_in_4bit or super().stays_quantized()
 
+    def quantized_bits(self) -> int | None:
+        """Return the bits in a weight of the decoder's linear layers, if bitsandbytes quantizes those."""
+        published = getattr(self.config(), "quantization_config", None) or {}
+        if self.options.load_in_4bit or published.get("load_in_4bit"):
+            return 4
+        return 8 if published.get("load_in_8bit") else None
+
     def _adapter_has_processor(self) -> bool:
         """Whether the adapter's folder has a tokenizer, and a processor too if the model has one."""
         assert self.adapter is not None

@@ -6,8 +6,8 @@ import time
 import torch
 from torch import Tensor, nn
 
+from hf_cp_trainer.memory.allocator import GIB
 from hf_cp_trainer.memory.sizes import attention_widths
-from hf_cp_trainer.memory.splits import GIB
 from hf_cp_trainer.model.parts import ModelParts, config_size, vocabulary
 from hf_cp_trainer.plan.segments import NONE, Segments
 

@@ -4,20 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.fsdp import StateDictType
-from torch.optim import Optimizer
 from transformers import Trainer
 
 from hf_cp_trainer.compat.accelerate import state_dicts_sharded
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.torch import tree_leaves
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.integrations.accelerate.launch import DefaultFsdpPlugin
 from hf_cp_trainer.integrations.accelerate.replicas import ReplicaAccelerator
 from hf_cp_trainer.integrations.trainer.output_folder import full_weight_files
-from hf_cp_trainer.model.introspection import trainable
+from hf_cp_trainer.memory.estimate import training_state_bytes
 
 
 class ShardedCheckpoints(Trainer):
@@ -66,14 +64,8 @@ class ShardedCheckpoints(Trainer):
         is_our_choice = self.is_fsdp_enabled and isinstance(self.accelerator.state.fsdp_plugin, DefaultFsdpPlugin)
         if not is_our_choice or self.args.save_only_model or hasattr(self.model, "peft_config"):
             return False
-        fits = _training_state_bytes(self.model, self.optimizer) <= self.cp_config.thresholds.full_checkpoint_bytes
+        fits = training_state_bytes(self.model, self.optimizer) <= self.cp_config.thresholds.full_checkpoint_bytes
         return not self.accelerator.mesh.world.all_true(fits)
-
-
-def _training_state_bytes(model: nn.Module, optimizer: Optimizer | None) -> int:
-    """Return the size of the trainable weights and the optimizer's state, as it would be on one host."""
-    state = tree_leaves(list(optimizer.state.values())) if optimizer else []
-    return sum(x.numel() * x.element_size() for x in (*trainable(model), *state) if isinstance(x, Tensor))
 
 
 @contextmanager

@@ -16,7 +16,8 @@ from zoo import FAMILIES
 from hf_cp_trainer import ContextParallelTrainer
 from hf_cp_trainer.distributed import group
 from hf_cp_trainer.layers.attention import ulysses
-from hf_cp_trainer.memory.splits import GIB, Cluster
+from hf_cp_trainer.memory.allocator import GIB
+from hf_cp_trainer.memory.cluster import Cluster
 from hf_cp_trainer.tuning.hardware import job_cluster
 
 LLAMA = FAMILIES["llama"]
@@ -131,9 +132,9 @@ def test_nodes_of_different_sizes_and_gpus_choose_alike(cp, nodes, group_sizes):
     check("llama", [text(61)])
 
     gpu = SimpleNamespace(total_memory=(40 if rank() == cp - 1 else 80) * GIB)
-    host = SimpleNamespace(total=(120 if own_node == nodes[0] else 100) * GIB)
+    host = SimpleNamespace(total=(120 if own_node == nodes[0] else 100) * GIB, available=0)
     with (
         mock.patch("torch.cuda.get_device_properties", return_value=gpu),
-        mock.patch("psutil.virtual_memory", return_value=host),
+        mock.patch("hf_cp_trainer.memory.host.HostMemory.read", return_value=host),
     ):
         assert job_cluster(cp, torch.device("cuda")) == Cluster(cp, nodes[0], 40, 120)

@@ -8,11 +8,12 @@ import transformers
 import yaml
 
 from hf_cp_trainer import ContextParallelConfig, cli
+from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.layers.parallel.sizes import ep_sizes
 from hf_cp_trainer.memory.allocator import NCCL_BYTES
-from hf_cp_trainer.memory.estimate import Footprint, peak_bytes
+from hf_cp_trainer.memory.cluster import Cluster
+from hf_cp_trainer.memory.estimate import Footprint, Recipe, estimate_peaks
 from hf_cp_trainer.memory.sharding import Gathered, Sharding
-from hf_cp_trainer.memory.splits import Cluster
 from hf_cp_trainer.memory.wire import Network, Traffic, step_traffic
 from hf_cp_trainer.model.loading import skeleton
 from hf_cp_trainer.model.parts import ModelParts
@@ -55,40 +56,40 @@ def footprint(parts, sharding, length=64, trains_weights=False, **options):
 
 
 def test_a_rank_gathers_its_part_of_the_experts_and_of_the_projections(dense, moe):
-    assert Sharding(8, ep=4, tp=2).gathered(moe) == [Gathered(NORMS + ROUTER, EXPERTS // 4, ATTENTION // 2)] * 2
-    assert Sharding(8, tp=2).gathered(dense) == [Gathered(NORMS, 0, (ATTENTION + MLP) // 2)] * 2
+    assert Sharding(8, Splits(ep=4, tp=2)).gathered(moe) == [Gathered(NORMS + ROUTER, EXPERTS // 4, ATTENTION // 2)] * 2
+    assert Sharding(8, Splits(tp=2)).gathered(dense) == [Gathered(NORMS, 0, (ATTENTION + MLP) // 2)] * 2
 
 
 def test_a_ranks_own_experts_need_no_buffer():
     layer = Gathered(whole=1, experts=10, projections=100)
-    assert Sharding(8, ep=4).buffered(layer) == 111
-    assert Sharding(8, ep=8).buffered(layer) == 101
+    assert Sharding(8, Splits(ep=4)).buffered(layer) == 111
+    assert Sharding(8, Splits(ep=8)).buffered(layer) == 101
 
 
 @pytest.mark.parametrize(("trains_weights", "copies"), [(False, 2), (True, 4)])
 @pytest.mark.parametrize(("chunk", "tokens"), [(1000, 64), (10, 10)])
 def test_ep_saves_gathered_experts_and_adds_a_chunks_rows(moe, trains_weights, copies, chunk, tokens):
     plain = footprint(moe, Sharding(8), trains_weights=trains_weights, mlp_chunk_tokens=chunk)
-    split = footprint(moe, Sharding(8, ep=4), trains_weights=trains_weights, mlp_chunk_tokens=chunk)
+    split = footprint(moe, Sharding(8, Splits(ep=4)), trains_weights=trains_weights, mlp_chunk_tokens=chunk)
     assert plain.layer - split.layer == 2 * (copies * EXPERTS * 3 // 4 - tokens * 2 * 16)
     assert (split.checkpoints, split.attention, split.loss) == (plain.checkpoints, plain.attention, plain.loss)
 
 
 def test_with_ep_free_memory_is_spent_but_for_the_room_for_uneven_routing(moe):
-    def default(ep, capacity):
-        return peak_bytes(moe, 2**20, 1, Sharding(8, ep), True, 0, capacity)["default"]
+    def peaks(ep, capacity):
+        return estimate_peaks(moe, Recipe(2**20, lora=True), 1, Sharding(8, Splits(ep=ep)), capacity, host_room=0)
 
-    kept = peak_bytes(moe, 2**20, 1, Sharding(8, 2), True, 0, capacity=2**40)["kept"]
-    assert default(2, capacity=2**40) > kept
-    tight = NCCL_BYTES + 1.6 * kept
-    assert default(1, tight) > default(2, tight)
+    ample = peaks(2, capacity=2**40)
+    assert ample.default > ample.kept
+    tight = NCCL_BYTES + 1.6 * ample.kept
+    assert peaks(1, tight).default > peaks(2, tight).default
 
 
 def test_tp_splits_attention_and_sequence_parallelism_the_checkpoints_too(dense):
     hidden_state = 2 * 64 * 16
     plain = footprint(dense, Sharding(8))
-    tensor = footprint(dense, Sharding(8, tp=2))
-    sequence = footprint(dense, Sharding(8, tp=2, sequence_parallel=True))
+    tensor = footprint(dense, Sharding(8, Splits(tp=2)))
+    sequence = footprint(dense, Sharding(8, Splits(tp=2, sequence_parallel=True)))
     assert [x.checkpoints / hidden_state for x in (plain, tensor, sequence)] == [2, 2, 1]
     assert [x.attention / hidden_state for x in (plain, tensor, sequence)] == [2, 1, 1]
     weights = 2 * 2 * (NORMS + (ATTENTION + MLP) // 2)  # this layer's and the next one's
@@ -99,17 +100,18 @@ def test_tp_splits_attention_and_sequence_parallelism_the_checkpoints_too(dense)
 
 def test_tp_leaves_recurrent_layers_whole():
     config = transformers.Qwen3NextConfig(**SIZES, layer_types=["linear_attention", "full_attention"])
-    recurrent, attention = Sharding(2, tp=2).gathered(ModelParts.of(skeleton(config)))
+    recurrent, attention = Sharding(2, Splits(tp=2)).gathered(ModelParts.of(skeleton(config)))
     gates = 16 * 16
     assert attention.projections - recurrent.projections == (ATTENTION + gates) // 2
 
 
 def test_cp_and_dp_share_the_ranks_that_tp_leaves(moe):
     cluster = Cluster(8, 8, 80, 2048)
-    tensor = cluster.splits(moe, 2**24, True, 0, ep=8, tp=2)
-    sequence = cluster.splits(moe, 2**24, True, 0, tp=2, sequence_parallel=True)
-    assert [(split.cp, split.dp, split.host_gib) for split in tensor] == [(1, 4, 8), (2, 2, 4), (4, 1, 2)]
-    assert [split.host_gib for split in sequence] == [4, 2, 1]
+    recipe = Recipe(2**28)
+    tensor = cluster.arrangements(moe, recipe, Splits(ep=8, tp=2))
+    sequence = cluster.arrangements(moe, recipe, Splits(tp=2, sequence_parallel=True))
+    assert [(x.cp, x.dp, x.host_gib) for x in tensor] == [(1, 4, 64), (2, 2, 32), (4, 1, 0)]
+    assert [x.host_gib for x in sequence] == [32, 0, 0]  # of two layers, one input is offloaded if none is prefetched
 
 
 def test_ep_divides_the_ranks_and_the_experts(dense, moe):
@@ -140,7 +142,7 @@ def test_a_group_that_straddles_two_nodes_sets_the_pace():
 @pytest.mark.parametrize(("lora", "reductions"), [(True, 0), (False, 1)])
 @pytest.mark.parametrize(("ep", "experts_received"), [(1, 7 / 8), (2, 1 / 2 * 3 / 4), (8, 0)])
 def test_ep_trades_weights_for_tokens(moe, lora, reductions, ep, experts_received):
-    traffic = step_traffic(moe, 128, 2, Sharding(8, ep), lora, ONE_NODE)
+    traffic = step_traffic(moe, 128, 2, Sharding(8, Splits(ep=ep)), lora, ONE_NODE)
     layer = (NORMS + ROUTER + ATTENTION) * 7 / 8 + EXPERTS * experts_received
     weights = (2 + reductions) * 2 * layer + (1 + reductions) * OUTSIDE_LAYERS * 7 / 8
     rows = 5 * 2 * 64 * 2 * (ep - 1) / ep  # exchanges, layers, tokens and top-k
@@ -148,11 +150,13 @@ def test_ep_trades_weights_for_tokens(moe, lora, reductions, ep, experts_receive
 
 
 def test_sequence_parallelism_moves_tps_bytes_and_fewer_assignments(dense, moe):
-    tensor, sequence = (step_traffic(moe, 64, 1, Sharding(8, 8, 2, flag), True, ONE_NODE) for flag in (False, True))
+    tensor, sequence = (
+        step_traffic(moe, 64, 1, Sharding(8, Splits(2, 8, flag)), True, ONE_NODE) for flag in (False, True)
+    )
     all_reduce = 2 * 64 * 16  # each of two ranks receives half of a hidden state twice
     assert tensor["tp"] == sequence["tp"] == Traffic(3 * 2 * all_reduce)
     assert tensor["experts"].inside == 2 * sequence["experts"].inside
-    assert step_traffic(dense, 64, 1, Sharding(8, tp=2), True, ONE_NODE)["tp"] == Traffic(3 * 4 * all_reduce)
+    assert step_traffic(dense, 64, 1, Sharding(8, Splits(tp=2)), True, ONE_NODE)["tp"] == Traffic(3 * 4 * all_reduce)
 
 
 # The command
@@ -189,7 +193,7 @@ def test_plan_chooses_ep_if_only_that_fits(plan):
     text = plan("moe --gpu_memory 5")
     assert "--cp 1 --num_processes 8 --ep 8" in text and "ContextParallelConfig(ep_size=8)" in text
     assert "It fits with another `--ep`: 2, 4, 8." in plan("moe --gpu_memory 5 --ep 1", status=1)
-    assert "Use more GPUs" in plan("moe --gpu_memory 0.5", status=1)
+    assert "No `--cp` would fit" in plan("moe --gpu_memory 0.5", status=1)
 
 
 @pytest.mark.parametrize("gpus_per_node", [8, 4])

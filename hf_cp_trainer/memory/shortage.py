@@ -1,0 +1,154 @@
+"""Making room for a call of the decoder that would not fit although it keeps nothing.
+
+Each rank decides for itself, since no collective depends on what is offloaded. Nothing is ever refused on an estimate.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.distributed.mesh import Mesh, is_sharded
+from hf_cp_trainer.errors import announce, warn_once
+from hf_cp_trainer.memory.allocator import GIB
+from hf_cp_trainer.memory.demand import USABLE, Demand
+from hf_cp_trainer.memory.estimate import Footprint
+from hf_cp_trainer.memory.host import HostMemory
+from hf_cp_trainer.memory.measurement import Sample, Workload
+from hf_cp_trainer.memory.pinned import POOL
+from hf_cp_trainer.memory.sharding import Sharding
+from hf_cp_trainer.model.parts import ModelParts
+
+USUAL_NODE_SIZE = 8  # ranks that are added to a smaller job are assumed to share its host, up to this many
+MOST_RANKS = 1024  # that are ever advised
+
+
+@dataclass(frozen=True)
+class LeanCall:
+    """What the estimate of a call of the decoder depends on.
+
+    Args:
+        parts: The model.
+        workload: The batch.
+        itemsize: The bytes in one value of an activation.
+        trains_weights: The model's own weights are trainable, and not only adapters.
+    """
+
+    parts: ModelParts
+    workload: Workload
+    itemsize: int
+    trains_weights: bool
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory of one rank as a call begins, in bytes.
+
+    Args:
+        free: On the device.
+        allocated: On the device. It is mostly the weights and the optimizer's state.
+        reserved: The part of `free` that the call must leave to others.
+    """
+
+    free: int
+    allocated: int
+    reserved: int = 0
+
+
+class OffloadPlanner:
+    """Chooses how many layers' inputs a call offloads, and says so if that cannot make it fit.
+
+    Args:
+        config: The user's options.
+        mesh: The job's ranks.
+    """
+
+    def __init__(self, config: ContextParallelConfig, mesh: Mesh) -> None:
+        self.config = config
+        self.mesh = mesh
+        self._ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._host_share: float | None = None
+        self._has_logged = False
+        self._has_warned = False
+
+    def host_room(self) -> float:
+        """Return the bytes that this rank may offload now.
+
+        The node's room is divided once, before any of its ranks has pinned a part. Others may have taken some since.
+        """
+        room = POOL.held_bytes + HostMemory.read().room
+        if self._host_share is None:
+            self._host_share = room / self._ranks_on_node
+        return min(self._host_share, room) - POOL.lent_bytes
+
+    def plan(self, call: LeanCall, measured: Sample | None, room: Room) -> int:
+        """Return how many layers have their inputs offloaded.
+
+        Args:
+            call: The call.
+            measured: The `Profile.early_rise` of its kind of batch, if there is one yet.
+            room: The device's.
+        """
+        estimate = self._estimate(call, call.workload.tokens)
+        demand = estimate.at_most()
+        likely = estimate
+        if measured:
+            error = measured.nbytes - self._estimate(call, measured.workload.tokens).device_bytes(0)
+            ratio = call.workload.relative_to(measured.workload)
+            demand = estimate.corrected(error, ratio)
+            likely = estimate.plus(min(error, ratio * error))
+        device_room = USABLE * room.free - room.reserved
+        if demand.device_bytes(0) <= device_room and self._host_share is not None:
+            return 0
+        host_room = self.host_room()
+        count = demand.layers_to_offload(device_room, host_room)
+        if likely.at_least().least_device_bytes(host_room) > room.free and not self._has_warned:
+            self._has_warned = True
+            needed = likely.least_device_bytes(host_room)
+            warn_once(
+                f"This batch will probably not fit. With {count} of its {estimate.num_layers} layers' inputs in the "
+                f"{host_room / GIB:.1f} GiB of host memory that a rank may use, it needs about {needed / GIB:.1f} GiB "
+                f"on the GPU, and {room.free / GIB:.1f} are free. {self.remedy(call, room)}"
+            )
+        elif count and not self._has_logged:
+            self._has_logged = True
+            announce(
+                f"Memory: the GPU is short of it, so the inputs of {count} of the {estimate.num_layers} layers go to "
+                f"the host, in {estimate.host_bytes(count) / GIB:.1f} GiB. This follows each batch."
+            )
+        return count
+
+    def remedy(self, call: LeanCall, room: Room) -> str:
+        """Say which larger CP group has room for the call, by the estimate."""
+        mesh = self.mesh
+        tp = mesh.splits.tp
+        own_cp = mesh.peers.size // tp
+        for cp in _larger_cp_sizes(own_cp, mesh.world.size // tp):
+            ranks = max(mesh.world.size, cp * tp)
+            estimate = self._estimate(call, call.workload.tokens * own_cp // cp + 1, cp, ranks)
+            own_shards = mesh.world.size if is_sharded(call.parts.model) else 1
+            free = room.free + room.allocated * (1 - own_shards / ranks)
+            ranks_on_node = max(self._ranks_on_node, min(ranks, USUAL_NODE_SIZE) if ranks > mesh.world.size else 1)
+            host_room = (self._host_share or 0) * self._ranks_on_node / ranks_on_node
+            if estimate.at_most().least_device_bytes(host_room) <= USABLE * free:
+                return (
+                    f"`--cp {cp}`, or `cp_size={cp}` in a script, should fit on {ranks} GPUs. Or use shorter sequences."
+                )
+        return "No `--cp` would fit. Use shorter sequences, LoRA or a smaller model."
+
+    def _estimate(self, call: LeanCall, tokens: int, cp: int | None = None, ranks: int | None = None) -> Demand:
+        """Estimate the call's demand for that many tokens on a rank, in this job or in one of other sizes."""
+        mesh = self.mesh
+        parts = call.parts
+        sharding = Sharding(ranks or (mesh.world.size if is_sharded(parts.model) else 1), mesh.splits)
+        cp = cp or mesh.peers.size // mesh.splits.tp
+        footprint = Footprint.of(parts, tokens, cp, self.config, call.trains_weights, call.itemsize, sharding)
+        demand = footprint.demand(call.trains_weights)
+        return demand.plus(footprint.attention) if self.config.keep_attention else demand
+
+
+def _larger_cp_sizes(cp: int, ranks: int) -> Iterator[int]:
+    """Yield the sizes above `cp` that divide the ranks, and then those of twice as many ranks, and so on."""
+    yield from (size for size in range(cp + 1, ranks + 1) if ranks % size == 0)
+    while (ranks := 2 * ranks) <= MOST_RANKS:
+        yield ranks
