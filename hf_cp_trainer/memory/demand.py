@@ -64,14 +64,15 @@ class Demand:
     def at_least(self) -> "Demand":
         return self.plus(-ESTIMATE_ERROR * self.working_bytes)
 
-    def corrected(self, error: float, ratio: float) -> "Demand":
-        """Return a bound from this estimate, and from the measurement of another batch.
+    def bounds(self, error: float, ratio: float) -> tuple["Demand", "Demand"]:
+        """Return the lowest and the highest demand, from this estimate and from the measurement of another batch.
 
-        The error may be a constant or grow with the batch, so the worse of the two is assumed.
+        The estimate's error may be a constant, or grow with the batch.
 
         Args:
             error: The bytes by which that batch needed more than its estimate.
             ratio: This batch's size, relative to that one's.
         """
         is_similar = abs(ratio - 1) < ESTIMATE_ERROR
-        return (self if is_similar else self.at_most()).plus(max(error, ratio * error))
+        lowest, highest = (self, self) if is_similar else (self.at_least(), self.at_most())
+        return lowest.plus(min(error, ratio * error)), highest.plus(max(error, ratio * error))

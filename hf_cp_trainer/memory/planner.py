@@ -33,7 +33,7 @@ from hf_cp_trainer.memory import sizes
 from hf_cp_trainer.memory.allocator import NCCL_BYTES, SPENDABLE, SPENDABLE_IN_FIXED_SEGMENTS, UNLIMITED, Allocator
 from hf_cp_trainer.memory.demand import first_movable_layer
 from hf_cp_trainer.memory.measurement import Measurement, Profile, Workload
-from hf_cp_trainer.memory.shortage import LeanCall, OffloadPlanner, Room
+from hf_cp_trainer.memory.shortage import LeanCall, OffloadPlanner, Room, Shortage
 from hf_cp_trainer.model.parts import ModelParts, decoder_modules
 
 REMEASURE_RATIO = 1.1  # a batch that is this many times as large as the measured one is measured too
@@ -133,7 +133,7 @@ class MemoryPlanner:
         self._first_offer = MemoryOffer()
         self._pending_measurement: Measurement | None = None  # it waits for its backward
         self._measurement_of_call: Measurement | None = None  # the last offer began it
-        self._num_offloaded = 0  # the layers whose inputs the last offer found no room for
+        self._shortage = Shortage()  # that of the last offer
         self._lean_call: tuple[LeanCall, Room] | None = None  # the first that had nothing to spend
 
     @contextmanager
@@ -166,7 +166,7 @@ class MemoryPlanner:
         if torch.is_grad_enabled():
             self._num_calls += 1
         self._measurement_of_call = None
-        self._num_offloaded = 0
+        self._shortage = Shortage()
         if not _is_recomputing(parts):
             return MemoryOffer()
         if self.allocator is None:
@@ -174,7 +174,7 @@ class MemoryPlanner:
         profile = self._profile(parts, workload)
         offer = self._spending_offer(self.allocator, parts, profile, workload)
         if not offer.kept_bytes:
-            self._num_offloaded = self._count_without_room(self.allocator, parts, profile, workload)
+            self._shortage = self._find_shortage(self.allocator, parts, profile, workload)
         if self._num_calls == 1:
             self._measurement_of_call = self._begin_measurement(self.allocator, profile, workload)
         return offer
@@ -191,7 +191,7 @@ class MemoryPlanner:
             kept_bytes = sum(outputs[layer] for layer in last_first[agreed.layers_not_recomputed :])
         keeps_all = agreed.layers_not_recomputed > 0 or kept_bytes >= sum(outputs.values())
         not_recomputed = last_first[: agreed.layers_not_recomputed]
-        num_offloaded = max(self._num_offloaded, self._count_displaced_by_gradients(parts, workload))
+        num_offloaded = max(self._shortage.offloaded_layers, self._count_displaced_by_gradients(parts, workload))
         plan = MemoryPlan(
             kept_bytes,
             keeps_mlps=keeps_all and self.config.keep_attention is None,
@@ -216,8 +216,8 @@ class MemoryPlanner:
         self._first_offer = self._measured_offer(allocator, parts, profile, workload)
         return self._first_offer
 
-    def _count_without_room(self, allocator: Allocator, parts: ModelParts, profile: Profile, workload: Workload) -> int:
-        """Return how many layers' inputs a call that keeps nothing must offload."""
+    def _find_shortage(self, allocator: Allocator, parts: ModelParts, profile: Profile, workload: Workload) -> Shortage:
+        """Return what a call that keeps nothing must offload."""
         call = LeanCall(parts, workload, self._itemsize(parts), self._trains_weights(parts))
         later_calls = max(0, self._max_calls - self._num_calls)
         reserved = self.nccl_bytes + later_calls * 2 * self._input_bytes(parts, workload)  # they can offload the rest
@@ -311,10 +311,13 @@ class MemoryPlanner:
         return count if count and _is_recomputing(parts) else 0
 
     def _begin_measurement(self, allocator: Allocator, profile: Profile, workload: Workload) -> Measurement | None:
-        """Begin to measure the first batch of a kind, and any so much larger that the bound would be loose."""
+        """Begin to measure the first batch of a kind, and any so much larger that the bound would be loose.
+
+        The lean plan is measured only if memory is tight.
+        """
         self._pending_measurement = None
         needed = [] if self.is_lean else [profile.lean_rise]
-        if self._num_offloaded:
+        if self._shortage.is_tight and self._max_calls <= 1:
             needed.append(profile.early_rise)
         if all(sample and workload.relative_to(sample.workload) < REMEASURE_RATIO for sample in needed):
             return None

@@ -6,6 +6,7 @@ Each rank decides for itself, since no collective depends on what is offloaded. 
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.mesh import Mesh, is_sharded
@@ -55,6 +56,18 @@ class Room:
     reserved: int = 0
 
 
+class Shortage(NamedTuple):
+    """What a call that keeps nothing must do to fit.
+
+    Args:
+        offloaded_layers: How many layers have their inputs offloaded.
+        is_tight: It needs over half of the free memory, so that the estimate's error may matter.
+    """
+
+    offloaded_layers: int = 0
+    is_tight: bool = False
+
+
 class OffloadPlanner:
     """Chooses how many layers' inputs a call offloads, and says so if that cannot make it fit.
 
@@ -71,18 +84,8 @@ class OffloadPlanner:
         self._has_logged = False
         self._has_warned = False
 
-    def host_room(self) -> float:
-        """Return the bytes that this rank may offload now.
-
-        The node's room is divided once, before any of its ranks has pinned a part. Others may have taken some since.
-        """
-        room = POOL.held_bytes + HostMemory.read().room
-        if self._host_share is None:
-            self._host_share = room / self._ranks_on_node
-        return min(self._host_share, room) - POOL.lent_bytes
-
-    def plan(self, call: LeanCall, measured: Sample | None, room: Room) -> int:
-        """Return how many layers have their inputs offloaded.
+    def plan(self, call: LeanCall, measured: Sample | None, room: Room) -> Shortage:
+        """Return what the call must offload.
 
         Args:
             call: The call.
@@ -90,33 +93,17 @@ class OffloadPlanner:
             room: The device's.
         """
         estimate = self._estimate(call, call.workload.tokens)
-        demand = estimate.at_most()
-        likely = estimate
+        lowest, highest = estimate.at_least(), estimate.at_most()
         if measured:
             error = measured.nbytes - self._estimate(call, measured.workload.tokens).device_bytes(0)
-            ratio = call.workload.relative_to(measured.workload)
-            demand = estimate.corrected(error, ratio)
-            likely = estimate.plus(min(error, ratio * error))
-        device_room = USABLE * room.free - room.reserved
-        if demand.device_bytes(0) <= device_room and self._host_share is not None:
-            return 0
-        host_room = self.host_room()
-        count = demand.layers_to_offload(device_room, host_room)
-        if likely.at_least().least_device_bytes(host_room) > room.free and not self._has_warned:
-            self._has_warned = True
-            needed = likely.least_device_bytes(host_room)
-            warn_once(
-                f"This batch will probably not fit. With {count} of its {estimate.num_layers} layers' inputs in the "
-                f"{host_room / GIB:.1f} GiB of host memory that a rank may use, it needs about {needed / GIB:.1f} GiB "
-                f"on the GPU, and {room.free / GIB:.1f} are free. {self.remedy(call, room)}"
-            )
-        elif count and not self._has_logged:
-            self._has_logged = True
-            announce(
-                f"Memory: the GPU is short of it, so the inputs of {count} of the {estimate.num_layers} layers go to "
-                f"the host, in {estimate.host_bytes(count) / GIB:.1f} GiB. This follows each batch."
-            )
-        return count
+            lowest, highest = estimate.bounds(error, call.workload.relative_to(measured.workload))
+        host_room = self._host_room()
+        count = highest.layers_to_offload(USABLE * room.free - room.reserved, host_room)
+        if lowest.least_device_bytes(host_room) > room.free:
+            self._warn(call, lowest, room, host_room)
+        elif count:
+            self._log(estimate, count)
+        return Shortage(count, is_tight=highest.device_bytes(0) > room.free / 2)
 
     def remedy(self, call: LeanCall, room: Room) -> str:
         """Say which larger CP group has room for the call, by the estimate."""
@@ -135,6 +122,38 @@ class OffloadPlanner:
                     f"`--cp {cp}`, or `cp_size={cp}` in a script, should fit on {ranks} GPUs. Or use shorter sequences."
                 )
         return "No `--cp` would fit. Use shorter sequences, LoRA or a smaller model."
+
+    def _host_room(self) -> float:
+        """Return the bytes that this rank may offload now.
+
+        The node's room is divided once, before any of its ranks has pinned a part. Others may have taken some since.
+        """
+        room = POOL.held_bytes + HostMemory.read().room
+        if self._host_share is None:
+            self._host_share = room / self._ranks_on_node
+        return min(self._host_share, room) - POOL.lent_bytes
+
+    def _warn(self, call: LeanCall, lowest: Demand, room: Room, host_room: float) -> None:
+        """Say what would help the job's first call that cannot fit."""
+        if self._has_warned:
+            return
+        self._has_warned = True
+        warn_once(
+            f"This batch will probably not fit. It needs over {lowest.least_device_bytes(host_room) / GIB:.1f} GiB on "
+            f"the GPU, where {room.free / GIB:.1f} are free. That is with the inputs of "
+            f"{lowest.most_offloaded(host_room)} layers in the {host_room / GIB:.1f} GiB of host memory that a rank "
+            f"may use. {self.remedy(call, room)}"
+        )
+
+    def _log(self, estimate: Demand, count: int) -> None:
+        """Describe the job's first call that offloads."""
+        if self._has_logged:
+            return
+        self._has_logged = True
+        announce(
+            f"Memory: the GPU is short of it, so the inputs of {count} of the {estimate.num_layers} layers go to the "
+            f"host, in {estimate.host_bytes(count) / GIB:.1f} GiB. This follows each batch and the free memory."
+        )
 
     def _estimate(self, call: LeanCall, tokens: int, cp: int | None = None, ranks: int | None = None) -> Demand:
         """Estimate the call's demand for that many tokens on a rank, in this job or in one of other sizes."""

@@ -1,11 +1,15 @@
 """A CPU device with a capacity, for the memory planner: it counts the bytes of the tensors that are alive."""
 
 import weakref
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
+from harness import gradients, make_trainer, on
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hf_cp_trainer import ContextParallelTrainer
 from hf_cp_trainer.memory.pinned import POOL
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -56,3 +60,45 @@ class CountingAllocator(TorchDispatchMode):
 
     def use_expandable_segments(self):
         return True
+
+
+@contextmanager
+def count_memory(planner, capacity):
+    """Give the planner a device of `capacity` bytes. Yield a list that gets each of its plans."""
+    make_plan = planner.plan
+    plans = []
+
+    def recording(*args):
+        plans.append(make_plan(*args))
+        return plans[-1]
+
+    planner.plan = recording
+    planner.allocator = CountingAllocator(capacity)
+    planner.nccl_bytes = 0
+    with planner.allocator:
+        yield plans
+
+
+class Outcome(NamedTuple):
+    peak: int
+    not_recomputed: list[int]  # the number of such layers in each call
+    offloaded: list[int]
+    gradients: dict  # of the last step
+
+
+def train(model, batches, capacity, dp=1, args=None, kind=ContextParallelTrainer, **options):
+    """Train for one step on each batch, on a device of `capacity` bytes."""
+    defaults = {"activation_checkpointing": True, "gradient_accumulation_steps": 1, "max_steps": len(batches) // dp}
+    last_gradients = {}
+
+    def keep_last(state, _, model):
+        if state.global_step == state.max_steps - 1:
+            last_gradients.update(gradients(model))
+
+    callbacks = [on(pre_optimizer_step=keep_last)]
+    trainer = make_trainer(model, batches, dp, kind, options, defaults | (args or {}), callbacks=callbacks)
+    planner = trainer.accelerator.engine.memory
+    with count_memory(planner, capacity) as plans:
+        trainer.train()
+    not_recomputed = [len(plan.not_recomputed) for plan in plans]
+    return Outcome(planner.allocator.highest, not_recomputed, [len(plan.offloaded) for plan in plans], last_gradients)

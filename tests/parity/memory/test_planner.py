@@ -1,13 +1,12 @@
 """The planner on real ranks and real layers, with memory that is counted tensor by tensor."""
 
 import random
-from typing import NamedTuple
 
 import pytest
 import torch
 from accelerate.utils import gather_object
-from allocator import CountingAllocator
-from harness import assert_same_tensors, gradients, make_trainer, on, on_ranks, repeat, text, with_lora
+from allocator import train
+from harness import assert_same_tensors, on_ranks, repeat, text, with_lora
 from scenarios import random_batch
 from splits import routed
 from zoo import FAMILIES
@@ -16,39 +15,6 @@ from hf_cp_trainer import ContextParallelTrainer
 
 LAYERS = 6
 UNLIMITED = 2**60
-
-
-class Outcome(NamedTuple):
-    peak: int
-    not_recomputed: list[int]  # the number of such layers in each call
-    gradients: dict  # of the last step
-
-
-def train(model, batches, capacity, dp=1, kind=ContextParallelTrainer, **options):
-    """Train for one step on each batch, on a device of `capacity` bytes."""
-    args = {"activation_checkpointing": True, "gradient_accumulation_steps": 1, "max_steps": len(batches) // dp}
-    last_gradients = {}
-    not_recomputed = []
-
-    def keep_last(state, _, model):
-        if state.global_step == state.max_steps - 1:
-            last_gradients.update(gradients(model))
-
-    trainer = make_trainer(model, batches, dp, kind, options, args, callbacks=[on(pre_optimizer_step=keep_last)])
-    planner = trainer.accelerator.engine.memory
-    make_plan = planner.plan
-
-    def recording(*args):
-        plan = make_plan(*args)
-        not_recomputed.append(len(plan.not_recomputed))
-        return plan
-
-    planner.plan = recording
-    planner.allocator = CountingAllocator(capacity)
-    planner.nccl_bytes = 0
-    with planner.allocator:
-        trainer.train()
-    return Outcome(planner.allocator.highest, not_recomputed, last_gradients)
 
 
 def llama():
