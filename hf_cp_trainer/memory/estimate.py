@@ -124,7 +124,7 @@ class Footprint:
     def demand(self, trains_weights: bool) -> Demand:
         """Return what a step that keeps nothing needs as its backward begins."""
         working_bytes = self.chosen_indices + max(self.loss, self.layer)
-        input_bytes = self.checkpoints // self.num_layers
+        input_bytes = max(1, self.checkpoints // self.num_layers)  # a config may state no width
         return Demand(working_bytes, input_bytes, self.num_layers, first_movable_layer(trains_weights))
 
 

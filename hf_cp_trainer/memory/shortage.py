@@ -97,13 +97,16 @@ class OffloadPlanner:
         if measured:
             error = measured.nbytes - self._estimate(call, measured.workload.tokens).device_bytes(0)
             lowest, highest = estimate.bounds(error, call.workload.relative_to(measured.workload))
+        is_tight = highest.device_bytes(0) > (room.free - room.reserved) / 2
+        if not is_tight and self._host_share is not None:
+            return Shortage()
         host_room = self._host_room()
         count = highest.layers_to_offload(USABLE * room.free - room.reserved, host_room)
         if lowest.least_device_bytes(host_room) > room.free:
             self._warn(call, lowest, room, host_room)
         elif count:
             self._log(estimate, count)
-        return Shortage(count, is_tight=highest.device_bytes(0) > room.free / 2)
+        return Shortage(count, is_tight)
 
     def remedy(self, call: LeanCall, room: Room) -> str:
         """Say which larger CP group has room for the call, by the estimate."""
