@@ -8,6 +8,8 @@ import transformers
 from harness import assert_same_tensors, gradients, make_trainer, on, on_gpu, run, text
 from scenarios import random_batch
 
+from hf_cp_trainer.memory.offload import Offload
+from hf_cp_trainer.memory.pinned import POOL
 from hf_cp_trainer.memory.planner import MemoryPlanner
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -30,15 +32,17 @@ def limit_memory(gib):
 
 @on_gpu
 def train(lengths, gib, **options):
-    """Return how many layers each step did not recompute, and the last gradients."""
+    """Return how many layers each step did not recompute, how many it offloaded, and the last gradients."""
     limit_memory(gib)
     make_plan = MemoryPlanner.plan
     not_recomputed = []
+    offloaded = []
     all_gradients = []
 
     def recording(*args):
         plan = make_plan(*args)
         not_recomputed.append(len(plan.not_recomputed))
+        offloaded.append(len(plan.offloaded))
         return plan
 
     MemoryPlanner.plan = recording
@@ -46,18 +50,48 @@ def train(lengths, gib, **options):
     keep = on(pre_optimizer_step=lambda _, __, model: all_gradients.append(gradients(model)))
     batches = [text(length, seed) for seed, length in enumerate(lengths)]
     make_trainer(llama(), batches, args=args | {"learning_rate": 0.0}, options=options, callbacks=[keep]).train()
-    return not_recomputed, all_gradients[-1]
+    return not_recomputed, offloaded, all_gradients[-1]
 
 
 def test_it_follows_the_length_and_the_memory_that_is_free():
     lengths = [4096, 4096, 32768, 4096, 32768]
-    not_recomputed, got = run(1, train, lengths, 10)[0]
-    lean_not_recomputed, want = run(1, train, lengths, 10, keep_attention=False)[0]
+    not_recomputed, _, got = run(1, train, lengths, 10)[0]
+    lean_not_recomputed, _, want = run(1, train, lengths, 10, keep_attention=False)[0]
     assert not_recomputed[0] == 0  # the first step is measured
     assert not_recomputed[1] == not_recomputed[3] == LAYERS
     assert 0 < not_recomputed[4] < LAYERS
     assert not any(lean_not_recomputed)
     assert_same_tensors(got, want, 2e-2)
+
+
+def test_a_batch_that_does_not_fit_offloads_some_layers():
+    """A layer's input of 200,000 tokens takes 0.2 GiB, in four blocks. All of them and one layer need over 5 GiB."""
+    lengths = [200_000, 40_000, 190_001]
+    _, offloaded, got = run(1, train, lengths, 5, mlp_chunk_tokens=8192)[0]
+    _, offloaded_with_room, want = run(1, train, lengths, 20, mlp_chunk_tokens=8192, keep_attention=False)[0]
+    assert offloaded[1] == 0 < offloaded[2] <= offloaded[0] < LAYERS
+    assert not any(offloaded_with_room)
+    assert_same_tensors(got, want, 2e-2)
+
+
+@on_gpu
+def round_trips(lengths):
+    """Return whether inputs of these lengths come back from the host unchanged, and the bytes that were pinned."""
+    are_equal = []
+    for length in lengths:
+        x = torch.randn(1, length, 4096, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        with Offload(x.device).layer():
+            y = x.sin()
+        y.backward(torch.ones_like(y))
+        are_equal.append(x.grad.equal(x.cos()))
+    return all(are_equal), POOL.held_bytes
+
+
+def test_inputs_of_any_length_share_their_pinned_memory():
+    """The first has over 2**31 elements."""
+    ((are_equal, pinned),) = run(1, round_trips, [2**19 + 1, 300_000, 70_001])
+    assert are_equal
+    assert pinned == 4 * GIB + POOL.block_bytes
 
 
 @on_gpu

@@ -1,6 +1,7 @@
 """The memory and the traffic of expert, tensor and sequence parallelism, on a model small enough to count by hand."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.layers.parallel.sizes import ep_sizes
 from hf_cp_trainer.memory.allocator import NCCL_BYTES
 from hf_cp_trainer.memory.cluster import Cluster
-from hf_cp_trainer.memory.estimate import Footprint, Recipe, estimate_peaks
+from hf_cp_trainer.memory.estimate import Footprint, Recipe, estimate_peaks, state_bytes
 from hf_cp_trainer.memory.sharding import Gathered, Sharding
 from hf_cp_trainer.memory.wire import Network, Traffic, step_traffic
 from hf_cp_trainer.model.loading import skeleton
@@ -168,6 +169,7 @@ def plan(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     transformers.MixtralConfig(num_hidden_layers=2).save_pretrained("moe")
     transformers.LlamaConfig(**SIZES).save_pretrained("dense")
+    transformers.LlamaConfig(max_position_embeddings=2**20).save_pretrained("llama")
     transformers.GPT2Config(n_layer=1).save_pretrained("gpt2")
 
     def run(line, status=0):
@@ -194,6 +196,31 @@ def test_plan_chooses_ep_if_only_that_fits(plan):
     assert "--cp 1 --num_processes 8 --ep 8" in text and "ContextParallelConfig(ep_size=8)" in text
     assert "It fits with another `--ep`: 2, 4, 8." in plan("moe --gpu_memory 5 --ep 1", status=1)
     assert "No `--cp` would fit" in plan("moe --gpu_memory 0.5", status=1)
+
+
+def test_plan_offloads_within_the_host_and_else_names_the_cp_that_fits(plan):
+    job = "llama --gpus 1 --length 131072 --gpu_memory 40"
+    text = plan(job)
+    assert re.search(r"the inputs of \d+ layers offloaded", text) and "kwargs" not in text
+    assert "`--cp 2` should fit on 2 GPUs" in plan(f"{job} --host_memory 16", status=1)
+    assert "`--cp 2` should fit on 2 GPUs" not in plan(f"{job} --length 1048576 --host_memory 16", status=1)
+    assert plan(f"{job} --gpus 2 --host_memory 16 --json")["best"]["cp"] == 2
+
+
+def test_four_bit_weights_fit_where_16_bit_ones_do_not(plan):
+    job = "llama --gpus 1 --gpu_memory 12"
+    plan(job, status=1)
+    assert plan(f"{job} --load_in_4bit --json")["best"]["command"].endswith("--lora --load_in_4bit")
+    config = transformers.AutoConfig.from_pretrained("llama")
+    config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    config.save_pretrained("quantized")
+    plan(job.replace("llama", "quantized"))
+
+
+def test_only_the_decoders_linear_layers_count_as_quantized(dense):
+    quantized = 2 * (ATTENTION + MLP)
+    saved = state_bytes(dense, Recipe(1, lora=True)) - state_bytes(dense, Recipe(1, lora=True, quantized_bits=4))
+    assert saved == quantized * (16 - 4.25) / 8
 
 
 @pytest.mark.parametrize("gpus_per_node", [8, 4])
