@@ -33,7 +33,7 @@ def plan_checkpoints(_: nn.Module, call: Call) -> Undoable:
         function = context.bind(function)
         if measurement:
             input_bytes = sum(x.nbytes for x in args[:1] if isinstance(x, Tensor))
-            measurement.count_planned_offload(input_bytes if plan_offloads else 0)
+            measurement.count_relief(input_bytes if plan_offloads else 0)
             function = measurement.recomputed(module, function, context.budget, input_bytes if user_offloads else 0)
         with offload.layer() if user_offloads or plan_offloads else nullcontext():
             return on_device(partial(_inside_step, call.model, function), *args, **kwargs)

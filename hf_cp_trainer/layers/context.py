@@ -43,11 +43,13 @@ class Budget:
         left: The bytes for outputs that are kept through activation checkpointing, and have not been spent yet.
         covers_mlps: There is room for every attention output, and also for the outputs of `normed_mlps`.
         expert_rows: The room for what other ranks send to this rank's experts.
+        has_small_chunks: Memory is so short that dense MLPs run in smaller chunks, unless those communicate.
     """
 
     left: int = 0
     covers_mlps: bool = False
     expert_rows: ExpertRows = field(default_factory=ExpertRows)
+    has_small_chunks: bool = False
 
     def spend(self, size: int) -> bool:
         """Take `size` bytes if they are left, and return whether they were."""

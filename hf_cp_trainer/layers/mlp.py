@@ -11,12 +11,13 @@ from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import random_state, replayed
 from hf_cp_trainer.layers.checkpointing import SavedInputs, SaveEarly
 from hf_cp_trainer.layers.chunks import ChunkGradients
+from hf_cp_trainer.layers.context import active_context, in_unbound_checkpoint
 from hf_cp_trainer.layers.patch import Undoable
 from hf_cp_trainer.model.introspection import parameters, trainable
 from hf_cp_trainer.model.parts import ModelParts
 from hf_cp_trainer.model.settings import Settings
 from hf_cp_trainer.model.users_code import has_hook
-from hf_cp_trainer.tensors import spans
+from hf_cp_trainer.tensors import ceil_div, spans
 
 
 def mlps(parts: ModelParts) -> list[nn.Module]:
@@ -69,15 +70,29 @@ def _forward(
     # A hook inside the MLP would see the values of a chunk, which have no gradient.
     if not communicates and any(has_hook(part) for part in module.modules() if part is not module):
         return original(*args, **kwargs)
-    return _run_in_chunks(module, original, size, args[0])
+    return _run_in_chunks(module, original, size, communicates, args[0])
+
+
+def _planned_size(size: int) -> int:
+    """Return the size of a chunk in this call of the decoder. A rank that is short of memory takes smaller ones."""
+    context = None if in_unbound_checkpoint() else active_context()
+    return small_chunk_tokens(size) if context and context.budget.has_small_chunks else size
+
+
+def small_chunk_tokens(size: int) -> int:
+    """Return what takes the place of `mlp_chunk_tokens` when memory is short."""
+    return ceil_div(size, 4)
 
 
 @torch.compiler.disable
-def _run_in_chunks(module: nn.Module, original: Callable[..., Tensor], size: int, x: Tensor) -> Tensor:
+def _run_in_chunks(
+    module: nn.Module, original: Callable[..., Tensor], size: int, communicates: bool, x: Tensor
+) -> Tensor:
+    size = size if communicates else _planned_size(size)
     weights = trainable(module)
     tokens = SaveEarly.apply(x.flatten(0, 1)[None], *weights)
     out = _ChunkedMLP.apply(module, original, size, tokens.grad_fn, tokens, *weights)
-    return out[0].unflatten(0, x.shape[:2])
+    return out.squeeze(0).unflatten(0, x.shape[:2])  # the backward of `out[0]` would copy the gradient
 
 
 class _ChunkedMLP(torch.autograd.Function):

@@ -27,12 +27,14 @@ class Demand:
         input_bytes: One layer's input.
         num_layers: The number of layers.
         first_movable: The first layer whose input is freed by offloading it.
+        chunk_saving: What smaller chunks in the MLPs take off `working_bytes`.
     """
 
     working_bytes: float
     input_bytes: int
     num_layers: int
     first_movable: int = 0
+    chunk_saving: float = 0
 
     def device_bytes(self, offloaded: int) -> float:
         """Return the rise if the inputs of that many layers are on the host."""
@@ -47,7 +49,12 @@ class Demand:
         return max(0, min(self.num_layers - self.first_movable - in_use, int(host_room // self.host_bytes(1))))
 
     def least_device_bytes(self, host_room: float) -> float:
-        return self.device_bytes(self.most_offloaded(host_room))
+        """Return the rise with all that helps: the most inputs offloaded, and small chunks."""
+        return self.device_bytes(self.most_offloaded(host_room)) - self.chunk_saving
+
+    def needs_small_chunks(self, device_room: float, host_room: float) -> bool:
+        """Whether offloading alone leaves too little room, and small chunks give more."""
+        return self.chunk_saving > 0 and self.device_bytes(self.most_offloaded(host_room)) > device_room
 
     def layers_to_offload(self, device_room: float, host_room: float) -> int:
         """Return the fewest with which the step fits. If it cannot fit, return as many as help."""

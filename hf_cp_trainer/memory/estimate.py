@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from hf_cp_trainer.compat.torch import tree_leaves
 from hf_cp_trainer.config import ContextParallelConfig, Thresholds
 from hf_cp_trainer.layers.attention.tiles import TILE_VALUES
+from hf_cp_trainer.layers.mlp import small_chunk_tokens
 from hf_cp_trainer.layers.sparse import is_sparse
 from hf_cp_trainer.memory import sizes
 from hf_cp_trainer.memory.allocator import NCCL_BYTES, SPENDABLE
@@ -52,7 +53,7 @@ class Peaks:
         default: As the planner runs it: it spends what is free, or offloads what does not fit.
         kept: With attention's outputs kept.
         recomputed: With nothing kept.
-        offloaded: With as many of the layers' inputs offloaded as the host has room for.
+        offloaded: With as many of the layers' inputs offloaded as the host has room for, and small chunks.
         host: The host memory that those take.
         default_offloaded_layers: How many inputs the planner offloads.
     """
@@ -75,6 +76,7 @@ class Footprint:
         chosen_indices: The choices of all indexers, which are always kept.
         attention: The outputs of attention, if all are kept.
         layer: One layer at its peak beyond its input, with its gathered weights and their gradients.
+        layer_in_small_chunks: The same, if its dense MLP runs in small chunks.
         head: The head's gathered weights.
         loss: One chunk of logits, and the head's weights and gradients in the loss.
     """
@@ -84,6 +86,7 @@ class Footprint:
     chosen_indices: int
     attention: int
     layer: int
+    layer_in_small_chunks: int
     head: int
     loss: int
 
@@ -97,6 +100,7 @@ class Footprint:
         trains_weights: bool = True,
         itemsize: int = BF16,
         sharding: Sharding = ONE_RANK,
+        weight_size: float | None = None,
     ) -> "Footprint":
         """Estimate the footprint of a model.
 
@@ -108,7 +112,19 @@ class Footprint:
             trains_weights: The model's own weights are trainable, and not only adapters.
             itemsize: The bytes in one value of an activation or of a gathered weight.
             sharding: The division of the weights.
+            weight_size: The mean bytes in a layer's gathered weight, if that differs because some are quantized.
         """
+
+        def layer_bytes(dense_chunk_tokens: int) -> int:
+            mlp_values = _mlp_values(
+                parts, tokens, config.mlp_chunk_tokens, dense_chunk_tokens, trains_weights, sharding
+            )
+            return _layer_bytes(
+                parts, tokens, cp, mlp_values, trains_weights, itemsize, weight_size or itemsize, sharding
+            )
+
+        chunk_tokens = config.mlp_chunk_tokens
+        can_shrink_chunks = tokens > chunk_tokens and sharding.splits.tp == 1
         head_parameters = sizes.count_parameters(parts.head)
         logits = config.loss_chunk_tokens * config_size(parts.config, "vocab_size")
         return cls(
@@ -116,7 +132,8 @@ class Footprint:
             checkpoints=itemsize * tokens * parts.find(sizes.checkpoint_width),
             chosen_indices=INT32 * tokens * sharding.token_split * parts.find(sizes.chosen_indices_width),
             attention=itemsize * tokens * _kept_attention_width(parts, sharding),
-            layer=_layer_bytes(parts, tokens, cp, config, trains_weights, itemsize, sharding),
+            layer=layer_bytes(chunk_tokens),
+            layer_in_small_chunks=layer_bytes(small_chunk_tokens(chunk_tokens) if can_shrink_chunks else chunk_tokens),
             head=itemsize * head_parameters,
             loss=itemsize * (_copies_in_backward(trains_weights, sharding) * head_parameters + logits),
         )
@@ -125,7 +142,8 @@ class Footprint:
         """Return what a step that keeps nothing needs as its backward begins."""
         working_bytes = self.chosen_indices + max(self.loss, self.layer)
         input_bytes = max(1, self.checkpoints // self.num_layers)  # a config may state no width
-        return Demand(working_bytes, input_bytes, self.num_layers, first_movable_layer(trains_weights))
+        chunk_saving = max(self.loss, self.layer) - max(self.loss, self.layer_in_small_chunks)
+        return Demand(working_bytes, input_bytes, self.num_layers, first_movable_layer(trains_weights), chunk_saving)
 
 
 def estimate_peaks(
@@ -144,17 +162,21 @@ def estimate_peaks(
     trains_weights = not recipe.lora
     is_sharded = sharding.ranks > 1
     tokens = sharding.tokens(recipe.length, cp)
-    footprint = Footprint.of(parts, tokens, cp, ContextParallelConfig(), trains_weights, sharding=sharding)
+    weight_size = BF16 - _quantization_saving(parts, recipe) / sizes.count_parameters(parts.layers)
+    footprint = Footprint.of(parts, tokens, cp, ContextParallelConfig(), trains_weights, BF16, sharding, weight_size)
     vision = vision_bytes(parts, recipe.media * recipe.length, cp * sharding.token_split)
 
     state = state_bytes(parts, recipe) / sharding.ranks
     gradients = FP32 * sizes.count_parameters(parts.model) / sharding.ranks if trains_weights else 0
     gathered = footprint.head + _tower_weight_bytes(parts) if is_sharded or trains_weights else 0
     demand = footprint.demand(trains_weights).plus(gathered + vision.kept)
-    end_of_backward = gradients + 2 * gathered + vision.features + max(vision.kept + footprint.layer, vision.chunk)
 
-    def peak(offloaded: int = 0, kept_bytes: int = 0) -> float:
-        return state + max(demand.device_bytes(offloaded) + kept_bytes, end_of_backward)
+    def peak(offloaded: int = 0, kept_bytes: int = 0, has_small_chunks: bool = False) -> float:
+        saving = demand.chunk_saving if has_small_chunks else 0
+        start_of_backward = demand.device_bytes(offloaded) + kept_bytes - saving
+        layer_or_tower = max(vision.kept + demand.input_bytes + footprint.layer - saving, vision.chunk)
+        end_of_backward = gradients + 2 * gathered + vision.features + layer_or_tower
+        return state + max(start_of_backward, end_of_backward)
 
     # The planner can also spend memory on recomputing nothing. The last layer's part of that is in the peak already.
     kept = peak(kept_bytes=footprint.attention)
@@ -165,13 +187,15 @@ def estimate_peaks(
     nccl_bytes = NCCL_BYTES if is_sharded else 0
     limit = state + SPENDABLE * (capacity - state) - margin - nccl_bytes
 
-    offloaded_layers = demand.layers_to_offload(USABLE * (capacity - state) - nccl_bytes, host_room)
+    device_room = USABLE * (capacity - state) - nccl_bytes
+    offloaded_layers = demand.layers_to_offload(device_room, host_room)
+    needed = peak(offloaded_layers, has_small_chunks=demand.needs_small_chunks(device_room, host_room))
     most_offloaded = demand.most_offloaded(host_room)
     return Peaks(
-        default=max(peak(offloaded_layers), min(kept + optional, limit)),
+        default=max(needed, min(kept + optional, limit)),
         kept=kept,
         recomputed=peak(),
-        offloaded=peak(most_offloaded),
+        offloaded=peak(most_offloaded, has_small_chunks=True),
         host=demand.host_bytes(most_offloaded),
         default_offloaded_layers=offloaded_layers,
     )
@@ -181,11 +205,14 @@ def state_bytes(parts: ModelParts, recipe: Recipe) -> float:
     """Estimate the weights and the optimizer's state, over all ranks. Adapters count as nothing."""
     if not recipe.lora:
         return training_state_bytes(parts.model)
-    parameters = sizes.count_parameters(parts.model)
+    return BF16 * sizes.count_parameters(parts.model) - _quantization_saving(parts, recipe)
+
+
+def _quantization_saving(parts: ModelParts, recipe: Recipe) -> float:
+    """Return the bytes by which the quantized weights are smaller than in bf16."""
     if recipe.quantized_bits is None:
-        return BF16 * parameters
-    quantized = parts.find(sizes.quantizable_parameters)
-    return BF16 * (parameters - quantized) + quantized * (recipe.quantized_bits + SCALE_BITS) / 8
+        return 0
+    return parts.find(sizes.quantizable_parameters) * (BF16 - (recipe.quantized_bits + SCALE_BITS) / 8)
 
 
 def training_state_bytes(model: nn.Module, optimizer: Optimizer | None = None) -> int:
@@ -239,14 +266,13 @@ def _layer_bytes(
     parts: ModelParts,
     tokens: int,
     cp: int,
-    config: ContextParallelConfig,
+    mlp_values: int,
     trains_weights: bool,
     itemsize: int,
+    weight_size: float,
     sharding: Sharding,
 ) -> int:
     """Estimate one layer's peak, in forward or in backward."""
-    mlp_bytes = itemsize * _mlp_values(parts, tokens, config.mlp_chunk_tokens, sharding)
-
     tile_bytes = 0
     key_bytes = 0
     if parts.find(is_sparse):
@@ -260,35 +286,41 @@ def _layer_bytes(
     gathering = max(layer.total + sharding.buffered(layer) for layer in layers)
     if sharding.ranks == 1:  # nothing is gathered
         prefetched = gathering = 0
-    forward = itemsize * gathering + tile_bytes
-    backward_weights = itemsize * (_copies_in_backward(trains_weights, sharding) * largest + prefetched)
-    backward = backward_weights + key_bytes + max(mlp_bytes, tile_bytes)
-    return itemsize * _activation_values(parts, tokens, sharding) + max(forward, backward)
+    forward = weight_size * gathering + tile_bytes
+    backward_weights = weight_size * (_copies_in_backward(trains_weights, sharding) * largest + prefetched)
+    backward = backward_weights + key_bytes + max(itemsize * mlp_values, tile_bytes)
+    return itemsize * _activation_values(parts, tokens, cp, sharding) + int(max(forward, backward))
 
 
-def _activation_values(parts: ModelParts, tokens: int, sharding: Sharding) -> int:
+def _activation_values(parts: ModelParts, tokens: int, cp: int, sharding: Sharding) -> int:
     """Estimate the size of a layer's activations and of their gradients, apart from those inside its MLP."""
     num_hidden_states = sizes.num_residual_streams(parts) + max(sizes.residual_stack_sizes(parts))
     residual = tokens * parts.width * num_hidden_states
     splits_every_layer = parts.find(sizes.layers_with_split_attention) == set(parts.layers.children())
     inner = residual // sharding.width_split if splits_every_layer else residual
-    # Twelve tensors of the input's size. Once the stages of Ulysses take turns it is ten, and one is the input itself.
-    as_if_all_split = max(12 * min(inner, Thresholds.exchanged_query_values), 10 * inner - inner // num_hidden_states)
+    further_streams = inner - inner // num_hidden_states
+    if cp * sharding.splits.tp == 1:  # eight tensors of the input's size, and ten for each further stream
+        as_if_all_split = 8 * inner + 2 * further_streams
+    else:  # the exchanges make that twelve, or nine once the stages of Ulysses take turns
+        as_if_all_split = max(12 * min(inner, Thresholds.exchanged_query_values), 9 * inner + further_streams)
     # Four of them lie outside attention: the two norms' results, the sum between the blocks, and its gradient.
     outside = 4 * (residual - inner)
     gathered = 2 * _gathered_input_values(parts, tokens, sharding)  # with its gradient
     return as_if_all_split + outside + gathered
 
 
-def _mlp_values(parts: ModelParts, tokens: int, chunk_tokens: int, sharding: Sharding) -> int:
+def _mlp_values(
+    parts: ModelParts, tokens: int, chunk_tokens: int, dense_chunk_tokens: int, trains_weights: bool, sharding: Sharding
+) -> int:
     """Estimate the size of what one chunk of tokens has inside the MLP and the experts, if it is routed evenly."""
     own_tokens = min(tokens, chunk_tokens)
-    block_tokens = min(tokens * sharding.token_split, chunk_tokens)
+    block_tokens = min(tokens * sharding.token_split, dense_chunk_tokens)
     whole_width, split_width = parts.find(sizes.widest_projections)
-    dense = max(own_tokens * whole_width, block_tokens * split_width // sharding.splits.tp)
+    dense = max(min(tokens, dense_chunk_tokens) * whole_width, block_tokens * split_width // sharding.splits.tp)
 
     expert_size = config_size(parts.config, "moe_intermediate_size") or config_size(parts.config, "intermediate_size")
     routed = own_tokens * (expert_size + parts.width) * config_size(parts.config, "num_experts_per_tok")
     # While the assignments' rows travel, they lie in two buffers instead of one.
     exchanged = own_tokens * parts.find(sizes.exchanged_width) if sharding.splits.ep > 1 else 0
-    return (7 * dense + 3 * routed) // 2 + exchanged
+    adapter_input = 0 if trains_weights else dense  # an adapter on the down projection saves the activation
+    return (7 * dense + 3 * routed) // 2 + adapter_input + exchanged

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-RESERVED = 0.15  # of the host's memory, for what the job allocates later: loader workers, batches and checkpoints
+RESERVED = 0.14  # of the host's memory, for what the job allocates later: loader workers, batches and checkpoints
 
 
 class CgroupFiles(NamedTuple):

@@ -165,16 +165,16 @@ class Measurement:
         self._start = allocator.allocated()
         self._early_peak: int | None = None
         self._offloaded_by_user = 0
-        self._offloaded_by_plan = 0
+        self._relief = 0
         self._recomputes_all = True
         self._spent = 0  # on kept outputs, and on layers that are not recomputed
         self._saved: dict[nn.Module, int] = {}
         self._expert_loads: dict[nn.Module, float] = {}
         allocator.reset_peaks()
 
-    def count_planned_offload(self, nbytes: int) -> None:
-        """Note that the plan has moved a layer's input to the host. Another call's plan may leave it on the device."""
-        self._offloaded_by_plan += nbytes
+    def count_relief(self, nbytes: int) -> None:
+        """Note what the plan saves by offloading an input, or by small chunks. Another call's plan may not do that."""
+        self._relief += nbytes
 
     def recomputed(self, layer: nn.Module, function: Function, budget: Budget, offloaded: int) -> Function:
         """Wrap a checkpointed layer, to measure what it saves for backward. Its recomputation allocates just that.
@@ -240,7 +240,7 @@ class Measurement:
         """Write the results into the profile, after backward. `is_only_call` says that the step had no other."""
         peak = self.allocator.peak_allocated()
         rise = peak - self._start - self._spent
-        early_rise = (self._early_peak or peak) - self._start - self._spent + self._offloaded_by_plan
+        early_rise = (self._early_peak or peak) - self._start - self._spent + self._relief
         self.profile.lean_rise = Sample(self.workload, max(rise, early_rise) + self._held_gradients)
         if self._recomputes_all and is_only_call:  # otherwise the peak does not show what one call needs
             self.profile.early_rise = Sample(self.workload, early_rise + self._offloaded_by_user)

@@ -76,10 +76,11 @@ class _HostCopy:
         self._blocks: list[Tensor] = []
         self._on_device: Tensor | None = None  # while it is being copied back
         source = x.detach() if x.stride() == self._layout.stride() else self._empty_on_device().copy_(x.detach())
+        pieces = as_bytes(source).split(POOL.block_bytes)
+        self._blocks = POOL.take(len(pieces), self.device)
         with _on_side_stream(self.device):
-            for piece in as_bytes(source).split(POOL.block_bytes):
-                self._blocks.append(POOL.take(self.device))
-                self._blocks[-1][: len(piece)].copy_(piece, non_blocking=True)
+            for piece, block in zip(pieces, self._blocks, strict=True):
+                block[: len(piece)].copy_(piece, non_blocking=True)
         if source.data_ptr() != x.data_ptr():  # this temporary is freed now
             _wait_for_copies(self.device)
 

@@ -78,6 +78,7 @@ class MemoryPlan:
         expert_load: Under expert parallelism, the `ExpertRows.allowed_load` of those layers on this rank.
         gathered: The layers whose weights stay gathered until backward.
         offloaded: The layers whose inputs go to the host, beyond those that the user offloads. It is this rank's own.
+        has_small_chunks: The dense MLPs run in smaller chunks. This too is the rank's own choice.
         measurement: What the layers report to, if this call is measured.
     """
 
@@ -87,11 +88,12 @@ class MemoryPlan:
     expert_load: float | None = None
     gathered: Sequence[nn.Module] = ()
     offloaded: Sequence[nn.Module] = ()
+    has_small_chunks: bool = False
     measurement: Measurement | None = None
 
     def budget(self) -> Budget:
         """Return what the call's layers may spend."""
-        return Budget(self.kept_bytes, self.keeps_mlps, ExpertRows(self.expert_load))
+        return Budget(self.kept_bytes, self.keeps_mlps, ExpertRows(self.expert_load), self.has_small_chunks)
 
 
 class MemoryPlanner:
@@ -199,6 +201,7 @@ class MemoryPlanner:
             expert_load=self._measured_expert_load(parts, workload, not_recomputed),
             gathered=last_first[: agreed.layers_kept_gathered],
             offloaded=layers[first_movable_layer(self._trains_weights(parts)) :][:num_offloaded],
+            has_small_chunks=self._shortage.chunk_saving > 0,
             measurement=self._measurement_of_call,
         )
         if self.allocator is not None and agreed.kept_bytes:
@@ -325,6 +328,7 @@ class MemoryPlanner:
             self._spendable = SPENDABLE if allocator.use_expandable_segments() else SPENDABLE_IN_FIXED_SEGMENTS
             allocator.empty_cache()
         self._pending_measurement = Measurement(allocator, profile, workload, self._trainable.gradient_bytes)
+        self._pending_measurement.count_relief(int(self._shortage.chunk_saving))
         return self._pending_measurement
 
     def _finish_measurement(self, allocator: Allocator) -> None:

@@ -61,10 +61,12 @@ class Shortage(NamedTuple):
 
     Args:
         offloaded_layers: How many layers have their inputs offloaded.
+        chunk_saving: The bytes that it must save by small chunks in the MLPs, or 0.
         is_tight: It needs over half of the free memory, so that the estimate's error may matter.
     """
 
     offloaded_layers: int = 0
+    chunk_saving: float = 0
     is_tight: bool = False
 
 
@@ -101,12 +103,14 @@ class OffloadPlanner:
         if not is_tight and self._host_share is not None:
             return Shortage()
         host_room = self._host_room()
-        count = highest.layers_to_offload(USABLE * room.free - room.reserved, host_room)
+        device_room = USABLE * room.free - room.reserved
+        count = highest.layers_to_offload(device_room, host_room)
+        chunk_saving = highest.chunk_saving if highest.needs_small_chunks(device_room, host_room) else 0
         if lowest.least_device_bytes(host_room) > room.free:
             self._warn(call, lowest, room, host_room)
         elif count:
             self._log(estimate, count)
-        return Shortage(count, is_tight)
+        return Shortage(count, chunk_saving, is_tight)
 
     def remedy(self, call: LeanCall, room: Room) -> str:
         """Say which larger CP group has room for the call, by the estimate."""

@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hf_cp_trainer import ContextParallelTrainer
-from hf_cp_trainer.memory.pinned import POOL
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -29,7 +28,7 @@ class CountingAllocator(TorchDispatchMode):
         for x in tree_leaves(result):
             if type(x) is torch.Tensor and (storage := x.untyped_storage()) not in self.known and storage not in given:
                 self.known.add(storage)
-                if x.is_meta or (x.dtype == torch.uint8 and x.shape == (POOL.block_bytes,)):  # on the host
+                if x.is_meta:
                     continue
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())

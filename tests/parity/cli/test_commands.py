@@ -114,6 +114,7 @@ def test_verify_in_python_leaves_the_model_alone():
         repeat("gpt_oss", 24, "--length 131072 --lora", "default", 69.0),
         repeat("video", 32, "--length 131072", "default", 66.3),
         ("packed", 32, "--length 131072", "recomputed", 20.5),
+        repeat("packed", 32, "--length 131072 --lora --load_in_4bit", "recomputed", 8.9),
         ("packed", 16, "--length 4194304", "offloaded", 54.0),
         ("video", 4, "--length 1048576", "recomputed", 28.5),
         ("deepseek_v32", 4, "--length 524288 --lora", "recomputed", 66.4),

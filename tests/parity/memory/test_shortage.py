@@ -76,6 +76,21 @@ def test_a_job_that_just_fits_offloads_nothing_once_it_is_measured(lora, accumul
     assert not any(outcome.offloaded[1:])
 
 
+@on_ranks(1)
+def test_small_chunks_make_room_if_the_host_has_none():
+    def build(attention=None):
+        return FAMILIES["llama"].build(attention, hidden_size=32, intermediate_size=256)
+
+    options = {"mlp_chunk_tokens": TOKENS - 1, "loss_chunk_tokens": 64}
+    batches = [text(TOKENS)] * 2
+    give_the_host_room(0)
+    capacity = int(0.6 * train(build(), batches[:1], AMPLE, keep_attention=False, **options).peak)
+    short = train(build(), batches, capacity, args={"learning_rate": 0.0}, **options)
+    assert short.peak <= capacity, (short.peak, capacity)
+    assert not any(short.offloaded)
+    assert_same_tensors(short.gradients, plain_step(build("eager"), batches[:1])[1])
+
+
 @on_ranks(2)
 def test_ranks_share_the_host_and_say_which_cp_would_fit_but_try():
     os.environ["LOCAL_WORLD_SIZE"] = "2"

@@ -30,6 +30,14 @@ def test_the_fewest_that_fit_are_offloaded_within_the_host(demand, device_gib, h
     assert demand.layers_to_offload(device_gib * GIB, host_gib * GIB) == layers
 
 
+def test_chunks_shrink_only_once_offloading_is_not_enough():
+    demand = Demand(36 * GIB, 4 * GIB, 32, chunk_saving=3 * GIB)
+    assert not demand.needs_small_chunks(64 * GIB, 100 * GIB)
+    assert demand.needs_small_chunks(63 * GIB, 100 * GIB)
+    assert demand.least_device_bytes(100 * GIB) == 61 * GIB
+    assert not LONG.needs_small_chunks(GIB, 100 * GIB)
+
+
 def test_an_input_just_over_a_power_of_two_pins_hardly_more():
     assert Demand(0, 4 * GIB + 1, 32).host_bytes(25) < 102 * GIB
 

@@ -94,7 +94,7 @@ def test_tp_splits_attention_and_sequence_parallelism_the_checkpoints_too(dense)
     assert [x.checkpoints / hidden_state for x in (plain, tensor, sequence)] == [2, 2, 1]
     assert [x.attention / hidden_state for x in (plain, tensor, sequence)] == [2, 1, 1]
     weights = 2 * 2 * (NORMS + (ATTENTION + MLP) // 2)  # this layer's and the next one's
-    mlp = 3.5 * hidden_state  # a rank's half of the MLP is as wide as a hidden state
+    mlp = 4.5 * hidden_state  # a rank's half of the MLP is as wide as a hidden state
     assert tensor.layer == weights + mlp + (8 / 2 + 4) * hidden_state
     assert sequence.layer == weights + mlp + (12 / 2 + 2) * hidden_state
 
