@@ -7,7 +7,7 @@ lower by all that the other layers would hold on the GPU: their weights, their o
 inputs for which the host has no room. Every layer has the same peak, so that is the full model's memory.
 
 The batch is packed, the options are the defaults, and Liger is on. A card is taken to have 2 GiB less for tensors than
-its name says. The first trial has the length that `hf-cp-trainer plan` allows. The result is the longest that ran.
+its name says. The search starts a little below what `hf-cp-trainer plan` allows, and gives the longest that ran.
 """
 
 import argparse
@@ -35,6 +35,7 @@ from hf_cp_trainer.model.parts import ModelParts
 LAYERS = 32
 TRIAL_LAYERS = 4  # the fewest of which one is offloaded while the next is prefetched
 LENGTH_STEP = 1024
+RETREAT = 0.92  # from the planned length, and from one that has failed
 NEAR = 0.97  # the search ends once a trial has used this much of its cap, or is this near to one that failed
 
 
@@ -59,14 +60,15 @@ class Search:
 
     def run(self) -> dict[str, Any]:
         parts = ModelParts.of(skeleton(make_config("packed", LAYERS)))
-        length = planned_length = self._planned_length(parts)
+        planned_length = self._planned_length(parts)
+        length = rounded(RETREAT * planned_length)
         longest: Trial | None = None
         failed: list[int] = []
         for _ in range(self.max_trials):
             trial = self._try(length)
             if trial is None:
                 failed.append(length)
-                length = rounded((longest.length + length) / 2 if longest else 0.95 * length)
+                length = rounded((longest.length + length) / 2 if longest else RETREAT * length)
             else:
                 longest = trial
                 # A part of the rise does not grow with the length, so this errs on the short side.

@@ -29,10 +29,10 @@ def plan_checkpoints(_: nn.Module, call: Call) -> Undoable:
             return (measurement.not_recomputed(function) if measurement else function)(*args, **kwargs)
         on_device = _without_offload(given)
         user_offloads = on_device is not given
-        plan_offloads = module in plan.offloaded and not user_offloads
+        input_bytes = sum(x.nbytes for x in args[:1] if isinstance(x, Tensor))
+        plan_offloads = not user_offloads and plan.offloads(module, input_bytes)
         function = context.bind(function)
         if measurement:
-            input_bytes = sum(x.nbytes for x in args[:1] if isinstance(x, Tensor))
             measurement.count_relief(input_bytes if plan_offloads else 0)
             function = measurement.recomputed(module, function, context.budget, input_bytes if user_offloads else 0)
         with offload.layer() if user_offloads or plan_offloads else nullcontext():

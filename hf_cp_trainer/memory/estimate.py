@@ -25,6 +25,8 @@ INT32 = 4
 
 SCALE_BITS = 0.25  # for each quantized weight, its part of its block's scale: 0.13 with double quantization, or 0.5
 
+OUTSIDE_ATTENTION = 4  # of a layer's tensors: the two norms' results, the sum between the blocks, and its gradient
+
 ONE_RANK = Sharding()
 
 
@@ -101,6 +103,7 @@ class Footprint:
         itemsize: int = BF16,
         sharding: Sharding = ONE_RANK,
         weight_size: float | None = None,
+        residual_itemsize: int | None = None,
     ) -> "Footprint":
         """Estimate the footprint of a model.
 
@@ -113,13 +116,18 @@ class Footprint:
             itemsize: The bytes in one value of an activation or of a gathered weight.
             sharding: The division of the weights.
             weight_size: The mean bytes in a layer's gathered weight, if that differs because some are quantized.
+            residual_itemsize: The bytes in one value between the layers, if that differs. Autocast alone leaves
+                those in the embedding's type.
         """
+
+        residual_itemsize = residual_itemsize or itemsize
+        wider_residuals = OUTSIDE_ATTENTION * (residual_itemsize - itemsize) * tokens * parts.width
 
         def layer_bytes(dense_chunk_tokens: int) -> int:
             mlp_values = _mlp_values(
                 parts, tokens, config.mlp_chunk_tokens, dense_chunk_tokens, trains_weights, sharding
             )
-            return _layer_bytes(
+            return wider_residuals + _layer_bytes(
                 parts, tokens, cp, mlp_values, trains_weights, itemsize, weight_size or itemsize, sharding
             )
 
@@ -129,7 +137,7 @@ class Footprint:
         logits = config.loss_chunk_tokens * config_size(parts.config, "vocab_size")
         return cls(
             num_layers=len(parts.find(sizes.layer_parameter_counts)),
-            checkpoints=itemsize * tokens * parts.find(sizes.checkpoint_width),
+            checkpoints=residual_itemsize * tokens * parts.find(sizes.checkpoint_width),
             chosen_indices=INT32 * tokens * sharding.token_split * parts.find(sizes.chosen_indices_width),
             attention=itemsize * tokens * _kept_attention_width(parts, sharding),
             layer=layer_bytes(chunk_tokens),
@@ -163,7 +171,10 @@ def estimate_peaks(
     is_sharded = sharding.ranks > 1
     tokens = sharding.tokens(recipe.length, cp)
     weight_size = BF16 - _quantization_saving(parts, recipe) / sizes.count_parameters(parts.layers)
-    footprint = Footprint.of(parts, tokens, cp, ContextParallelConfig(), trains_weights, BF16, sharding, weight_size)
+    residual_itemsize = FP32 if trains_weights and not is_sharded else BF16
+    footprint = Footprint.of(
+        parts, tokens, cp, ContextParallelConfig(), trains_weights, BF16, sharding, weight_size, residual_itemsize
+    )
     vision = vision_bytes(parts, recipe.media * recipe.length, cp * sharding.token_split)
 
     state = state_bytes(parts, recipe) / sharding.ranks
@@ -303,8 +314,7 @@ def _activation_values(parts: ModelParts, tokens: int, cp: int, sharding: Shardi
         as_if_all_split = 8 * inner + 2 * further_streams
     else:  # the exchanges make that twelve, or nine once the stages of Ulysses take turns
         as_if_all_split = max(12 * min(inner, Thresholds.exchanged_query_values), 9 * inner + further_streams)
-    # Four of them lie outside attention: the two norms' results, the sum between the blocks, and its gradient.
-    outside = 4 * (residual - inner)
+    outside = OUTSIDE_ATTENTION * (residual - inner)
     gathered = 2 * _gathered_input_values(parts, tokens, sharding)  # with its gradient
     return as_if_all_split + outside + gathered
 

@@ -62,7 +62,7 @@ def _pinned_blocks(count: int, nbytes: int, device: torch.device) -> list[Tensor
     with ThreadPoolExecutor(TOUCHING_THREADS) as threads:
         blocks = list(threads.map(_resident_block, [nbytes] * count))
     for block in blocks if device.type == "cuda" else ():
-        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(block.data_ptr(), nbytes, 0)))
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(block.data_ptr(), nbytes, 0))
     return blocks
 
 

@@ -26,13 +26,14 @@ from torch.distributed.fsdp import FSDPModule
 from hf_cp_trainer.compat.fsdp import local_part
 from hf_cp_trainer.compat.torch import is_checkpointed
 from hf_cp_trainer.config import ContextParallelConfig
-from hf_cp_trainer.distributed.mesh import Mesh
+from hf_cp_trainer.distributed.mesh import Mesh, is_sharded
 from hf_cp_trainer.errors import announce
 from hf_cp_trainer.layers.context import Budget, ExpertRows
 from hf_cp_trainer.memory import sizes
 from hf_cp_trainer.memory.allocator import NCCL_BYTES, SPENDABLE, SPENDABLE_IN_FIXED_SEGMENTS, UNLIMITED, Allocator
 from hf_cp_trainer.memory.demand import first_movable_layer
 from hf_cp_trainer.memory.measurement import Measurement, Profile, Workload
+from hf_cp_trainer.memory.pinned import POOL
 from hf_cp_trainer.memory.shortage import LeanCall, OffloadPlanner, Room, Shortage
 from hf_cp_trainer.model.parts import ModelParts, decoder_modules
 
@@ -78,6 +79,7 @@ class MemoryPlan:
         expert_load: Under expert parallelism, the `ExpertRows.allowed_load` of those layers on this rank.
         gathered: The layers whose weights stay gathered until backward.
         offloaded: The layers whose inputs go to the host, beyond those that the user offloads. It is this rank's own.
+        host_limit: No such input is offloaded if all offloaded tensors would then take more bytes.
         has_small_chunks: The dense MLPs run in smaller chunks. This too is the rank's own choice.
         measurement: What the layers report to, if this call is measured.
     """
@@ -88,8 +90,13 @@ class MemoryPlan:
     expert_load: float | None = None
     gathered: Sequence[nn.Module] = ()
     offloaded: Sequence[nn.Module] = ()
+    host_limit: float = UNLIMITED
     has_small_chunks: bool = False
     measurement: Measurement | None = None
+
+    def offloads(self, layer: nn.Module, input_bytes: int) -> bool:
+        """Whether that layer's input goes to the host now."""
+        return layer in self.offloaded and POOL.lent_bytes + POOL.rounded(input_bytes) <= self.host_limit
 
     def budget(self) -> Budget:
         """Return what the call's layers may spend."""
@@ -201,6 +208,7 @@ class MemoryPlanner:
             expert_load=self._measured_expert_load(parts, workload, not_recomputed),
             gathered=last_first[: agreed.layers_kept_gathered],
             offloaded=layers[first_movable_layer(self._trains_weights(parts)) :][:num_offloaded],
+            host_limit=self._shortage.host_limit,
             has_small_chunks=self._shortage.chunk_saving > 0,
             measurement=self._measurement_of_call,
         )
@@ -221,7 +229,9 @@ class MemoryPlanner:
 
     def _find_shortage(self, allocator: Allocator, parts: ModelParts, profile: Profile, workload: Workload) -> Shortage:
         """Return what a call that keeps nothing must offload."""
-        call = LeanCall(parts, workload, self._itemsize(parts), self._trains_weights(parts))
+        call = LeanCall(
+            parts, workload, self._itemsize(parts), self._residual_itemsize(parts), self._trains_weights(parts)
+        )
         later_calls = max(0, self._max_calls - self._num_calls)
         reserved = self.nccl_bytes + later_calls * 2 * self._input_bytes(parts, workload)  # they can offload the rest
         room = Room(allocator.free(), allocator.allocated(), reserved)
@@ -297,6 +307,13 @@ class MemoryPlanner:
         """Return the bytes in one value of an activation."""
         return (self.dtype or next(parts.layers.parameters()).dtype).itemsize
 
+    def _residual_itemsize(self, parts: ModelParts) -> int:
+        """Return the bytes in one value of a layer's input. Without FSDP2's casts, it has the embedding's type."""
+        embedding = getattr(parts.embedding, "weight", None)
+        if embedding is None or is_sharded(parts.model):
+            return self._itemsize(parts)
+        return max(self._itemsize(parts), int(embedding.element_size()))
+
     def _trains_weights(self, parts: ModelParts) -> bool:
         """Whether most of the layers' weights are trainable, and not only adapters."""
         return 2 * self._trainable.elements > sum(parts.find(sizes.layer_parameter_counts).values())
@@ -304,7 +321,7 @@ class MemoryPlanner:
     def _input_bytes(self, parts: ModelParts, workload: Workload) -> int:
         """Return the size of a layer's input."""
         num_layers = len(parts.find(sizes.layer_parameter_counts))
-        return self._itemsize(parts) * workload.tokens * parts.find(sizes.checkpoint_width) // num_layers
+        return self._residual_itemsize(parts) * workload.tokens * parts.find(sizes.checkpoint_width) // num_layers
 
     def _count_displaced_by_gradients(self, parts: ModelParts, workload: Workload) -> int:
         """Return how many layers' inputs make room for earlier micro-batches' gradients, in the lean plan."""

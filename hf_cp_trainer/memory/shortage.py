@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.distributed.mesh import Mesh, is_sharded
 from hf_cp_trainer.errors import announce, warn_once
-from hf_cp_trainer.memory.allocator import GIB
+from hf_cp_trainer.memory.allocator import GIB, UNLIMITED
 from hf_cp_trainer.memory.demand import USABLE, Demand
 from hf_cp_trainer.memory.estimate import Footprint
 from hf_cp_trainer.memory.host import HostMemory
@@ -32,12 +32,14 @@ class LeanCall:
         parts: The model.
         workload: The batch.
         itemsize: The bytes in one value of an activation.
+        residual_itemsize: The bytes in one value of a layer's input.
         trains_weights: The model's own weights are trainable, and not only adapters.
     """
 
     parts: ModelParts
     workload: Workload
     itemsize: int
+    residual_itemsize: int
     trains_weights: bool
 
 
@@ -62,11 +64,13 @@ class Shortage(NamedTuple):
     Args:
         offloaded_layers: How many layers have their inputs offloaded.
         chunk_saving: The bytes that it must save by small chunks in the MLPs, or 0.
+        host_limit: The most that this rank's offloaded tensors may take, should they be larger than estimated.
         is_tight: It needs over half of the free memory, so that the estimate's error may matter.
     """
 
     offloaded_layers: int = 0
     chunk_saving: float = 0
+    host_limit: float = UNLIMITED
     is_tight: bool = False
 
 
@@ -110,7 +114,7 @@ class OffloadPlanner:
             self._warn(call, lowest, room, host_room)
         elif count:
             self._log(estimate, count)
-        return Shortage(count, chunk_saving, is_tight)
+        return Shortage(count, chunk_saving, POOL.lent_bytes + host_room, is_tight)
 
     def remedy(self, call: LeanCall, room: Room) -> str:
         """Say which larger CP group has room for the call, by the estimate."""
@@ -168,7 +172,16 @@ class OffloadPlanner:
         parts = call.parts
         sharding = Sharding(ranks or (mesh.world.size if is_sharded(parts.model) else 1), mesh.splits)
         cp = cp or mesh.peers.size // mesh.splits.tp
-        footprint = Footprint.of(parts, tokens, cp, self.config, call.trains_weights, call.itemsize, sharding)
+        footprint = Footprint.of(
+            parts,
+            tokens,
+            cp,
+            self.config,
+            call.trains_weights,
+            call.itemsize,
+            sharding,
+            residual_itemsize=call.residual_itemsize,
+        )
         demand = footprint.demand(call.trains_weights)
         return demand.plus(footprint.attention) if self.config.keep_attention else demand
 

@@ -65,9 +65,9 @@ def test_it_follows_the_length_and_the_memory_that_is_free():
 
 
 def test_a_batch_that_does_not_fit_offloads_some_layers():
-    """A layer's input of 200,000 tokens takes 0.2 GiB, in four blocks. All of them and one layer need over 5 GiB."""
+    """A layer's input of 200,000 tokens takes 0.4 GiB in fp32. All of them and one layer need over 9 GiB."""
     lengths = [200_000, 40_000, 190_001]
-    _, offloaded, got = run(1, train, lengths, 5, mlp_chunk_tokens=8192)[0]
+    _, offloaded, got = run(1, train, lengths, 8, mlp_chunk_tokens=8192)[0]
     _, offloaded_with_room, want = run(1, train, lengths, 20, mlp_chunk_tokens=8192, keep_attention=False)[0]
     assert offloaded[1] == 0 < offloaded[2] <= offloaded[0] < LAYERS
     assert not any(offloaded_with_room)

@@ -13,6 +13,7 @@ from hf_cp_trainer import ContextParallelAccelerator, ContextParallelConfig, Con
 from hf_cp_trainer.memory.host import RESERVED, HostMemory
 from hf_cp_trainer.memory.offload import Offload
 from hf_cp_trainer.memory.pinned import POOL
+from hf_cp_trainer.memory.planner import MemoryPlanner
 
 LAYERS = 10
 TOKENS = 512  # on a rank
@@ -65,7 +66,7 @@ def test_changing_lengths_fit_where_the_lean_plan_does_not(cp, dp, lora, keep):
     assert_same_tensors(short.gradients, plain_step(llama(lora, "eager"), batches[-dp:])[1])
 
 
-@pytest.mark.parametrize(("lora", "accumulate"), [(False, 1), repeat(True, 1), repeat(False, 2)])
+@pytest.mark.parametrize(("lora", "accumulate"), [repeat(False, 1), repeat(True, 1), repeat(False, 2)])
 @on_ranks(1)
 def test_a_job_that_just_fits_offloads_nothing_once_it_is_measured(lora, accumulate):
     batches = [text(TOKENS)] * 2 * accumulate
@@ -91,6 +92,21 @@ def test_small_chunks_make_room_if_the_host_has_none():
     assert_same_tensors(short.gradients, plain_step(build("eager"), batches[:1])[1])
 
 
+@on_ranks(1)
+def test_inputs_that_are_larger_than_estimated_stay_within_the_host():
+    MemoryPlanner._residual_itemsize = lambda *_: 2
+    give_the_host_room(3 * INPUT_BYTES)
+    outcome = train(llama(lora=False), [text(TOKENS)], 5 * INPUT_BYTES, **CHUNKS)
+    assert outcome.offloaded == [6] and POOL.held_bytes == 3 * INPUT_BYTES
+
+
+@on_ranks(1)
+def test_under_autocast_the_inputs_count_in_the_embeddings_type():
+    give_the_host_room(3 * INPUT_BYTES)
+    assert train(llama(lora=False), [text(TOKENS)], 5 * INPUT_BYTES, args={"bf16": True}, **CHUNKS).offloaded == [3]
+
+
+@pytest.mark.full
 @on_ranks(2)
 def test_ranks_share_the_host_and_say_which_cp_would_fit_but_try():
     os.environ["LOCAL_WORLD_SIZE"] = "2"
