@@ -15,6 +15,7 @@ class Thresholds:
         fusing_devices: The kinds of device on which small operations are compiled into fused kernels.
         fused_tokens: A shard of up to this many tokens is not fused, since that would not repay the compiler's time.
         fused_tower_values: A tower's attention with up to this many values of queries is not fused.
+        fp8_features: A linear layer with fewer inputs or outputs than this does not run in FP8.
         tower_chunk_values: The values of pixels or sound that a tower encodes at a time: about 60,000 patches.
         exchanged_query_values: Ulysses exchanges up to this many values of queries at once, and more in turns.
         head_imbalance: The head's tokens are spread evenly once a rank has this many times the mean.
@@ -28,6 +29,7 @@ class Thresholds:
     fusing_devices: tuple[str, ...] = ("cuda",)
     fused_tokens: int = 2048
     fused_tower_values: int = 2**23
+    fp8_features: int = 512
     tower_chunk_values: int = 10**8
     exchanged_query_values: int = 2**28
     head_imbalance: float = 1.125

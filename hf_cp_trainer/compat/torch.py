@@ -59,6 +59,16 @@ def saving_hook() -> Callable[..., Any] | None:
     return hooks[0] if hooks else None
 
 
+@contextmanager
+def without_saving_hooks() -> Iterator[None]:
+    """Take all hooks for saved tensors off until the block ends. `torch.func.vjp` refuses to run under any."""
+    with ExitStack() as stack:
+        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
 def in_selective_checkpoint() -> bool:
     """Whether a selective checkpoint is running. It matches its two runs' operations by counting them."""
     modes = _python_dispatch._get_current_dispatch_mode_stack()
@@ -78,6 +88,13 @@ def backward_keeps_graph() -> bool:
 def tensor_version(tensor: Tensor) -> int:
     """Return the counter that each in-place change advances."""
     return tensor._version
+
+
+def scaled_mm(
+    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, dtype: torch.dtype, fast_accumulation: bool
+) -> Tensor:
+    """Return `(a * a_scales) @ (b * b_scales)`, for a row-major and a column-major matrix in FP8."""
+    return torch._scaled_mm(a, b, a_scales, b_scales, out_dtype=dtype, use_fast_accum=fast_accumulation)
 
 
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:

@@ -116,6 +116,8 @@ class Engine:
             self._randomness = RankRandomness(mesh, name)
         trained = models[0]
         sharded_models = [self.prepare(model) for model in dict.fromkeys(models)]
+        if training and self.job.fp8:
+            self.job.fp8.check(sharded_models[0].parts)
         weights = trainable(trained) if training else []
         with ExitStack() as exits:
             exits.enter_context(on_one_thread(mesh.device))

@@ -15,6 +15,7 @@ from hf_cp_trainer.distributed.group import Group
 from hf_cp_trainer.distributed.mesh import Mesh
 from hf_cp_trainer.errors import announce
 from hf_cp_trainer.layers.attention.strategy import ulysses_size
+from hf_cp_trainer.layers.fp8.recipe import Fp8Recipe
 from hf_cp_trainer.model.parts import ModelParts, config_size
 from hf_cp_trainer.plan.layout import Layout, Zigzag
 
@@ -27,6 +28,7 @@ class Job:
         mesh: The groups of ranks.
         config: The user's options.
         dtype: That of mixed precision, if it is on.
+        fp8: Which linear layers run in FP8, if that is on. All else then runs in `dtype`.
         autocast: Makes the context that the model's `forward` runs in.
         context_parallel: Takes the place of torch's `context_parallel` on the CP axis, as Accelerate's does.
         fsdp: FSDP2 is to shard the weights, in the units of `ShardedModel.sharding_weights`.
@@ -38,6 +40,7 @@ class Job:
     mesh: Mesh
     config: ContextParallelConfig = field(default_factory=ContextParallelConfig)
     dtype: torch.dtype | None = None
+    fp8: Fp8Recipe | None = None
     autocast: Callable[[], AbstractContextManager] = nullcontext
     context_parallel: Callable[..., AbstractContextManager] | None = None
     fsdp: bool = False

@@ -7,6 +7,7 @@ A patch's code is beside the layer that it changes.
 from collections.abc import Callable
 from contextlib import nullcontext
 
+import torch
 from torch import nn
 
 from hf_cp_trainer.compat.fsdp import freezing_followed, gathered_bit_for_bit, gathered_until_backward
@@ -24,7 +25,7 @@ from hf_cp_trainer.layers.fast import experts, gated_mlp, lora, pointwise
 from hf_cp_trainer.layers.parallel.experts import dispatch_to_experts, splittable_experts
 from hf_cp_trainer.layers.parallel.sequence import gather_tokens_for
 from hf_cp_trainer.layers.parallel.tensor import splittable_blocks, sum_over_ranks
-from hf_cp_trainer.layers.patch import Patch, replace_when_sharded, wrap_forward
+from hf_cp_trainer.layers.patch import Patch, Undoable, replace_when_sharded, wrap_forward
 from hf_cp_trainer.loss.logits.functions import gathering_for_functions
 from hf_cp_trainer.media import attention as tower_attention
 from hf_cp_trainer.media import patch_embedding, precision, rotary
@@ -74,6 +75,12 @@ def _towers(parts: ModelParts) -> list[nn.Module]:
 def _tp(model: ShardedModel) -> Group:
     assert model.job.mesh.tp is not None
     return model.job.mesh.tp.group
+
+
+def _in_fp8(model: ShardedModel) -> Undoable:
+    job = model.job
+    assert job.fp8 is not None
+    return job.fp8.applied(model.parts, job.config, job.dtype or torch.float32, job.mesh.device)
 
 
 OWN_UNITS: list[Patch[ShardedModel]] = [
@@ -230,6 +237,13 @@ _TOKENWISE_LAYERS: list[Patch[ShardedModel]] = [
         gated_mlp.gated_mlps,
         lambda module, model: gated_mlp.fuse_gated_mlp(module, model.parts),
         is_fused_kernel=True,
+    ),
+    Patch(
+        "fp8",
+        "Runs the products of the decoder's wide linear layers in FP8",
+        _root,
+        lambda _, model: _in_fp8(model),
+        needs="fp8",
     ),
     Patch(
         "sequence_parallel",

@@ -122,9 +122,10 @@ class ShardedModel:
 
     def _enabled(self, patches: Sequence[Patch[Any]]) -> list[Patch[Any]]:
         splits = splits_of(self.parts.model) or Splits()
-        is_split = {None: True, "tp": splits.tp > 1, "ep": splits.ep > 1, "sequence_parallel": splits.sequence_parallel}
+        is_on = {None: True, "tp": splits.tp > 1, "ep": splits.ep > 1, "sequence_parallel": splits.sequence_parallel}
+        is_on["fp8"] = self.job.fp8 is not None
         allowed = [patch for patch in patches if self.job.config.fused_kernels or not patch.is_fused_kernel]
-        return [patch for patch in allowed if is_split[patch.needs]]
+        return [patch for patch in allowed if is_on[patch.needs]]
 
     @contextmanager
     def sharding_weights(self, head_is_called: bool, checkpointing: Checkpointing | None = None) -> Iterator[None]:

@@ -67,6 +67,15 @@ class SaveEarly(torch.autograd.Function):
         return grads[0], *[None] * num_other_inputs
 
 
+class SaveOthersEarly(SaveEarly):
+    """Like `SaveEarly`, for a function whose backward does not read its first input. That one is not saved."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors[1:])
+        return tensors[0].view_as(tensors[0])
+
+
 class SavedInputs(Protocol):
     """The `grad_fn` of the tensor that `SaveEarly` returns."""
 

@@ -29,7 +29,7 @@ class Patch(Generic[Scope]):
             If it finds nothing, the patch is not needed.
         change: Changes one target.
         is_fused_kernel: It only makes a layer faster, and `fused_kernels=False` leaves it out.
-        needs: It is only for a model whose weights are split in this way.
+        needs: It is only for a model whose weights are split in this way, or for a job in FP8.
     """
 
     name: str
@@ -37,7 +37,7 @@ class Patch(Generic[Scope]):
     targets: Callable[[ModelParts], Sequence[Any]]
     change: Callable[[Any, Scope], Undoable]
     is_fused_kernel: bool = False
-    needs: Literal["tp", "ep", "sequence_parallel"] | None = None
+    needs: Literal["tp", "ep", "sequence_parallel", "fp8"] | None = None
 
 
 @contextmanager

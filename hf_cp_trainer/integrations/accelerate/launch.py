@@ -32,12 +32,6 @@ def check_backend(deepspeed: bool, fsdp_version: int | str | None) -> None:
         raise UnsupportedError("Context parallelism needs FSDP2, and this job uses FSDP1. Set `fsdp_version: 2`.")
 
 
-def check_precision(mixed_precision: str | None) -> None:
-    """Refuse FP8, whether the script asks for it or the launcher does."""
-    if "fp8" in (str(mixed_precision).lower(), os.environ.get("ACCELERATE_MIXED_PRECISION")):
-        raise UnsupportedError("Context parallelism does not support FP8 (`mixed_precision: fp8`). Use `bf16`.")
-
-
 def is_launched_on_cpu(device: torch.device, world_size: int) -> bool:
     """Whether several CPU ranks were launched, but without `use_cpu`, so that Accelerate took each for a job."""
     return world_size == 1 and device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin, parse_flag_from_env
+from accelerate.utils.dataclasses import FP8BackendType
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -37,7 +38,8 @@ from hf_cp_trainer.integrations.accelerate.collation import wrap_collator
 from hf_cp_trainer.integrations.accelerate.collectives import ReplicaCollectives
 from hf_cp_trainer.integrations.accelerate.ddp_losses import LossWatch
 from hf_cp_trainer.integrations.accelerate.finite import CheckedOptimizer
-from hf_cp_trainer.integrations.accelerate.launch import JobSizes, check_precision, job_fsdp_plugin
+from hf_cp_trainer.integrations.accelerate.fp8 import fp8_recipe
+from hf_cp_trainer.integrations.accelerate.launch import JobSizes, job_fsdp_plugin
 from hf_cp_trainer.integrations.accelerate.loaders import Loader
 from hf_cp_trainer.integrations.accelerate.stored_counts import stored_counts_marked
 from hf_cp_trainer.loss.logits.tensor import ShardedLogits
@@ -48,7 +50,7 @@ from hf_cp_trainer.weights.optimizers import adapt_optimizer, optimizers_updated
 from hf_cp_trainer.weights.structure import match_first_rank
 from hf_cp_trainer.weights.usable import is_sharded_by_us, unshard_weights
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.bfloat16, "fp16": torch.float16}
 
 
 class ReplicaAccelerator(ReplicaCollectives):
@@ -70,7 +72,7 @@ class ReplicaAccelerator(ReplicaCollectives):
         timeout: timedelta | None = None,
         **arguments: Any,
     ) -> None:
-        check_precision(arguments.get("mixed_precision"))
+        fp8 = fp8_recipe(arguments, cp_config)
         self._head_is_called = head_is_called
         self._compile_options = _take_compile_options(arguments)
         parallelism = sizes.parallelism
@@ -95,12 +97,18 @@ class ReplicaAccelerator(ReplicaCollectives):
             mesh,
             cp_config,
             dtype=_DTYPES.get(self.mixed_precision),
+            fp8=fp8,
             autocast=nullcontext if self.is_fsdp2 else self.autocast,  # FSDP2 casts the weights instead
             context_parallel=self._shard_buffers if shards_as_accelerate_does else None,
             fsdp=self.is_fsdp2,
             gather_keys=mesh.cp.size > 1 and self.parallelism_config.cp_handler.cp_comm_strategy == "allgather",
         )
         self.engine = Engine(job)
+
+    @property
+    def fp8_backend(self) -> FP8BackendType:
+        """None of Accelerate's, which would replace the model's layers. The engine runs them in FP8, during a step."""
+        return FP8BackendType.NO
 
     def _shard_buffers(self, **buffers: Any) -> AbstractContextManager:
         return self.maybe_context_parallel(**buffers)

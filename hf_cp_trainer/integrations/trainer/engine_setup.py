@@ -11,6 +11,7 @@ from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.trainer import accelerator_built_by, use_cpu_ranks
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.engine.sharded_model import ShardedModel
+from hf_cp_trainer.integrations.accelerate.fp8 import trainers_precision
 from hf_cp_trainer.integrations.accelerate.launch import (
     as_parallelism_config,
     check_backend,
@@ -47,6 +48,7 @@ class EngineSetup(Trainer):
         check_backend(bool(args.deepspeed), (args.fsdp_plugin_args or {}).get("fsdp_version"))
         if is_launched_on_cpu(args.device, args.world_size):
             use_cpu_ranks(args)
+        args.mixed_precision = trainers_precision(args)
         loaded_sharding = sharding_at_load(self.model)
         args.parallelism_config = as_parallelism_config(args.parallelism_config)
         sizes = job_sizes(args.parallelism_config, self.cp_config, int(args.world_size), loaded_sharding)

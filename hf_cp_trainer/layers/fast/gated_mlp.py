@@ -19,7 +19,7 @@ from hf_cp_trainer.compat.liger import is_liger_code
 from hf_cp_trainer.compat.python import defining_module, patched
 from hf_cp_trainer.compat.torch import has_hooks
 from hf_cp_trainer.layers.checkpointing import SavedInputs, SaveEarly, keep_through_checkpoint
-from hf_cp_trainer.layers.context import Budget
+from hf_cp_trainer.layers.context import Budget, ShardContext
 from hf_cp_trainer.layers.fast.fusion import compiled_for_all_lengths, run_fused
 from hf_cp_trainer.layers.fast.guards import are_plain_operands, context_for_fused_form, is_plain_linear
 from hf_cp_trainer.layers.mlp import mlps
@@ -48,7 +48,7 @@ def gated_mlps(parts: ModelParts) -> list[nn.Module]:
         module
         for module in parts.find(mlps)
         if (_runs_class_forward(module) or is_liger_code(module.forward))
-        and _is_gated(type(module).forward)
+        and is_gated(type(module).forward)
         and _is_plain_activation(getattr(module, "act_fn", None))
     ]
 
@@ -67,7 +67,7 @@ def normed_mlps(parts: ModelParts) -> list[nn.Module]:
 
 
 @cache
-def _is_gated(forward: Function) -> bool:
+def is_gated(forward: Function) -> bool:
     """Whether a `forward` of transformers computes exactly the formula above.
 
     It is run on symbols. One that reads anything else of its module, or does anything more, fails.
@@ -111,7 +111,7 @@ def _is_plain_activation(activation: object) -> bool:
 
 def fuse_gated_mlp(module: GatedMLP, parts: ModelParts) -> Undoable:
     """Patch one of `gated_mlps` to run the fused form."""
-    if not _is_gated(type(module).forward):  # its class has been patched since it was found
+    if not is_gated(type(module).forward):  # its class has been patched since it was found
         return nullcontext()
     is_normed = module in parts.find(normed_mlps)
     return patched(module, "forward", partial(_forward, module, module.forward, is_normed))
@@ -131,14 +131,20 @@ def _forward(
     down = module.down_proj
     would_save_input = is_plain_linear(down) and down.weight.requires_grad and down.bias is None
     if not (would_save_input and are_plain_operands(gate, up, down.weight)):
-        return down(run_fused(_activate, (0, 0), gate, up, module.act_fn).unflatten(0, token_shape))
+        return down(run_fused(activate, (0, 0), gate, up, module.act_fn).unflatten(0, token_shape))
     gate = SaveEarly.apply(gate, up, down.weight)
-    budget = context.budget if is_normed and context.budget.covers_mlps else Budget()
+    budget = output_budget(context, is_normed)
     out = _ActivateAndProject.apply(module.act_fn, budget, gate.grad_fn, gate, up, down.weight)
     return out.unflatten(0, token_shape)
 
 
-def _activate(gate: Tensor, up: Tensor, activation: nn.Module) -> Tensor:
+def output_budget(context: ShardContext, is_normed: bool) -> Budget:
+    """Return the memory for keeping an MLP's output through a checkpoint. Only one of `normed_mlps` gets any."""
+    return context.budget if is_normed and context.budget.covers_mlps else Budget()
+
+
+def activate(gate: Tensor, up: Tensor, activation: nn.Module) -> Tensor:
+    """Return the down projection's input."""
     return (type(activation).forward(activation, gate) * up).to(up.dtype)
 
 
@@ -151,7 +157,7 @@ class _ActivateAndProject(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activation: nn.Module, budget: Budget, saved: SavedInputs, *tensors: Tensor) -> Tensor:
         gate, up, weight = (x.detach() for x in tensors)
-        ctx.activate = partial(compiled_for_all_lengths(_activate, (0, 0)), activation=activation)
+        ctx.activate = partial(compiled_for_all_lengths(activate, (0, 0)), activation=activation)
         ctx.saved = saved
 
         def project() -> tuple[Tensor, None]:
