@@ -32,6 +32,7 @@ setup(
         "datasets": ["datasets>=5.2,<6"],
         "trl": ["trl>=1.20,<1.21"],
         "4bit": ["bitsandbytes>=0.49"],
+        "fp8": ["torchao>=0.18,<0.19"],
         "fast": [
             "flash-attn-4>=4.0.0b43,<4.1",
             "liger-kernel>=0.8.7,<0.9",
@@ -46,6 +47,7 @@ setup(
             "trl>=1.20,<1.21",
             "liger-kernel>=0.8.7,<0.9",
             "bitsandbytes>=0.49",
+            "torchao>=0.18,<0.19",
             "requests",
             "scipy",
             "tensorboard",

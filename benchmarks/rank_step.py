@@ -82,6 +82,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--model", choices=MODELS, help="in place of the workload's own")
     parser.add_argument("--lora", action="store_true", help="rank 16 on the decoder's linear layers")
     parser.add_argument("--nf4", action="store_true", help="4-bit weights, for `--lora`; needs bitsandbytes")
+    parser.add_argument("--fp8", action="store_true", help="linear layers in FP8; needs torchao")
     parser.add_argument("--loss", choices=[*LOSSES, "smoothed"], help="in place of the model's own")
     parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a step")
     parser.add_argument("--length", type=int, default=131072)
@@ -154,6 +155,8 @@ def measure(cli: argparse.Namespace) -> dict[str, Any]:
         parallelism_config=ParallelismConfig(cp_size=cli.cp), remove_unused_columns=False,
         train_sampling_strategy="sequential",
     )  # fmt: skip
+    if cli.fp8:
+        arguments.mixed_precision = "fp8"
     excess = torch.cuda.mem_get_info()[0] - int(cli.gpu_memory * 2**30) if on_gpu and cli.gpu_memory else 0
     ballast = torch.empty(max(0, excess), dtype=torch.uint8, device=arguments.device)
     config = (

@@ -43,6 +43,7 @@ GROUPS = {
         for flag in ("", " --no-share")
     ],
     "qlora": [f"{PACKED} --lora --no-keep", f"{PACKED} --lora --no-keep --nf4"],
+    "fp8": [f"{PACKED}{lora}{fp8}" for lora in ("", " --lora") for fp8 in ("", " --fp8")],
     "windows": [f"--model gemma3 --liger --layers 5 --strategy {name}" for name in ("auto", "all_to_all")],
     "losses": [
         f"{PACKED} --no-keep {flags}"
@@ -93,10 +94,11 @@ def main() -> int:
     cli, shared = parser.parse_known_args()
     rank_step.parse(shared)
     cli.output.parent.mkdir(parents=True, exist_ok=True)
+    start_method = "spawn" if torch.cuda.is_initialized() else "fork"  # importing torchao starts it
     failed = []
     for flags in dict.fromkeys(flags for group in cli.groups for flags in GROUPS[group]):
         groups = [group for group in cli.groups if flags in GROUPS[group]]
-        run = multiprocessing.get_context("fork").Process(
+        run = multiprocessing.get_context(start_method).Process(
             target=record, args=(groups, [*flags.split(), *shared], cli.output, cli.timeout)
         )
         run.start()

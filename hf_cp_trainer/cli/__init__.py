@@ -3,6 +3,7 @@
 `commands` lists the subcommands. Each has a module with a `run(flags)`, which is imported once its flags are read.
 """
 
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ def main(words: Sequence[str] | None = None) -> int:
     """Run a command line, by default this process's. Return the exit status, which is 2 for bad input."""
     try:
         flags = parse(sys.argv[1:] if words is None else words)
+        if flags.command == "verify" and not flags.gpu:  # it forks, and importing torchao would start CUDA
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return import_module(f"{__name__}.{flags.command}").run(flags)
     except KeyboardInterrupt:
         return INTERRUPTED

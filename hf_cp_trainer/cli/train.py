@@ -9,6 +9,7 @@ from hf_cp_trainer.cli.notes import note_if_not_scaled
 from hf_cp_trainer.cli.startup import starting, survey_on_all_ranks
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.distributed.mesh import Splits
+from hf_cp_trainer.integrations.accelerate.fp8 import launcher_asks_for_fp8
 from hf_cp_trainer.layers.parallel.sizes import check_splits
 from hf_cp_trainer.model.loading import skeleton
 from hf_cp_trainer.model.parts import ModelParts
@@ -16,7 +17,7 @@ from hf_cp_trainer.model.probe import check_model
 from hf_cp_trainer.options.data import HeldOutOptions
 from hf_cp_trainer.options.run import RankOptions, RunOptions
 from hf_cp_trainer.tuning.arguments import argument_values, build_arguments
-from hf_cp_trainer.tuning.checks import check_flags
+from hf_cp_trainer.tuning.checks import check_flags, check_fp8
 from hf_cp_trainer.tuning.context import SCALINGS, may_pass_the_limit, past_the_limit
 from hf_cp_trainer.tuning.data_names import data_paths
 from hf_cp_trainer.tuning.dataset import Data
@@ -35,6 +36,7 @@ def run(flags: argparse.Namespace) -> int:
         source = ModelSource.from_flags(flags)
         if source.adapter and flags.lora is None:
             flags.lora = True
+        flags.fp8 = flags.fp8 or launcher_asks_for_fp8()
         options = RunOptions.from_flags(flags)
         method = method_class(flags.method)(flags)
         method.check_arguments()
@@ -45,6 +47,8 @@ def run(flags: argparse.Namespace) -> int:
         source.extended_to(flags.max_length or 0)  # so that a bad flag for RoPE shows before it too
         parts = ModelParts.of(skeleton(source.config()))
         check_model(parts)
+        if options.fp8:
+            check_fp8(flags, source, parts, has_gpus=startup.num_gpus > 0)
         if startup.ranks_to_start:  # the ranks would find it too, but only after the data check
             check_splits(parts, Splits(flags.tp, flags.ep), startup.ranks_to_start)
         check_lora_options(parts.model, source, options)
@@ -62,6 +66,8 @@ def run(flags: argparse.Namespace) -> int:
                 return startup.start_ranks(survey.to_json())
         values = argument_values(method, data, parts)
         args = build_arguments(flags.method, values)
+        if options.fp8:
+            args.mixed_precision = "fp8"
         if survey is None:
             survey = survey_on_all_ranks(data, args)
             if args.process_index == 0:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from dataclasses import asdict
 
 from hf_cp_trainer.cli.notes import silence_libraries
@@ -28,7 +27,6 @@ def _verify_on_cpu(source: ModelSource, options: VerifyOptions) -> str:
     """Compare one step in fp32, print the report, and return its verdict."""
     config = source.config()
     cp = options.cp or 2
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     (report,), media = verify_config(
         config,
         checkpoint=source if options.weights else None,
@@ -62,6 +60,6 @@ def _verify_on_cpu(source: ModelSource, options: VerifyOptions) -> str:
 
 def _verify_on_gpus(source: ModelSource, options: VerifyOptions) -> str:
     """Check and time each attention strategy in bf16, print the report, and return its verdict."""
-    report = check_node(source.config(), options.cp, options.lora or source.adapter is not None)
+    report = check_node(source.config(), options.cp, options.lora or source.adapter is not None, options.fp8)
     print(json.dumps(asdict(report)) if options.json else report)
     return report.verdict

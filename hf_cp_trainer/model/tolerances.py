@@ -36,5 +36,10 @@ SEPARATED_ITEMS = Tolerance(fp32=1e-3, low_precision=3e-2)
 VERIFIED_LOSS = 2e-5
 VERIFIED_GRADIENT = 1e-3
 
+# `verify --gpu --fp8`: a linear layer on two shards, and torchao's on all the tokens. It allows for a few roundings to
+# bf16. FP8 itself moves the same values by 4e-2.
+VERIFIED_FP8_LAYER = 1e-2
+
 # Where rounding alone moves the gradients, as in bf16, the ranks may be off by this many times as much as one process.
-NOISE_FACTOR = 3
+NOISE_FACTOR: float = 3
+FP8_NOISE_FACTOR = 1.5  # its noise is ten times as large, and is nearly all from casts that both sides make

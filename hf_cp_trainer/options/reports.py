@@ -70,10 +70,13 @@ class VerifyOptions(Options):
     weights: bool = flag(False, "Use the real checkpoint instead of a small random model.")
     fused_kernels: bool = flag(True, "Run the layers' own code instead of their fused forms, to find a fault's cause.")
     gpu: bool = flag(False, "Check this node's GPUs and kernels in bf16, and time them.")
+    fp8: bool = flag(False, "With --gpu, check FP8 against torchao's own layers on one GPU.")
     json: bool = flag(False, "Print one JSON object.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.fp8 and not self.gpu:
+            raise ValueError("`--fp8` checks a GPU's kernels. Add `--gpu`.")
         has_other_axes = max(self.dp, self.tp, self.ep) > 1 or self.sequence_parallel
         if self.gpu and (self.weights or self.packed or self.prefixes or has_other_axes or not self.fused_kernels):
             raise ValueError(

@@ -22,7 +22,7 @@ class RankOptions(Options):
 
 @dataclass(frozen=True)
 class RunOptions(Options):
-    """The flags that say which weights are trained, and where the run starts."""
+    """The flags that say which weights are trained and how, and where the run starts."""
 
     title = "what is trained"
 
@@ -39,6 +39,7 @@ class RunOptions(Options):
     merge: bool = flag(False, "Also save the model with the adapters merged in, in OUTPUT_DIR/merged.")
     freeze_towers: bool = flag(False, "Do not train the vision and audio encoders, or their projectors.")
     tower_learning_rate: float | None = flag(None, "The learning rate of those. Default: --learning_rate.")
+    fp8: bool = flag(False, "Run the decoder's linear layers in FP8, and the rest in bf16. Needs the fp8 extra.")
     resume: bool = flag(False, "Resume from the last complete checkpoint in --output_dir, if there is one.")
 
     def __post_init__(self) -> None:

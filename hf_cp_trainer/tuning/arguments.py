@@ -43,7 +43,7 @@ def argument_values(method: Method, data: Data, parts: ModelParts) -> dict[str, 
     values = {field.name: getattr(flags, field.name) for field in fields(arguments_class) if field.init}
     dependent_defaults = {
         "learning_rate": method.adapter_learning_rate if flags.lora else method.learning_rate,
-        "bf16": on_gpu and not flags.fp16,
+        "bf16": (on_gpu or flags.fp8) and not flags.fp16,
         "activation_checkpointing": on_gpu and parts.outer.supports_gradient_checkpointing,
         "dataloader_num_workers": 1,
         "eval_strategy": "steps" if flags.eval_steps else "no",

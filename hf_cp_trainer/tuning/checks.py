@@ -9,7 +9,12 @@ from torch import nn
 from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 
+from hf_cp_trainer.config import Thresholds
 from hf_cp_trainer.errors import summarize
+from hf_cp_trainer.integrations.accelerate.fp8 import check_fp8_available
+from hf_cp_trainer.layers.fp8.recipe import Fp8Recipe
+from hf_cp_trainer.model.parts import ModelParts
+from hf_cp_trainer.tuning.source import ModelSource
 
 POSITIVE_FLAGS = ("gradient_accumulation_steps", "per_device_train_batch_size", "per_device_eval_batch_size")
 SCHEDULES_WITHOUT_KWARGS = ("constant", "constant_with_warmup")  # `get_scheduler` drops them
@@ -26,6 +31,16 @@ def check_flags(flags: argparse.Namespace, has_gpus: bool) -> None:
     _check_reporters(flags)
     if isinstance(flags.lr_scheduler_kwargs, str):
         _check_json_object("lr_scheduler_kwargs", flags.lr_scheduler_kwargs)
+
+
+def check_fp8(flags: argparse.Namespace, source: ModelSource, parts: ModelParts, has_gpus: bool) -> None:
+    """Refuse `--fp8` where it cannot run, or would do nothing. The model of `parts` needs no weights."""
+    if flags.fp16 or flags.bf16 is False:
+        raise ValueError("With `--fp8`, all but the linear layers runs in bf16. Leave `--fp16` and `--no_bf16` out.")
+    if source.stays_quantized():
+        raise ValueError("`--fp8` needs unquantized weights. Leave it out for `--load_in_4bit` or a quantized MODEL.")
+    check_fp8_available(has_gpus)
+    Fp8Recipe(Thresholds.fp8_features).check(parts)
 
 
 def check_optimization(args: TrainingArguments, model: nn.Module) -> None:

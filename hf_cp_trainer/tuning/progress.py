@@ -56,6 +56,7 @@ class ProgressPrinter(TrainerCallback):
         num_weights = sum(map(unpacked_size, trainer.model.parameters()))
         num_trainable = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
         name = f"{type(self.model.parts.outer).__name__} in {_precision(trainer.args)}"
+        name += ", with linear layers in FP8" if self.model.job.fp8 else ""
         print_field("Model", f"{name}; {num_trainable:,} of {num_weights:,} weights are trainable")
         if extension:
             print_field("Context", extension.describe())

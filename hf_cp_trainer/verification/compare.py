@@ -126,7 +126,10 @@ def verify(
     if min(cp, dp, tp) < 1:
         raise ValueError(f"`cp` is {cp}, `dp` is {dp} and `tp` is {tp}. Give positive sizes.")
     if torch.cuda.is_initialized() or dist.is_initialized():
-        raise RuntimeError("`verify` forks. Call it in a plain `python` process, before anything has used a GPU.")
+        raise RuntimeError(
+            "`verify` forks. Call it in a plain `python` process, before anything has used a GPU. Where torchao is "
+            "installed, importing transformers uses one: start Python with `CUDA_VISIBLE_DEVICES=''`."
+        )
     cp_config = config_or_default(cp_config)
     _check_labels(batch)
 

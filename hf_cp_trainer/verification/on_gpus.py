@@ -2,6 +2,9 @@
 
 In bf16 no fixed tolerance fits all models. So the unmodified model runs on one GPU in fp32 and in bf16, and the
 distance between those two, the *noise*, says how far from fp32 the ranks may be.
+
+For FP8, the model that gives the noise has torchao's layers. That noise is large enough to hide a wrong scale. So each
+shape of linear layer is also compared with torchao's directly, on the same inputs.
 """
 
 import os
@@ -22,11 +25,13 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from transformers import PreTrainedConfig, PreTrainedModel, TrainerControl, TrainerState, TrainingArguments
 
-from hf_cp_trainer.config import ContextParallelConfig
+from hf_cp_trainer.config import ContextParallelConfig, Thresholds
 from hf_cp_trainer.errors import CHOICES, UnsupportedError
+from hf_cp_trainer.integrations.accelerate.fp8 import check_fp8_available
 from hf_cp_trainer.integrations.trainer.core import ContextParallelTrainer
-from hf_cp_trainer.model.tolerances import NOISE_FACTOR
+from hf_cp_trainer.model.tolerances import FP8_NOISE_FACTOR, NOISE_FACTOR, VERIFIED_FP8_LAYER
 from hf_cp_trainer.plan.batch import Inputs
+from hf_cp_trainer.verification.fp8 import MIN_FEATURES, fp8_layers, with_torchao, worst_layer_error
 from hf_cp_trainer.verification.from_config import with_random_lora
 from hf_cp_trainer.verification.ranks import RankError, run_ranks
 from hf_cp_trainer.verification.reference import (
@@ -43,7 +48,17 @@ CHECKED_LENGTH = 2047
 TIMED_TOKENS_PER_RANK = 16384
 NUM_TIMED_STEPS = 3
 TIMEOUT_SECONDS = 900
-PACKAGES = ("hf-cp-trainer", "torch", "transformers", "accelerate", "peft", "flash-attn-4", "fla-core", "liger-kernel")
+PACKAGES = (
+    "hf-cp-trainer",
+    "torch",
+    "transformers",
+    "accelerate",
+    "peft",
+    "flash-attn-4",
+    "fla-core",
+    "liger-kernel",
+    "torchao",
+)
 
 
 @dataclass(frozen=True)
@@ -74,20 +89,26 @@ class NodeReport:
     """What `check_node` found.
 
     Args:
-        verdict: `"wrong"` if any strategy is, otherwise `"exact"` if any is, and otherwise `"refused"`.
+        verdict: `"wrong"` if any strategy or FP8 layer is, else `"exact"` if any strategy is, and else `"refused"`.
         facts: The lines that describe the model, the hardware and the versions, by their labels.
-        noise: The unmodified model's own `error` in bf16.
+        noise: The unmodified model's own `error` in bf16, or in torchao's FP8.
         trials: One result for each strategy.
+        fp8_layer_error: If FP8 was checked, the worst distance of a linear layer from torchao's.
     """
 
     verdict: str
     facts: dict[str, str]
     noise: float
     trials: list[StrategyResult] = field(default_factory=list)
+    fp8_layer_error: float | None = None
 
     def __str__(self) -> str:
         lines = [f"{name + ':':10}{text}" for name, text in self.facts.items()]
-        lines += [f"The plain model in bf16 is {self.noise:.1e} from fp32; the limit is {NOISE_FACTOR} times that.", ""]
+        plain, factor = "The plain model in bf16", NOISE_FACTOR
+        if (error := self.fp8_layer_error) is not None:
+            plain, factor = "The plain model in torchao's FP8", FP8_NOISE_FACTOR
+            lines.append(f"The FP8 layers are {error:.1e} from torchao's; the limit is {VERIFIED_FP8_LAYER:.0e}.")
+        lines += [f"{plain} is {self.noise:.1e} from fp32; the limit is {factor} times that.", ""]
         lines.append(f"{'strategy':20}{'verdict':9}{'error':>8}{'step, ms':>10}{'wire, ms':>10}  kernels")
         for trial in self.trials:
             figures = f"{trial.error:8.1e}{trial.step_ms:10.1f}{trial.wire_ms:10.1f}  {trial.kernels}"
@@ -102,6 +123,7 @@ class _Setup:
     config: PreTrainedConfig
     cp: int
     lora: bool
+    fp8: bool
 
     def build(self) -> tuple[PreTrainedModel, list[Inputs]]:
         """Return the small model, and the micro-batches of the step that is compared."""
@@ -120,20 +142,24 @@ class _Reference(NamedTuple):
     gradients: Gradients  # in fp32, on the host
     noise: float
     hardware: str
+    fp8_layer_error: float | None
 
 
-def check_node(config: PreTrainedConfig, cp: int | None, lora: bool) -> NodeReport:
-    """Train a small random model, which has the real head size, with each strategy. This process never starts CUDA.
+def check_node(config: PreTrainedConfig, cp: int | None, lora: bool, fp8: bool) -> NodeReport:
+    """Train a small random model, which has the real head size, with each strategy. Only other processes use a GPU.
 
     Args:
         config: The real model's.
         cp: The number of ranks. By default it is the number of GPUs, and at least 2.
         lora: Whether to train LoRA adapters instead of all the weights.
+        fp8: Whether the decoder's linear layers run in FP8.
     """
     num_gpus = torch.cuda.device_count()
     if not num_gpus:
         raise ValueError("`--gpu` finds no GPU. Leave it out to check on the CPU.")
-    setup = _Setup(config, cp or max(2, num_gpus), lora)
+    if fp8:
+        check_fp8_available(on_gpu=True)
+    setup = _Setup(config, cp or max(2, num_gpus), lora, fp8)
     strategies = ["all_to_all", "ring"]
     if util.find_spec("transformer_engine"):
         strategies.append("transformer_engine")
@@ -149,8 +175,11 @@ def check_node(config: PreTrainedConfig, cp: int | None, lora: bool) -> NodeRepo
         results = [StrategyResult("any", "wrong", str(error))]
 
     verdicts = {result.verdict for result in results}
+    if (reference.fp8_layer_error or 0) > VERIFIED_FP8_LAYER:
+        verdicts.add("wrong")
     verdict = next(x for x in ("wrong", "exact", "refused") if x in verdicts)
-    return NodeReport(verdict, _describe(setup, num_gpus, reference.hardware), reference.noise, results)
+    facts = _describe(setup, num_gpus, reference.hardware)
+    return NodeReport(verdict, facts, reference.noise, results, reference.fp8_layer_error)
 
 
 def _describe(setup: _Setup, num_gpus: int, hardware: str) -> dict[str, str]:
@@ -158,6 +187,8 @@ def _describe(setup: _Setup, num_gpus: int, hardware: str) -> dict[str, str]:
     model = f"{setup.config.model_type}, small and random"
     if setup.lora:
         model += ", with LoRA"
+    if setup.fp8:
+        model += ", in FP8"
     ranks = f"cp={setup.cp}"
     if num_gpus < setup.cp:
         ranks += "; they share one GPU, so the times say nothing of a real wire"
@@ -181,26 +212,31 @@ def _random_text(length: int) -> Inputs:
 
 
 def _run_reference(setup: _Setup) -> _Reference:
-    """Run the unmodified model on one GPU, in fp32 and then in bf16."""
+    """Run the unmodified model on one GPU, in fp32 and then in bf16, with torchao's layers for FP8."""
     model, batches = setup.build()
     batches = [{key: x.cuda() for key, x in batch.items()} for batch in batches]
     fp32_gradients = reference_step(model.cuda(), batches).gradients
     bf16_batches = [
         {key: x.bfloat16() if x.is_floating_point() else x for key, x in batch.items()} for batch in batches
     ]
+    layers = fp8_layers(model) if setup.fp8 else []
+    layer_error = worst_layer_error(layers, torch.bfloat16) if layers else None
+    if layers:
+        model = with_torchao(model, layers)
     bf16_gradients = reference_step(model, bf16_batches, dtype=torch.bfloat16).gradients
     nccl_version = ".".join(map(str, torch.cuda.nccl.version()))
     return _Reference(
         gradients={name: x.cpu() for name, x in fp32_gradients.items()},
         noise=max(relative_errors(bf16_gradients, fp32_gradients).values()),
         hardware=f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, NCCL {nccl_version}",
+        fp8_layer_error=layer_error,
     )
 
 
 def _run_strategies(setup: _Setup, strategies: list[str], reference: _Reference) -> list[StrategyResult]:
     """Run each strategy on this rank."""
     CHOICES.disabled = True
-    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "fp8" if setup.fp8 else "bf16"
     return [_run_strategy(setup, strategy, reference) for strategy in strategies]
 
 
@@ -232,7 +268,7 @@ def _run_strategy(setup: _Setup, strategy: str, reference: _Reference) -> Strate
             log_level="error",
             log_level_replica="error",
         )
-        cp_config = ContextParallelConfig(strategy=strategy)
+        cp_config = ContextParallelConfig(strategy=strategy, thresholds=Thresholds(fp8_features=MIN_FEATURES))
         # Each example of the data set is a batch already.
         trainer = ContextParallelTrainer(
             model, args, lambda examples: examples[0], batches, callbacks=[recorder], cp_config=cp_config
@@ -243,9 +279,10 @@ def _run_strategy(setup: _Setup, strategy: str, reference: _Reference) -> Strate
         except UnsupportedError as error:
             return StrategyResult(strategy, "refused", str(error))
     worst_error = max(relative_errors(recorder.gradients, reference.gradients).values())
+    limit = (FP8_NOISE_FACTOR if setup.fp8 else NOISE_FACTOR) * reference.noise
     return StrategyResult(
         strategy,
-        verdict="exact" if worst_error <= NOISE_FACTOR * reference.noise else "wrong",
+        verdict="exact" if worst_error <= limit else "wrong",
         error=worst_error,
         kernels=trainer.sharded_model.findings.kernels,
         step_ms=statistics.median(recorder.step_ms[2:-1]),

@@ -30,6 +30,15 @@ def test_verify_checks_and_times_each_strategy(tmp_path):
         assert trial["verdict"] == "exact" and trial["wire_ms"] > 0, trial
 
 
+def test_verify_compares_fp8_with_torchao(tmp_path):
+    pytest.importorskip("torchao")
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    report = json.loads(output_of("verify", tmp_path, "--gpu", "--fp8", "--json"))
+    assert 0 < report["fp8_layer_error"] < 1e-2
+    for trial in report["trials"]:
+        assert trial["verdict"] == "exact" and "linear layers: FP8" in trial["kernels"], trial
+
+
 def test_train_estimates_its_memory_and_runs_in_bf16(tmp_path):
     FAMILIES["llava"].build().save_pretrained(tmp_path / "model")
     tiny.llava_processor().save_pretrained(tmp_path / "model")

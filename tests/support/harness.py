@@ -27,7 +27,8 @@ def run(size, function, *args, **kwargs):
     """Return what a module-level function gives on each of `size` fresh ranks."""
     call = functools.partial(_call, function.__module__, function.__name__, args, kwargs)
     gpu = getattr(function, "on_gpu", False)
-    starts_cuda = gpu and importlib.util.find_spec("bitsandbytes")  # on import, and a fork cannot inherit that
+    # These packages start CUDA on import, and a fork cannot inherit that.
+    starts_cuda = gpu and any(map(importlib.util.find_spec, ("bitsandbytes", "torchao")))
     return run_ranks(size, call, timeout=240, start_method="spawn" if starts_cuda else "forkserver", gpu=gpu)
 
 

@@ -16,8 +16,12 @@ from hf_cp_trainer.layers.fp8.recipe import Fp8Recipe
 if TYPE_CHECKING:
     from torchao.float8 import Float8LinearConfig
 
-PRECISION_VARIABLE = "ACCELERATE_MIXED_PRECISION"
 _MIN_CAPABILITY = (8, 9)
+
+
+def launcher_asks_for_fp8() -> bool:
+    """Whether the job was launched with `mixed_precision: fp8`."""
+    return os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower() == "fp8"
 
 
 def trainers_precision(args: TrainingArguments) -> str:
@@ -25,7 +29,7 @@ def trainers_precision(args: TrainingArguments) -> str:
 
     In `TrainingArguments`, `bf16=True` overrules the launcher's FP8, and TRL sets that by default. Here FP8 stays on.
     """
-    if "fp8" not in (args.mixed_precision, os.environ.get(PRECISION_VARIABLE)):
+    if args.mixed_precision != "fp8" and not launcher_asks_for_fp8():
         return args.mixed_precision
     if args.fp16:
         raise UnsupportedError("With FP8, all but the linear layers runs in bf16. Leave `fp16` out, or FP8.")
@@ -35,8 +39,9 @@ def trainers_precision(args: TrainingArguments) -> str:
 def fp8_recipe(arguments: Mapping[str, Any], config: ContextParallelConfig) -> Fp8Recipe | None:
     """Return the recipe if `Accelerator`'s arguments, or else the launcher, ask for FP8. Raise if it cannot run."""
     handlers = [x for x in arguments.get("kwargs_handlers") or () if isinstance(x, AORecipeKwargs | TERecipeKwargs)]
-    precision = arguments.get("mixed_precision") or os.environ.get(PRECISION_VARIABLE)
-    if str(precision).lower() != "fp8":
+    precision = arguments.get("mixed_precision")
+    is_on = str(precision).lower() == "fp8" if precision else launcher_asks_for_fp8()
+    if not is_on:
         if handlers:
             raise UnsupportedError(f"`{type(handlers[0]).__name__}` is a recipe for FP8. Set `mixed_precision='fp8'`.")
         return None

@@ -15,6 +15,7 @@ from hf_cp_trainer.compat.python import defining_module
 from hf_cp_trainer.compat.torch import in_selective_checkpoint
 from hf_cp_trainer.layers.checkpointing import SavedInputs, SaveEarly
 from hf_cp_trainer.layers.fast.guards import are_plain_operands, are_plain_tensors, is_plain_linear
+from hf_cp_trainer.layers.fp8.linear import as_plain_fp8
 from hf_cp_trainer.model.introspection import trainable
 from hf_cp_trainer.model.parts import ModelParts
 
@@ -48,7 +49,10 @@ def fused_lora_forward(
     b_weight = module.lora_B[adapter].weight.to(x.dtype)  # as autocast would: PEFT keeps adapters in fp32
 
     can_skip_lora_a = is_plain_linear(lora_a) and lora_a.bias is None and lora_a.weight.requires_grad
-    if after_dropout is x and can_skip_lora_a and not trainable(base):
+    if (fp8 := as_plain_fp8(base)) and fp8.takes(x):  # an FP8 product cannot be added onto another, so it comes first
+        low_rank = (lora_a(after_dropout) * scale).flatten(0, -2)
+        out = fp8.project(x).addmm_(low_rank, b_weight.T)
+    elif after_dropout is x and can_skip_lora_a and not trainable(base):
         a_weight = lora_a.weight.to(x.dtype)
         low_rank = F.linear(tokens.detach(), a_weight.detach()) * scale
         tokens = SaveEarly.apply(tokens, low_rank, a_weight, b_weight, base.weight)
@@ -71,7 +75,7 @@ def _fusable_adapter(module: "LoraLayer", x: Tensor) -> str | None:
         return None
     base = module.base_layer
     lora_b = module.lora_B[adapter]
-    if not (is_plain_linear(base) and is_plain_linear(lora_b) and lora_b.bias is None):
+    if not ((is_plain_linear(base) or as_plain_fp8(base)) and is_plain_linear(lora_b) and lora_b.bias is None):
         return None
     adapter_weights = (module.lora_A[adapter].weight, lora_b.weight)
     if torch.is_autocast_enabled(x.device.type):

@@ -44,8 +44,8 @@ def fp8_mlp_forward(
 
 def _fusable_projections(module: GatedMLP, x: Tensor) -> list[Fp8Linear]:
     """Return gate, up and down, if they run in FP8 with no bias and no hook, and are all trained or all frozen."""
-    forms = map(as_plain_fp8, (module.gate_proj, module.up_proj, module.down_proj))
-    usable = [form for form in forms if form and form.takes(x) and form.layer.bias is None]
+    forms = filter(None, map(as_plain_fp8, (module.gate_proj, module.up_proj, module.down_proj)))
+    usable: list[Fp8Linear] = [form for form in forms if form.takes(x) and form.layer.bias is None]
     are_alike = len({form.layer.weight.requires_grad for form in usable}) == 1
     return usable if len(usable) == 3 and are_alike and not has_hooks(module.act_fn) else []
 

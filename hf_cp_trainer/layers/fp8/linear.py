@@ -59,15 +59,18 @@ class Fp8Linear:
 
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.layer.weight, self.layer.bias
         if not self.takes(input):
             return nn.Linear.forward(self.layer, input)
+        return self.project(input).unflatten(0, input.shape[:-1])
+
+    def project(self, x: Tensor) -> Tensor:
+        """Return the output for an input that it `takes`, as a new `[tokens, channels]` matrix."""
+        weight = self.layer.weight
         if context := active_context():
             context.kernels["linear layers"].add("FP8")
-        casts = self.inputs.of(input, columns=needs_gradient(weight))
-        tokens = SaveOthersEarly.apply(input.flatten(0, -2), weight, *casts.columns or ())
-        out = _Product.apply(self.caster, tokens.grad_fn, casts.rows, tokens, weight, bias)
-        return out.unflatten(0, input.shape[:-1])
+        casts = self.inputs.of(x, columns=needs_gradient(weight))
+        tokens = SaveOthersEarly.apply(x.flatten(0, -2), weight, *casts.columns or ())
+        return _Product.apply(self.caster, tokens.grad_fn, casts.rows, tokens, weight, self.layer.bias)
 
     def takes(self, x: Tensor) -> bool:
         """Whether the product with `x` runs in FP8.

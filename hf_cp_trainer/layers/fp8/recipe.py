@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from hf_cp_trainer.compat.fsdp import class_unsharded
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.errors import UnsupportedError
@@ -52,7 +53,7 @@ class Fp8Recipe:
 
     def check(self, parts: ModelParts) -> None:
         """Raise `UnsupportedError` if FP8 would do nothing for the model that is trained."""
-        name = type(parts.outer).__name__
+        name = class_unsharded(parts.outer).__name__
         if getattr(parts.outer, "is_quantized", False):
             raise UnsupportedError(
                 f"The weights of {name} are quantized, and FP8 needs them in bf16. Load them so, or leave FP8 out."

@@ -184,8 +184,6 @@ def test_a_forward_outside_the_block_is_right_and_warns_once():
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="must divide"):
         ContextParallelAccelerator(cpu=True, parallelism_config=ParallelismConfig(cp_size=3))
-    with pytest.raises(ValueError, match="FP8"):
-        make_accelerator(Job(ours=True), mixed_precision="fp8")
     accelerator = make_accelerator(Job(ours=True))
     with pytest.raises(ValueError, match="Give the model to `prepare` first"), accelerator.context_parallel():
         pass
