@@ -8,12 +8,16 @@ import os
 from contextlib import suppress
 from unittest import mock
 
+import datasets
 import pytest
+import trl
 from accelerate import ParallelismConfig
 from accelerate.utils import AORecipeKwargs
 from commands import command, run_commands, weights_in, write_chats, write_model
 from harness import (
+    Job,
     Recorder,
+    arguments,
     assert_same_step,
     gradients,
     logs,
@@ -30,6 +34,7 @@ from harness import (
 )
 from scenarios import CHECKPOINTING, make_engine, shard_weights
 from splits import in_bf16, split
+from tiny import tokenizer, turn
 from torchao.float8 import Float8LinearConfig
 from zoo import FAMILIES
 
@@ -232,3 +237,23 @@ def test_the_command_trains_in_fp8_and_records_that(tmp_path, monkeypatch):
     assert "in bf16, with linear layers in FP8" in printed.out and "fused FP8" in printed.out
     assert "fp8: true" in (tmp_path / "outputs/run.yaml").read_text()
     assert weights_in("outputs").keys() == weights_in("model").keys()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precompute", [False, True])
+@on_ranks(2)
+def test_a_reference_model_rounds_as_the_policy_does(precompute):
+    """Or DPO would begin with margins that are not zero. TRL's default of `bf16=True` leaves FP8 on."""
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "fp8"
+    row = {"prompt": turn("user", 0, 5), "chosen": turn("assistant", 1, 9), "rejected": turn("assistant", 3, 4)}
+    trainer = Job(ours=True).kind(trl.DPOTrainer)(
+        LLAMA.build(),
+        LLAMA.build(),
+        args=arguments(kind=trl.DPOConfig, bf16=True, precompute_ref_log_probs=precompute),
+        train_dataset=datasets.Dataset.from_list([row]),
+        processing_class=tokenizer(),
+        cp_config=ContextParallelConfig(**NARROW),
+    )
+    trainer.train()
+    assert "FP8" in trainer.sharded_model.findings.kernels
+    assert logs(trainer)[0]["rewards/chosen"] == pytest.approx(0, abs=1e-5)
