@@ -1,23 +1,27 @@
 """Plot loss curves beside each other.
 
     python benchmarks/convergence.py        # SmolVLM-256M with LoRA in fp32: stock `Trainer` at cp=1, and ours at cp=2
-    python benchmarks/convergence.py fp8    # a small Llama from scratch, in bf16 and in FP8
+    python benchmarks/convergence.py fp8    # SmolLM2-135M on one process, in bf16 and in FP8
 
-The first runs on the CPU, in about 15 minutes on 2 cores. The second is for one GPU.
+The first runs on the CPU, in about 15 minutes on 2 cores. The second uses a GPU if there is one.
 """
 
 import argparse
 import sys
-import sysconfig
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
 import transformers
 from accelerate import ParallelismConfig
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_cp_trainer import ChatCollator, ContextParallelTrainer
 from hf_cp_trainer.verification.ranks import run_ranks
@@ -29,8 +33,9 @@ import document_qa  # noqa: E402
 import train  # noqa: E402
 
 IMAGES = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 128}, "image_seq_len": 4}
-FP8_TITLE = "A Llama of 52M weights, from scratch on Python code"
-FP8_RUNS = {"bf16": ("bf16", 0), "FP8": ("fp8", 0), "bf16, from other random weights": ("bf16", 1)}
+TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROW_TOKENS = 128
+HELD_OUT_ROWS = 16
 
 
 def losses(cp: int, steps: int) -> list[float]:
@@ -49,24 +54,41 @@ def losses(cp: int, steps: int) -> list[float]:
     return [log["loss"] for log in trainer.state.log_history if "loss" in log]
 
 
-def losses_from_scratch(precision: str, seed: int, steps: int, length: int) -> list[float]:
-    """Train on the bytes of Python's standard library. `seed` draws the weights. The batches are always the same."""
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = np.frombuffer(b"".join(file.read_bytes() for file in files), dtype=np.uint8)
-    rows = text[: len(text) // length * length].reshape(-1, length).astype(np.int64)
+class ProductsThroughFp32(TorchDispatchMode):
+    """Takes bf16 products in fp32 and rounds the result, as a GPU does. A CPU's own may be a hundred times slower."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is torch.ops.aten.mm.default and args[0].dtype == torch.bfloat16:
+            with torch.autocast("cpu", enabled=False):
+                return func(args[0].float(), args[1].float()).bfloat16()
+        return func(*args, **kwargs or {})
+
+
+def losses_in(precision: str, steps: int) -> list[float]:
+    """Tune all weights on Python's reference manual. Print the loss on held-out text, in bf16, before and after."""
+    on_gpu = torch.cuda.is_available()
     args = transformers.TrainingArguments(
-        tempfile.mkdtemp(), max_steps=steps, per_device_train_batch_size=8, learning_rate=6e-4, warmup_steps=0.1,
-        logging_steps=1, save_strategy="no", disable_tqdm=True, bf16=True, use_cpu=not torch.cuda.is_available(),
+        tempfile.mkdtemp(), max_steps=steps, per_device_train_batch_size=1, learning_rate=1e-4, warmup_steps=0.1,
+        logging_steps=1, save_strategy="no", disable_tqdm=True, bf16=True, use_cpu=not on_gpu,
     )  # fmt: skip
     args.mixed_precision = precision
-    config = transformers.LlamaConfig(
-        vocab_size=256, hidden_size=1024, intermediate_size=2816, num_hidden_layers=4, num_attention_heads=8
-    )
-    transformers.set_seed(seed)
-    data = [{"input_ids": row, "labels": row} for row in rows]
-    trainer = ContextParallelTrainer(transformers.LlamaForCausalLM(config), args, train_dataset=data)
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT_MODEL)
+    ids = torch.tensor(tokenizer("\n".join(topics.values()), verbose=False).input_ids)
+    rows = ids.unfold(0, ROW_TOKENS, ROW_TOKENS)
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    model = transformers.AutoModelForCausalLM.from_pretrained(TEXT_MODEL, dtype="float32").to(args.device)
+    data = [{"input_ids": row, "labels": row} for row in rows[HELD_OUT_ROWS:]]
+    trainer = ContextParallelTrainer(model, args, train_dataset=data)
+
+    def held_out_loss() -> float:
+        held_out = rows[:HELD_OUT_ROWS].to(args.device)
+        with torch.no_grad(), torch.autocast(args.device.type, torch.bfloat16):
+            return model.eval()(held_out, labels=held_out).loss.item()
+
+    with nullcontext() if on_gpu else ProductsThroughFp32():
+        before = held_out_loss()
+        trainer.train()
+        print(f"{precision}: the held-out loss goes from {before:.4f} to {held_out_loss():.4f}.", flush=True)
     return [log["loss"] for log in trainer.state.log_history if "loss" in log]
 
 
@@ -93,21 +115,19 @@ def plot(title: str, curves: dict[str, list[float]], output: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("comparison", nargs="?", choices=["cp", "fp8"], default="cp")
-    parser.add_argument("--steps", type=int, help="default: 100, or 500 for fp8")
-    parser.add_argument("--length", type=int, default=1024, help="for fp8, the bytes in each of a batch's 8 sequences")
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--output", type=Path, help="default: the picture in docs/")
     cli = parser.parse_args()
     if cli.comparison == "cp":
         labels = {1: "Trainer, cp=1", 2: "ContextParallelTrainer, cp=2"}
-        curves = {label: run_ranks(cp, partial(losses, cp, cli.steps or 100), 7200)[0] for cp, label in labels.items()}
+        curves = {label: run_ranks(cp, partial(losses, cp, cli.steps), 7200)[0] for cp, label in labels.items()}
         plot("SmolVLM-256M with LoRA, fp32", curves, cli.output or ROOT / "docs" / "convergence.png")
         return
     run = partial(run_ranks, 1, timeout=7200, start_method="spawn", gpu=torch.cuda.is_available())
-    curves = {
-        label: run(partial(losses_from_scratch, *choices, cli.steps or 500, cli.length))[0]
-        for label, choices in FP8_RUNS.items()
-    }
-    plot(FP8_TITLE, curves, cli.output or ROOT / "docs" / "fp8.png")
+    with ThreadPoolExecutor() as pool:
+        (bf16,), (fp8,) = pool.map(run, [partial(losses_in, precision, cli.steps) for precision in ("bf16", "fp8")])
+    title = "SmolLM2-135M, fully tuned" + ("" if torch.cuda.is_available() else ", emulated on the CPU")
+    plot(title, {"bf16": bf16, "FP8": fp8}, cli.output or ROOT / "docs" / "fp8.png")
 
 
 if __name__ == "__main__":

@@ -139,6 +139,13 @@ def with_fusion_settings(function: Callable[..., Any]) -> Callable[..., Any]:
     return tracing(functorch_config.patch(guess_tangent_strides_as_outputs=True)(function))  # type: ignore[attr-defined]
 
 
+def compiling_fast_exponentials() -> Context:
+    """Return a context in which kernels are compiled with the GPU's approximate `exp`. It errs far less than bf16."""
+    from torch._inductor import config
+
+    return config.patch(use_fast_math=True)
+
+
 def set_allocator_settings(settings: str) -> None:
     """Apply what `PYTORCH_ALLOC_CONF` would say to the memory that is allocated from now on."""
     torch._C._accelerator_setAllocatorSettings(settings)

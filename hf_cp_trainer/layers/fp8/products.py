@@ -18,13 +18,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hf_cp_trainer.compat.torch import scaled_mm, tree_map_only
+from hf_cp_trainer.compat.torch import compiling_fast_exponentials, scaled_mm, tree_map_only
 from hf_cp_trainer.layers.fast.fusion import compiled, compiled_for_all_lengths
 
 T = TypeVar("T")
 FP8 = torch.float8_e4m3fn
 SIZE_MULTIPLE = 16  # of a weight's two sizes, for the GPU's kernels
 _TOKEN_MULTIPLE = 128  # the kernels would take 16, but are faster if each row begins a cache line
+_TOKEN_PARTS = 64  # a column's maximum is first taken in each, since the columns alone are too few to fill a GPU
 _SMALLEST_MAXIMUM = 1e-12  # so that a row of zeros has a scale. It is torchao's.
 _EXPONENT_BITS = 0x7F800000  # of fp32
 
@@ -50,8 +51,7 @@ class Casts(NamedTuple):
 
 def by_rows(x: Tensor) -> Scaled:
     """Cast a matrix, with a scale for each row."""
-    scales = _scales_for(x.abs().amax(1, keepdim=True))
-    return Scaled((x.float() * scales.reciprocal()).to(FP8).contiguous(), scales)
+    return _cast(x, x.abs().amax(1, keepdim=True))
 
 
 def by_columns(x: Tensor) -> Scaled:
@@ -60,9 +60,21 @@ def by_columns(x: Tensor) -> Scaled:
 
 
 def cast_tokens(x: Tensor, rows: bool, columns: bool) -> Casts:
-    """Cast a `[tokens, channels]` matrix in the ways that are asked for. The columns are padded with zeros."""
+    """Cast a `[tokens, channels]` matrix in the ways that are asked for."""
+    return Casts(by_rows(x) if rows else None, _by_padded_columns(x) if columns else None)
+
+
+def _by_padded_columns(x: Tensor) -> Scaled:
+    """Like `by_columns`, for any number of tokens. They are padded with zeros."""
     padding = _TOKEN_MULTIPLE - len(x) % _TOKEN_MULTIPLE  # never 0, for which the compiler would make other kernels
-    return Casts(by_rows(x) if rows else None, by_columns(F.pad(x, (0, 0, 0, padding))) if columns else None)
+    x = F.pad(x, (0, 0, 0, padding))
+    maxima = x.unflatten(0, (_TOKEN_PARTS, -1)).abs().amax(1).amax(0)
+    return _cast(x.T, maxima[:, None])
+
+
+def _cast(x: Tensor, maxima: Tensor) -> Scaled:
+    scales = _scales_for(maxima)
+    return Scaled((x.float() * scales.reciprocal()).to(FP8).contiguous(), scales)
 
 
 def _scales_for(maxima: Tensor) -> Tensor:
@@ -101,7 +113,10 @@ class Caster(NamedTuple):
     def of_tokens(self, cast: Callable[..., T], *args: Any) -> T:
         """Call a function whose tensors are all `[tokens, channels]`. It is compiled once for all lengths."""
         token_axes = [0 for x in args if isinstance(x, Tensor)]
-        return _call_detached(compiled_for_all_lengths(cast, token_axes) if self.compiles else cast, *args)
+        if not self.compiles:
+            return _call_detached(cast, *args)
+        with compiling_fast_exponentials():  # an activation is computed in each pass over it
+            return _call_detached(compiled_for_all_lengths(cast, token_axes), *args)
 
     def of_weight(self, cast: Callable[[Tensor], Scaled], weight: Tensor) -> Scaled:
         """Call `by_rows` or `by_columns` on a weight. It is compiled for each shape."""
