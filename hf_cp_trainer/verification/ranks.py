@@ -12,6 +12,7 @@ import os
 import pickle
 import signal
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from hf_cp_trainer.compat.gloo import gloo_with_one_worker
 from hf_cp_trainer.errors import summarize
@@ -112,6 +114,7 @@ def _run_rank(
     """Set this process up as a rank, run the function, and write its result or its error."""
     gc.freeze()  # or each collection would copy all the memory shared with the parent
     _log_crashes_to(folder / f"{rank}.log")
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which `os._exit` would leak
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
     local_rank = _choose_device(rank, size, gpu)
