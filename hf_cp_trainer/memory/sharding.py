@@ -16,11 +16,13 @@ class Gathered(NamedTuple):
         whole: Those that only FSDP2 shards.
         experts: The rank's part of the stacked experts.
         projections: Its part of the projections that tensor parallelism can split.
+        in_place: How many of all those are in large weights of the layer's own unit, which need no buffer.
     """
 
     whole: int
     experts: int
     projections: int
+    in_place: int = 0
 
     @property
     def total(self) -> int:
@@ -57,14 +59,18 @@ class Sharding:
         """Return the parameters that a rank has of each layer while it runs."""
         experts = parts.find(sizes.expert_parameter_counts)
         projections = parts.find(sizes.split_parameter_counts)
+        large = parts.find(sizes.large_parameter_counts)
         layers = []
         for layer, count in parts.find(sizes.layer_parameter_counts).items():
             whole = count - experts[layer] - projections[layer]
-            layers.append(Gathered(whole, experts[layer] // self.splits.ep, projections[layer] // self.splits.tp))
+            in_inner_units = experts[layer] * (self.splits.ep > 1) + projections[layer] * (self.splits.tp > 1)
+            in_place = max(0, large[layer] - in_inner_units)
+            split = (experts[layer] // self.splits.ep, projections[layer] // self.splits.tp)
+            layers.append(Gathered(whole, *split, in_place))
         return layers
 
     def buffered(self, layer: Gathered) -> int:
         """Return how many of these parameters pass through an all-gather's buffer. One rank's own are only copied."""
         own_experts = layer.experts if 1 < self.splits.ep == self.ranks else 0
         own_projections = layer.projections if 1 < self.splits.tp == self.ranks else 0
-        return layer.total - own_experts - own_projections
+        return layer.total - layer.in_place - own_experts - own_projections

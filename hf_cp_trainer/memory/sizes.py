@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import nn
 
+from hf_cp_trainer.config import Thresholds
 from hf_cp_trainer.layers.fast.gated_mlp import normed_mlps
 from hf_cp_trainer.layers.parallel.experts import MAX_LOAD, splittable_experts
 from hf_cp_trainer.layers.parallel.tensor import splittable_blocks
@@ -27,6 +28,14 @@ def quantizable_parameters(parts: ModelParts) -> int:
 
 def layer_parameter_counts(parts: ModelParts) -> dict[nn.Module, int]:
     return {layer: count_parameters(layer) for layer in parts.layers.children()}
+
+
+def large_parameter_counts(parts: ModelParts) -> dict[nn.Module, int]:
+    """Return, for each layer, the number of parameters in weights that are large enough to be gathered in place."""
+    return {
+        layer: sum(x.numel() for x in layer.parameters() if x.numel() >= Thresholds.in_place_gather_values)
+        for layer in parts.layers.children()
+    }
 
 
 # The layers' inputs, which checkpoints save

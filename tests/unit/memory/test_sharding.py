@@ -65,6 +65,7 @@ def test_a_ranks_own_experts_need_no_buffer():
     layer = Gathered(whole=1, experts=10, projections=100)
     assert Sharding(8, Splits(ep=4)).buffered(layer) == 111
     assert Sharding(8, Splits(ep=8)).buffered(layer) == 101
+    assert Sharding(8).buffered(layer._replace(in_place=10)) == 101
 
 
 @pytest.mark.parametrize(("trains_weights", "copies"), [(False, 2), (True, 4)])
