@@ -37,6 +37,7 @@ def gathered_in_place(layers: Sequence[nn.Module], min_values: int) -> Iterator[
                 following = gather = _Gather(group, min_values, following)
                 stack.enter_context(patched(group, "unshard", partial(gather.start, group.unshard)))
                 stack.enter_context(patched(group, "wait_for_unshard", partial(gather.finish, group.wait_for_unshard)))
+                stack.enter_context(patched(group, "finalize_backward", partial(gather.end, group.finalize_backward)))
         yield
 
 
@@ -56,7 +57,7 @@ def _gathered_dtype(parameter: "FSDPParam") -> torch.dtype:
 
 
 class _Gather:
-    """Wraps the two halves of one unit's gather.
+    """Wraps those methods of one unit that gather its weights.
 
     Args:
         group: The unit's.
@@ -108,6 +109,13 @@ class _Gather:
         following = self.following
         if following and group._training_state == TrainingState.FORWARD and not following.group.is_unsharded:
             following.allocate()
+
+    def end(self, stock_finalize_backward: Callable[[], None]) -> None:
+        """After backward, free what was allocated or prefetched for a call that never came."""
+        stock_finalize_backward()  # it waits for such a gather
+        if not self.group.is_unsharded:
+            for parameter in self.large:
+                parameter.free_unsharded_param()
 
     def allocate(self) -> torch.Event:
         """Allocate the large weights, unless that has been done. Return the event from which they may be written."""

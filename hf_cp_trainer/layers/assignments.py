@@ -54,11 +54,17 @@ class Assignments(NamedTuple):
 
     @property
     def _sum_function(self) -> GatherFunction:
+        if self.of_tokens.shape[1] == 1:
+            return _select_only_assignment
         return compiled_for_all_lengths(_sum_assignments, (0, 0)) if self.fuses else _sum_assignments
 
 
 def _select_tokens(x: Tensor, tokens: Tensor) -> Tensor:
     return x.index_select(0, tokens)
+
+
+def _select_only_assignment(hidden: Tensor, assignments: Tensor) -> Tensor:
+    return hidden.index_select(0, assignments[:, 0])
 
 
 def _sum_assignments(hidden: Tensor, assignments: Tensor) -> Tensor:

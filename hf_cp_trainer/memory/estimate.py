@@ -186,7 +186,7 @@ def estimate_peaks(
         saving = demand.chunk_saving if has_small_chunks else 0
         start_of_backward = demand.device_bytes(offloaded) + kept_bytes - saving
         layer_or_tower = max(vision.kept + demand.input_bytes + footprint.layer - saving, vision.chunk)
-        end_of_backward = gradients + 2 * gathered + vision.features + layer_or_tower
+        end_of_backward = gradients + (2 if trains_weights else 1) * gathered + vision.features + layer_or_tower
         return state + max(start_of_backward, end_of_backward)
 
     # The planner can also spend memory on recomputing nothing. The last layer's part of that is in the peak already.
@@ -300,7 +300,20 @@ def _layer_bytes(
     forward = weight_size * gathering + tile_bytes
     backward_weights = weight_size * (_copies_in_backward(trains_weights, sharding) * largest + prefetched)
     backward = backward_weights + key_bytes + max(itemsize * mlp_values, tile_bytes)
-    return itemsize * _activation_values(parts, tokens, cp, sharding) + int(max(forward, backward))
+    in_attention = itemsize * _attention_values(parts, tokens, sharding) + backward_weights
+    return int(max(itemsize * _activation_values(parts, tokens, cp, sharding) + max(forward, backward), in_attention))
+
+
+def _attention_values(parts: ModelParts, tokens: int, sharding: Sharding) -> int:
+    """Estimate what a layer holds during the backward of dense attention. Wide or ungrouped heads make it the peak."""
+    if parts.find(is_sparse):
+        return 0
+    queries = tokens * max(parts.find(sizes.attention_widths).values()) // sharding.width_split
+    num_heads = max(1, config_size(parts.config, "num_attention_heads"))
+    keys = queries * (config_size(parts.config, "num_key_value_heads") or num_heads) // num_heads
+    residual = 3 * tokens * parts.width  # the norm's result, and the gradients of the layer's output and of the sum
+    workspace = 3 * min(queries, Thresholds.exchanged_query_values)  # the kernel's, for the heads that it runs at once
+    return residual + 4 * queries + 4 * keys + workspace  # queries, output, keys and values, each with its gradient
 
 
 def _activation_values(parts: ModelParts, tokens: int, cp: int, sharding: Sharding) -> int:
@@ -322,7 +335,7 @@ def _activation_values(parts: ModelParts, tokens: int, cp: int, sharding: Shardi
 def _mlp_values(
     parts: ModelParts, tokens: int, chunk_tokens: int, dense_chunk_tokens: int, trains_weights: bool, sharding: Sharding
 ) -> int:
-    """Estimate the size of what one chunk of tokens has inside the MLP and the experts, if it is routed evenly."""
+    """Estimate the size of what one chunk of tokens has inside an MLP, or inside the experts if it is routed evenly."""
     own_tokens = min(tokens, chunk_tokens)
     block_tokens = min(tokens * sharding.token_split, dense_chunk_tokens)
     whole_width, split_width = parts.find(sizes.widest_projections)
@@ -333,4 +346,4 @@ def _mlp_values(
     # While the assignments' rows travel, they lie in two buffers instead of one.
     exchanged = own_tokens * parts.find(sizes.exchanged_width) if sharding.splits.ep > 1 else 0
     adapter_input = 0 if trains_weights else dense  # an adapter on the down projection saves the activation
-    return (7 * dense + 3 * routed) // 2 + adapter_input + exchanged
+    return max(7 * dense // 2 + adapter_input, 3 * routed // 2 + exchanged)

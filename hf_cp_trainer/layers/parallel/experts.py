@@ -151,11 +151,12 @@ class _Dispatch:
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         """Return the weighted sum of each token's experts."""
-        arguments = signature(type(self.experts.base).forward).bind(self.experts.base, *args, **kwargs).args[1:]
-        shares = [x.tensor_split(self.same_tokens.size) for x in arguments]
-        out = self._run(*(of_ranks[self.same_tokens.rank] for of_ranks in shares))
+        if kwargs:
+            args = signature(type(self.experts.base).forward).bind(self.experts.base, *args, **kwargs).args[1:]
         if self.same_tokens.size == 1:
-            return out
+            return self._run(*args)
+        shares = [x.tensor_split(self.same_tokens.size) for x in args]
+        out = self._run(*(of_ranks[self.same_tokens.rank] for of_ranks in shares))
         return torch.cat(self.same_tokens.all_gather_uneven(out, [len(share) for share in shares[0]]))
 
     def own_delta(self, all_experts_delta: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
@@ -214,23 +215,27 @@ class _Dispatch:
             num_chunks = min(most_tokens, ceil_div(num_chunks * traffic.most_rows, max_rows))
 
     def _exchange_counts(self, top_k_experts: Tensor, num_chunks: int, room: int | None) -> _Traffic:
-        """Tell each rank what it will get of each chunk of the router's choices. The host waits for this.
+        """Tell all ranks how often each chunk of the tokens has chosen each expert. The host waits for this.
 
         `room` is the number of rows that this rank may save for backward, if that is limited.
         """
-        sent = top_k_experts.new_zeros(num_chunks, self.experts.num_experts, dtype=torch.long)
-        for counts, chunk in zip(sent, top_k_experts.tensor_split(num_chunks), strict=True):
+        own = top_k_experts.new_zeros(num_chunks * self.experts.num_experts + 1, dtype=torch.long)
+        for counts, chunk in zip(own[:-1].view(num_chunks, -1), top_k_experts.tensor_split(num_chunks), strict=True):
             choices = chunk.flatten().long()
             counts.scatter_add_(0, choices, torch.ones_like(choices))
-        sent = sent.view(num_chunks, self.ep.size, -1).transpose(0, 1)
-        received = self.ep.all_to_all_async(sent)()
+        own[-1:].fill_(sys.maxsize if room is None else room)
+        on_device = self.ep.all_gather(own)
+        on_host = on_device.cpu()
 
-        rows = received.sum((0, 2))
-        excess_rows = rows.sum() - (sys.maxsize if room is None else room)
-        most_rows, most_excess = self.ep.all_gather(torch.stack([rows.max(), excess_rows])).amax(0).tolist()
-        sent_on_host, received_on_host = torch.stack([sent, received]).cpu()
-        chunks = [_Counts(sent_on_host[:, i], received_on_host[:, i], received[:, i]) for i in range(num_chunks)]
-        return _Traffic(chunks, most_rows, can_save=most_excess <= 0)
+        shape = (num_chunks, self.ep.size, self.num_local_experts)
+        counts, counts_on_device = (x[:, :-1].unflatten(1, shape) for x in (on_host, on_device))  # by sender first
+        rank = self.ep.rank
+        chunks = [
+            _Counts(counts[rank, chunk], counts[:, chunk, rank], counts_on_device[:, chunk, rank])
+            for chunk in range(num_chunks)
+        ]
+        rows = counts.sum((0, 3))  # [chunks, receivers]
+        return _Traffic(chunks, int(rows.max()), can_save=bool((rows.sum(0) <= on_host[:, -1]).all()))
 
     def _run_chunk(self, counts: _Counts, x: Tensor, top_k_experts: Tensor, top_k_weights: Tensor) -> Tensor:
         context = active_context()

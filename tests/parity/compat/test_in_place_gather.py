@@ -36,7 +36,7 @@ def test_they_skip_the_buffer_and_at_most_two_layers_are_in_memory():
     model = FAMILIES["qwen3_5"].build()
     for layer in model.get_decoder().layers:
         layer.mlp.up_proj.register_forward_pre_hook(note)
-    train_step(model, [text(61), text(40, 1), text(9)], args=CHECKPOINTING["transformers"], options=IN_PLACE)
-    assert len(gathered) > 2 and max(in_memory[-2 * len(gathered) :]) == 2  # the last forward and backward
+    train_step(model, [text(61)], args=CHECKPOINTING["transformers"], options=IN_PLACE)
+    assert len(gathered) > 2 and max(in_memory) == 2
     assert buffered and gathered.keys().isdisjoint(buffered)
     assert not any(x.untyped_storage().nbytes() for x in gathered.values())
