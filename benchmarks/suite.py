@@ -21,22 +21,30 @@ import torch
 RESULTS = Path("outputs/benchmarks.jsonl")
 TRAINERS = ("--stock", "--stock --liger", "--liger")
 PACKED = "--liger --workload packed"
+QWEN_MOE = "--model qwen3_moe --lora --workload packed --steps 6"
 LENGTHS = ("", " --length 65536", " --length 32768", " --length 16384")
 GROUPS = {
-    "steps": ["--stock --liger --steps 3", "--liger --steps 4", PACKED, f"{PACKED} --no-keep --steps 4"],
+    "steps": [
+        "--stock --liger --steps 3",
+        "--liger --no-keep --steps 3",
+        "--liger --steps 4",
+        PACKED,
+        f"{PACKED} --no-keep --steps 4",
+    ],
     "changing": [
         f"--liger --lora --again {flags}"
         for flags in ("--workload packed", "--vary 0.1", "--workload mixed --vary 0.75")
     ],
     "models": [
         f"{PACKED} --lora",
-        "--model qwen3_moe --lora --workload packed",
-        "--model nemotron_h --lora",
         "--liger --workload video --steps 4",
         "--model qwen3_5",
         "--model gemma3 --liger --steps 4",
+        "--model gemma4 --liger --steps 4",
         "--model gpt_oss --lora --liger",
     ],
+    "experts": [QWEN_MOE, f"{QWEN_MOE} --ep 8", "--model nemotron_h --lora"],
+    "one_gpu": [f"{PACKED} --lora --cp 1 --length 524288 --steps 1"],
     "prefixes": [
         f"--workload shared --lora --length 262144 {model}{flag}"
         for model in ("--liger", "--model nemotron_h")
@@ -50,9 +58,8 @@ GROUPS = {
         for flags in ("", "--loss weighted", "--loss smoothed", "--lora", "--lora --loss distill")
     ],
     "sparse": [
-        f"--model {model} --lora --layers 4 --no-keep --length {length}"
-        for model in ("deepseek_v32", "qwen4")
-        for length in (131072, 524288)
+        f"--lora --layers 4 --no-keep --model {model}"
+        for model in ("deepseek_v32 --length 524288", "deepseek_v32 --ep 8", "qwen4", "qwen4 --length 524288")
     ],
     "wire": [PACKED, f"{PACKED} --wire", f"{PACKED} --wire --head-groups 2"],
     "strategies": ["--stock --liger"]
