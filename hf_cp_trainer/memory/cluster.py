@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.memory.allocator import GIB
+from hf_cp_trainer.memory.demand import USABLE
 from hf_cp_trainer.memory.estimate import Recipe, estimate_peaks
 from hf_cp_trainer.memory.host import HostMemory
 from hf_cp_trainer.memory.sharding import Sharding
@@ -79,14 +80,14 @@ class Cluster:
         """Return the best arrangement and its mode, or `(None, "")` if nothing fits.
 
         That is the fastest mode that fits with a margin, at the smallest `cp`, which communicates least. If none has
-        that margin, it is the arrangement that needs the least, as long as that fits at all.
+        that margin, it is the arrangement that needs the least, as long as the allocator could hold that.
         """
         for mode in MODES:
             for arrangement in arrangements:
                 if arrangement.gib[mode] <= FITS * self.gpu_gib:
                     return arrangement, mode
         smallest = min(arrangements, key=lambda arrangement: arrangement.gib["offloaded"])
-        fits = smallest.gib["offloaded"] <= self.gpu_gib - CUDA_CONTEXT_GIB
+        fits = smallest.gib["offloaded"] <= USABLE * (self.gpu_gib - CUDA_CONTEXT_GIB)
         return (smallest, "offloaded") if fits else (None, "")
 
     def remedy(self, parts: ModelParts, recipe: Recipe, splits: Splits) -> str:

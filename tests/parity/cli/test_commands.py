@@ -136,6 +136,16 @@ def test_plan_is_near_the_measured_peak(name, layers, flags, mode, measured):
     assert written["parallelism_config"]["parallelism_config_cp_size"] == plan["best"]["cp"]
 
 
+@pytest.mark.parametrize(("gpu_gib", "length", "has_run"), [(24, 60416, True), (24, 66560, False), (80, 524288, True)])
+@on_ranks(1)
+def test_plan_allows_what_has_run_on_one_gpu_and_not_what_ran_out_of_memory(gpu_gib, length, has_run):
+    from workloads import make_config
+
+    flags = f"--length {length} --lora --gpus 1 --gpu-memory {gpu_gib} --host-memory 128"
+    status, text = command(make_config("packed", 32), f"plan model {flags}")
+    assert (status == 0) == has_run, text
+
+
 @on_ranks(1)
 def test_plan_says_when_nothing_fits_and_keeps_the_users_file():
     status, text = command(transformers.LlamaConfig(), "plan model --length 8000000 --gpus 2")
