@@ -47,17 +47,20 @@ class TrainableStats:
     Args:
         elements: Their number of values, over all ranks.
         gradient_bytes: The gradients that this rank's device holds from earlier micro-batches.
+        new_gradient_bytes: Those that backward adds to them.
     """
 
     elements: int = 0
     gradient_bytes: int = 0
+    new_gradient_bytes: int = 0
 
     @classmethod
     def of(cls, weights: Sequence[Tensor]) -> "TrainableStats":
         grads = [weight.grad for weight in weights]
         local_grads = [local_part(grad) for grad in grads if grad is not None]
         gradient_bytes = sum(grad.nbytes for grad in local_grads if not grad.is_cpu)
-        return cls(sum(weight.numel() for weight in weights), gradient_bytes)
+        without_grads = [local_part(weight) for weight in weights if weight.grad is None]
+        return cls(sum(weight.numel() for weight in weights), gradient_bytes, sum(x.nbytes for x in without_grads))
 
 
 class MemoryOffer(NamedTuple):
@@ -182,7 +185,8 @@ class MemoryPlanner:
             return MemoryOffer(0 if self.is_lean else UNLIMITED)
         profile = self._profile(parts, workload)
         offer = self._spending_offer(self.allocator, parts, profile, workload)
-        if not offer.kept_bytes:
+        demanded = sum(self._output_bytes(parts, workload).values()) if self.config.keep_attention else 0
+        if offer.kept_bytes <= demanded:
             self._shortage = self._find_shortage(self.allocator, parts, profile, workload)
         if self._num_calls == 1:
             self._measurement_of_call = self._begin_measurement(self.allocator, profile, workload)
@@ -228,15 +232,25 @@ class MemoryPlanner:
         return self._first_offer
 
     def _find_shortage(self, allocator: Allocator, parts: ModelParts, profile: Profile, workload: Workload) -> Shortage:
-        """Return what a call that keeps nothing must offload."""
+        """Return what a call must offload if it keeps nothing but what the user demands."""
         call = LeanCall(
             parts, workload, self._itemsize(parts), self._residual_itemsize(parts), self._trains_weights(parts)
         )
-        later_calls = max(0, self._max_calls - self._num_calls)
-        reserved = self.nccl_bytes + later_calls * 2 * self._input_bytes(parts, workload)  # they can offload the rest
+        reserved = self.nccl_bytes + self._later_calls_bytes(parts, workload)
         room = Room(allocator.free(), allocator.allocated(), reserved)
         self._lean_call = self._lean_call or (call, room)
         return self.offloads.plan(call, profile.early_rise, room)
+
+    def _later_calls_bytes(self, parts: ModelParts, workload: Workload) -> int:
+        """Return the room to leave for the step's later calls. They see what is really left, and offload the rest.
+
+        That is for their layers' inputs, and for the gradients of their backward, which runs before this call's.
+        """
+        later_calls = self._max_calls - self._num_calls
+        if later_calls <= 0:
+            return 0
+        num_layers = len(parts.find(sizes.layer_parameter_counts))
+        return later_calls * num_layers * self._input_bytes(parts, workload) + self._trainable.new_gradient_bytes
 
     def _profile(self, parts: ModelParts, workload: Workload) -> Profile:
         """Return the measurements of this model, with these trainable weights, on this kind of batch."""

@@ -20,7 +20,7 @@ from hf_cp_trainer.memory.pinned import POOL
 from hf_cp_trainer.memory.sharding import Sharding
 from hf_cp_trainer.model.parts import ModelParts
 
-USUAL_NODE_SIZE = 8  # ranks that are added to a smaller job are assumed to share its host, up to this many
+USUAL_NODE_SIZE = 8  # where nothing says how many ranks share a host, up to this many are assumed to
 MOST_RANKS = 1024  # that are ever advised
 
 
@@ -85,7 +85,7 @@ class OffloadPlanner:
     def __init__(self, config: ContextParallelConfig, mesh: Mesh) -> None:
         self.config = config
         self.mesh = mesh
-        self._ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", min(mesh.world.size, USUAL_NODE_SIZE)))
         self._host_share: float | None = None
         self._has_logged = False
         self._has_warned = False
@@ -101,7 +101,8 @@ class OffloadPlanner:
         estimate = self._estimate(call, call.workload.tokens)
         lowest, highest = estimate.at_least(), estimate.at_most()
         if measured:
-            error = measured.nbytes - self._estimate(call, measured.workload.tokens).device_bytes(0)
+            lean = self._footprint(call, measured.workload.tokens).demand(call.trains_weights)
+            error = measured.nbytes - lean.device_bytes(0)  # a measurement leaves out what was kept
             lowest, highest = estimate.bounds(error, call.workload.relative_to(measured.workload))
         is_tight = highest.device_bytes(0) > (room.free - room.reserved) / 2
         if not is_tight and self._host_share is not None:
@@ -168,11 +169,16 @@ class OffloadPlanner:
 
     def _estimate(self, call: LeanCall, tokens: int, cp: int | None = None, ranks: int | None = None) -> Demand:
         """Estimate the call's demand for that many tokens on a rank, in this job or in one of other sizes."""
+        footprint = self._footprint(call, tokens, cp, ranks)
+        demand = footprint.demand(call.trains_weights)
+        return demand.plus(footprint.attention) if self.config.keep_attention else demand
+
+    def _footprint(self, call: LeanCall, tokens: int, cp: int | None = None, ranks: int | None = None) -> Footprint:
         mesh = self.mesh
         parts = call.parts
         sharding = Sharding(ranks or (mesh.world.size if is_sharded(parts.model) else 1), mesh.splits)
         cp = cp or mesh.peers.size // mesh.splits.tp
-        footprint = Footprint.of(
+        return Footprint.of(
             parts,
             tokens,
             cp,
@@ -182,8 +188,6 @@ class OffloadPlanner:
             sharding,
             residual_itemsize=call.residual_itemsize,
         )
-        demand = footprint.demand(call.trains_weights)
-        return demand.plus(footprint.attention) if self.config.keep_attention else demand
 
 
 def _larger_cp_sizes(cp: int, ranks: int) -> Iterator[int]:

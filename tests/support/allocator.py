@@ -79,25 +79,33 @@ def count_memory(planner, capacity):
 
 
 class Outcome(NamedTuple):
-    peak: int
+    peaks: list[int]  # of each step
     not_recomputed: list[int]  # the number of such layers in each call
     offloaded: list[int]
     gradients: dict  # of the last step
+
+    @property
+    def peak(self):
+        return max(self.peaks)
 
 
 def train(model, batches, capacity, dp=1, args=None, kind=ContextParallelTrainer, **options):
     """Train for one step on each batch, on a device of `capacity` bytes."""
     defaults = {"activation_checkpointing": True, "gradient_accumulation_steps": 1, "max_steps": len(batches) // dp}
-    last_gradients = {}
+    last_gradients, peaks = {}, []
 
     def keep_last(state, _, model):
         if state.global_step == state.max_steps - 1:
             last_gradients.update(gradients(model))
 
-    callbacks = [on(pre_optimizer_step=keep_last)]
+    def note_peak(*_):
+        peaks.append(planner.allocator.highest)
+        planner.allocator.highest = planner.allocator.now
+
+    callbacks = [on(pre_optimizer_step=keep_last, step_end=note_peak)]
     trainer = make_trainer(model, batches, dp, kind, options, defaults | (args or {}), callbacks=callbacks)
     planner = trainer.accelerator.engine.memory
     with count_memory(planner, capacity) as plans:
         trainer.train()
     not_recomputed = [len(plan.not_recomputed) for plan in plans]
-    return Outcome(planner.allocator.highest, not_recomputed, [len(plan.offloaded) for plan in plans], last_gradients)
+    return Outcome(peaks, not_recomputed, [len(plan.offloaded) for plan in plans], last_gradients)

@@ -78,6 +78,25 @@ def test_a_job_that_just_fits_offloads_nothing_once_it_is_measured(lora, accumul
 
 
 @on_ranks(1)
+def test_outputs_that_the_user_demands_to_keep_have_room_in_every_step():
+    batches = [text(TOKENS)] * 3
+    capacity = 27 * INPUT_BYTES
+    outcome = train(llama(lora=False), batches, capacity, keep_attention=True, **CHUNKS)
+    assert outcome.peak <= capacity and all(outcome.offloaded)
+
+
+@on_ranks(1)
+def test_a_steps_first_call_makes_room_for_its_second():
+    class TwoCalls(ContextParallelTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss + model(**inputs).loss
+
+    capacity = int(28.6 * INPUT_BYTES)
+    outcome = train(llama(lora=False), [text(TOKENS)] * 3, capacity, kind=TwoCalls, **CHUNKS)
+    assert max(outcome.peaks[1:]) <= capacity
+
+
+@on_ranks(1)
 def test_small_chunks_make_room_if_the_host_has_none():
     def build(attention=None):
         return FAMILIES["llama"].build(attention, hidden_size=32, intermediate_size=256)
