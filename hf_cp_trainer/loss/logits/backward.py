@@ -10,10 +10,9 @@ loss has used, and it then runs one pass for them. A reduction that the loss has
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -55,16 +54,21 @@ _Inbox = defaultdict[int, list[_HandedIn]]
 
 
 @dataclass(eq=False)
-class _Junction:
-    """Where the reductions of the same logits meet. It lives until the last of them has had its backward.
+class Junction:
+    """Where the reductions of the same logits meet.
+
+    It lives as long as more of them can come. If only their results kept it alive, a rank that holds on to one would
+    reuse it while the others made a new one, and their backward passes would run in different orders.
 
     Args:
         output: That of `_SharedHead`.
         inbox: What has been handed in for it.
+        parameters: The heads'. They are held so that their ids stay theirs.
     """
 
     output: Tensor
     inbox: _Inbox
+    parameters: Sequence[Tensor]
 
 
 def with_shared_backward(
@@ -83,14 +87,15 @@ def with_shared_backward(
     wholes = {x.node: whole_value(x.node) for x in program if not isinstance(x.node, Map)} | dict(hidden_states)
     differentiable = {node: whole for node, whole in wholes.items() if whole.requires_grad}
     projection = main_projection(program).node
-    junctions: WeakValueDictionary[Hashable, _Junction]
-    junctions = projection.shard.context.once("junctions", WeakValueDictionary)
-    key = tuple(map(id, (projection, *differentiable, *parameters)))
-    junction = junctions.get(key)
-    if junction is None:
+    nodes = (projection, *differentiable)
+    # A newer node may come from an older one's reduction. Kept on that older one, the junction would be in a cycle.
+    junctions = max(nodes, key=lambda node: node.serial).junctions
+    key = (tuple(node.serial for node in nodes), tuple(map(id, parameters)))
+    if key not in junctions:
         inbox = _Inbox(list)
         output = _SharedHead.apply(inbox, projection.prototype.device, *differentiable.values(), *parameters)
-        junction = junctions[key] = _Junction(output, inbox)
+        junctions[key] = Junction(output, inbox, parameters)
+    junction = junctions[key]
     detached = {node: x.detach() for node, x in hidden_states.items()}
     reduction = _Recomputation(program, detached, list(differentiable), parameters)
     return _Reduction.apply(reduction, tuple(results), junction, junction.output)
@@ -101,7 +106,7 @@ class _Reduction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, reduction: _Recomputation, results: tuple[Tensor, ...], junction: _Junction, output: Tensor
+        ctx: Any, reduction: _Recomputation, results: tuple[Tensor, ...], junction: Junction, output: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.reduction = reduction
         ctx.junction = junction

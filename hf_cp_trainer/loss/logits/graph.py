@@ -13,8 +13,9 @@ its tokens, and the place of the axis along the node's width, which for logits i
 Nodes never change. A change in place makes a new node, and puts it in the `Storage` that all the views share.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
@@ -28,7 +29,10 @@ from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.context import ShardContext
 
 if TYPE_CHECKING:
+    from hf_cp_trainer.loss.logits.backward import Junction
     from hf_cp_trainer.loss.logits.forecast import Forecast
+
+_SERIALS = itertools.count()
 
 
 class CannotStaySharded(Exception):
@@ -43,11 +47,17 @@ class Node:
         prototype: A `[0, width]` tensor with the node's dtype, which requires a gradient if the node does. Running an
             operation on prototypes shows what it would return, at no cost.
         has_readers: Whether another node or a result has been computed from it.
+        serial: Numbers the nodes in the order in which they were made.
+        junctions: Those of which it is the newest node, by their nodes' serials and their parameters' ids.
     """
 
     context: ShardContext | None = None
     prototype: Tensor
     has_readers = False
+
+    def __init__(self) -> None:
+        self.serial = next(_SERIALS)
+        self.junctions: dict[Hashable, Junction] = {}
 
     @property
     def is_sharded(self) -> bool:
@@ -71,6 +81,7 @@ class Shard(Node):
     def __init__(
         self, context: ShardContext, local: Tensor, vocabulary: int, on_read: Callable[[], None], forecast: "Forecast"
     ) -> None:
+        super().__init__()
         self.context = context
         self.local = local
         self.vocabulary = vocabulary
@@ -100,6 +111,7 @@ class Replicated(Node):
     """
 
     def __init__(self, tensor: Tensor, axis: int) -> None:
+        super().__init__()
         self.tensor = tensor
         self.axis = axis
         self.version = None if tensor.is_inference() else tensor_version(tensor)
@@ -119,6 +131,7 @@ class Constant(Node):
     """A tensor that is the same for every token, such as a temperature. It has any shape, and is its own prototype."""
 
     def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
         self.tensor = tensor.clone()  # FSDP2 may free a weight before it is needed
         self.prototype = self.tensor
 
@@ -154,6 +167,7 @@ class Map(Node):
     def __init__(
         self, function: Callable[..., Any], inputs: Sequence[Selection], prototype: Tensor | None = None
     ) -> None:
+        super().__init__()
         self.function = function
         self.inputs = inputs
         nodes = [selection.node for selection in inputs]

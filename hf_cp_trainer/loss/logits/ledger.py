@@ -71,14 +71,15 @@ class Ledger:
     # Results
 
     def look_up(self, tokens: Tensor, request: Request) -> tuple[list[Found], Tensor]:
-        """Return the results that are known, and the places of the tokens for which none is."""
+        """Return copies of the results that are known, and the places of the tokens for which none is."""
         entries = self._entries[tokens]
         is_missing = torch.ones_like(entries, dtype=torch.bool)
         found = []
         for table in self._tables[request.recipe].values():
             places = (is_missing & table.has(entries, request.labels)).nonzero()[:, 0]
             if len(places):
-                found.append(Found(places, [take_tokens(x, entries[places]) for x in table.results]))
+                copies = [x.index_select(0, upload(entries[places], x.device)) for x in table.results]
+                found.append(Found(places, copies))
                 is_missing[places] = False
         return found, is_missing.nonzero()[:, 0]
 

@@ -358,7 +358,8 @@ def _select_operand(x: Tensor | Lazy, token_shape: torch.Size, axis: int, broadc
     own_token_shape = _without_axis(x.shape, axis)
     if broadcasts and own_token_shape.numel() == 1:
         return Selection.of_constant(Constant(x.reshape(1, -1)))
-    if x.numel() <= _MAX_COPIED_ELEMENTS:
+    could_change_unseen = x.is_inference() and torch.is_grad_enabled()  # before backward: it has no version counter
+    if x.numel() <= _MAX_COPIED_ELEMENTS or could_change_unseen:
         x = x.clone()
     return Selection(Replicated(x, axis), number_tokens(own_token_shape).expand(token_shape).flatten())
 

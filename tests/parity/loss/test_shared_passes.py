@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from zoo import FAMILIES, HIDDEN, VOCAB
 
 from hf_cp_trainer import ContextParallelConfig
+from hf_cp_trainer.loss.logits import operations
 from hf_cp_trainer.loss.logits.graph import Shard
 from hf_cp_trainer.loss.logits.ledger import Ledger
 
@@ -158,6 +159,52 @@ def test_checkpoints_and_several_backward_passes():
 
     head_products(checkpointed)
     head_products(in_turn)
+
+
+@on_ranks(2)
+def test_nothing_depends_on_what_a_script_keeps_or_changes_later():
+    kept = []
+
+    def one_rank_keeps_a_result(model, ids, step):
+        first, second = model(ids).logits, model(ids.flip(1)).logits
+        kept.append(first.amax(-1).mean())
+        if rank() > 0:
+            kept.clear()
+        return z_loss(second) + 3 * entropy(first)
+
+    def known_and_other_labels_at_once(model, ids, step):
+        logits = model(ids).logits
+        labels = ids[..., None]
+        first = logits.gather(-1, labels)
+        both = logits[[0, 1, 0, 1]].gather(-1, torch.cat([labels, labels + 1]))
+        return first.mean() + F.logsigmoid(both[:ROWS] - both[ROWS:]).mean()
+
+    def teachers_buffer_is_reused(model, ids, step):
+        logits = model(ids).logits
+        with torch.inference_mode():
+            teacher = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))
+        loss = (logits - teacher).square().sum(-1).mean()
+        with torch.inference_mode():
+            teacher.zero_()
+        return loss
+
+    operations._MAX_COPIED_ELEMENTS = 100
+    for loss_of in (one_rank_keeps_a_result, known_and_other_labels_at_once, teachers_buffer_is_reused):
+        head_products(loss_of, steps=1)
+
+
+@on_ranks(1)
+def test_reductions_that_get_no_backward_are_freed():
+    model = FAMILIES["llama"].build(num_hidden_layers=1)
+    engine = make_engine()
+    engine.prepare(model)
+    with engine.step(model):
+        logits = model(text(LENGTH)["input_ids"]).logits
+        (logits - logits.logsumexp(-1, keepdim=True)).amax(-1).sum().item()
+        assert any(type(x) is Shard for x in gc.get_objects())
+    del logits
+    gc.collect()
+    assert not any(type(x) is Shard for x in gc.get_objects())
 
 
 @pytest.mark.full
