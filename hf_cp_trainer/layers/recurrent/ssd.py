@@ -16,7 +16,7 @@ CHUNK_TOKENS = 128
 # The limits of a span. Passing the state between its chunks costs the square of their number.
 MAX_SPAN_CHUNKS = 1024
 MAX_SPAN_TOKENS_TIMES_HEADS = 2**20
-ALIGNED_CHUNKS = 8  # that product is three times as fast on a multiple of this, which a long sequence is padded to
+ALIGNED_CHUNKS = 8  # passing the state is three times as fast for a multiple of this, so a long sequence is padded
 _CHUNK_AXES = (1, 1, 1, 1, 1, None, None)  # of the arguments of `_scan_span`
 
 
@@ -73,6 +73,8 @@ def ssd_scan(
     state_document = seq_idx[:, :1].clone(memory_format=torch.contiguous_format)
     chunks_that_fit = MAX_SPAN_TOKENS_TIMES_HEADS // (chunk_tokens * batch_size * num_heads)
     span_chunks = min(max_span_chunks, max(1, chunks_that_fit))
+    if span_chunks > ALIGNED_CHUNKS:
+        span_chunks -= span_chunks % ALIGNED_CHUNKS
     is_one_span = length <= span_chunks * chunk_tokens
     spans = [chunked] if is_one_span else zip(*(x.split(span_chunks, 1) for x in chunked), strict=True)
     outputs = []

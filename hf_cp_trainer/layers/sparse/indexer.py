@@ -100,7 +100,7 @@ def _choose_keys(
         scores = _fused_scores(context, arguments)
         if scores is None:
             return None
-        run_block(FIRST_TOKEN, scores, dict.fromkeys(candidates))
+        run_block(_token_with_most_keys(context), scores, dict.fromkeys(candidates))
         return scores if scores.num_summed and not scores.num_formed else None
 
     scores = context.once(f"scores of {type(module)}", try_fusing)
@@ -174,6 +174,12 @@ def _query_blocks(context: ShardContext, scores_per_pair: int) -> Iterator[Piece
             yield piece.part(start, min(start + block_size, num_tokens))
     if not has_tokens:
         yield FIRST_TOKEN
+
+
+def _token_with_most_keys(context: ShardContext) -> Piece:
+    """Return this rank's token that lies deepest in its document. An indexer may score nothing for an early one."""
+    block = max(_query_blocks(context, scores_per_pair=1), key=lambda block: block.offset + block.size)
+    return block.part(block.size - 1, block.size)
 
 
 def _select_block(layout: Layout, block: Piece, x: Tensor) -> Tensor:

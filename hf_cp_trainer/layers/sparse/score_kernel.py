@@ -8,7 +8,8 @@ from torch import Tensor
 # The tile of one program. Its keys stay in shared memory while the heads of its queries pass by.
 TILE_QUERIES = 64
 TILE_KEYS = 128
-MIN_DIM = 16
+TILE_DIM = 128  # for wider heads the tile shrinks, to fit the 99 KiB of shared memory that smaller GPUs have
+MIN_SIZE = 16  # of each side of a product
 
 
 def sum_rectified_products(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
@@ -21,10 +22,12 @@ def sum_rectified_products(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
     """
     num_queries, num_heads, dim = q.shape
     out = q.new_empty(num_queries, len(k), dtype=torch.float32)
-    grid = (triton.cdiv(num_queries, TILE_QUERIES) * triton.cdiv(len(k), TILE_KEYS),)
-    padded_dim = max(MIN_DIM, triton.next_power_of_2(dim))
+    padded_dim = max(MIN_SIZE, triton.next_power_of_2(dim))
+    shrinking = triton.cdiv(padded_dim, TILE_DIM)
+    tile_queries, tile_keys = (max(MIN_SIZE, size // shrinking) for size in (TILE_QUERIES, TILE_KEYS))
+    grid = (triton.cdiv(num_queries, tile_queries) * triton.cdiv(len(k), tile_keys),)
     tensors = (q.contiguous(), k.contiguous(), weights.T.contiguous(), out)
-    _kernel[grid](*tensors, num_queries, len(k), num_heads, dim, padded_dim, TILE_QUERIES, TILE_KEYS, num_stages=3)
+    _kernel[grid](*tensors, num_queries, len(k), num_heads, dim, padded_dim, tile_queries, tile_keys, num_stages=3)
     return out
 
 

@@ -14,6 +14,7 @@ from transformers.models.kolibri1_1 import modeling_kolibri1_1
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.attention.tiles import Tiles
 from hf_cp_trainer.layers.sparse import indexer
+from hf_cp_trainer.layers.sparse.head_scores import FusedScores
 
 QUICK_SCENARIOS = ("packed", "lora")
 SCENARIOS = (*QUICK_SCENARIOS, "padded", "left", "accumulate")
@@ -151,6 +152,26 @@ def test_ranks_with_unequal_numbers_of_pieces_gather_equally_often(name):
     packed, documents = pack([2, 3, 4, 35])
     by_size = {"version": 2, "auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 1000}
     check(LONG_CONTEXT[name].build, [packed], documents, args={"fsdp": True, "fsdp_config": by_size})
+
+
+@on_ranks(2)
+def test_every_indexer_that_sums_over_its_heads_is_fused():
+    """The kernel itself needs a GPU, so a plain function stands for it."""
+    trials = []
+
+    def plain_kernel(q, k, weights):
+        return torch.einsum("qhk,qh->qk", torch.einsum("qhd,kd->qhk", q, k).relu(), weights)
+
+    def fused_scores(context, arguments):
+        if not context.probing:
+            trials.append(FusedScores(plain_kernel, torch.float32))
+            return trials[-1]
+
+    indexer._fused_scores = fused_scores
+    for name, family in (SPARSE | {"kolibri": KOLIBRI}).items():
+        trials.clear()
+        check(family.build, [text(61)])
+        assert trials and all((x.num_summed > 1) == (name != "minimax_m3") for x in trials), name
 
 
 @on_ranks(2)

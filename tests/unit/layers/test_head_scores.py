@@ -69,6 +69,7 @@ def test_any_formula_gives_its_own_result(formula, is_fused):
     [
         (1, 7, 8, 128),
         (70, 130, 3, 24),
+        (70, 130, 4, 256),
         pytest.param(333, 1001, 64, 128, marks=needs_gpu),
         pytest.param(2**11 + 5, 2**20 + 3, 2, 128, marks=needs_gpu),
         pytest.param(2**18 + 9, 9, 64, 128, marks=needs_gpu),
