@@ -3,6 +3,7 @@
 FSDP2 copies a unit's shards into one buffer, gathers that, and copies each weight out of it. For a layer of experts,
 those copies take about as long as the layer's products, and the layer is in memory twice. Here each large weight gets
 an all-gather of its own, at the same time and on the same stream as the unit's buffer, which keeps the small weights.
+A unit inside a layer, as that of the experts under expert parallelism, is gathered in FSDP2's own way.
 
 A weight's memory belongs to the compute stream, so its gather must wait for all work that was queued before it was
 allocated. To overlap with the layer before, it is allocated before that layer runs.
@@ -14,12 +15,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 
 from hf_cp_trainer.compat.python import patched
+from hf_cp_trainer.compat.torch import all_gather_flat
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
@@ -31,10 +32,11 @@ def gathered_in_place(layers: Sequence[nn.Module], min_values: int) -> Iterator[
     """Gather the layers' weights of `min_values` or more in place. The layers are in the order of their calls."""
     groups = [layer._get_fsdp_state()._fsdp_param_group for layer in layers if isinstance(layer, FSDPModule)]
     following = None
+    allocated_early: set[_Gather] = set()
     with ExitStack() as stack:
         for group in reversed(groups):
             if group is not None and _gathers_full_shards(group):
-                following = gather = _Gather(group, min_values, following)
+                following = gather = _Gather(group, min_values, following, allocated_early)
                 stack.enter_context(patched(group, "unshard", partial(gather.start, group.unshard)))
                 stack.enter_context(patched(group, "wait_for_unshard", partial(gather.finish, group.wait_for_unshard)))
                 stack.enter_context(patched(group, "finalize_backward", partial(gather.end, group.finalize_backward)))
@@ -63,11 +65,15 @@ class _Gather:
         group: The unit's.
         min_values: The size from which a weight is large.
         following: The unit that runs next in a forward pass.
+        allocated_early: Shared by all units: those that were allocated for a call that may never come.
     """
 
-    def __init__(self, group: "FSDPParamGroup", min_values: int, following: "_Gather | None") -> None:
+    def __init__(
+        self, group: "FSDPParamGroup", min_values: int, following: "_Gather | None", allocated_early: "set[_Gather]"
+    ) -> None:
         self.group = group
         self.following = following
+        self.allocated_early = allocated_early
         self.num_ranks = group._all_gather_process_group.size()
         by_size = sorted(group.fsdp_params, key=lambda parameter: parameter.sharded_param.numel())
         self.large = [
@@ -94,7 +100,7 @@ class _Gather:
             for parameter in self.large:
                 (full,), (shard,) = parameter.all_gather_outputs, parameter.all_gather_inputs
                 # `data` has no version, which autograd would find changed in the weights that it has saved.
-                dist.all_gather_into_tensor(full.data, shard, group._all_gather_process_group)
+                all_gather_flat(full.data, shard, group._all_gather_process_group)
         group._all_gather_result = result._replace(all_gather_event=stream.record_event())
 
     def finish(self, stock_wait_for_unshard: Callable[[], None]) -> None:
@@ -106,14 +112,21 @@ class _Gather:
             for parameter in self.large:
                 parameter.init_unsharded_param()
                 parameter.to_unsharded()
+        while self.allocated_early:  # a batch may skip a layer, as one without images skips cross-attention
+            self.allocated_early.pop().free_if_unused()
         following = self.following
         if following and group._training_state == TrainingState.FORWARD and not following.group.is_unsharded:
             following.allocate()
+            self.allocated_early.add(following)
 
     def end(self, stock_finalize_backward: Callable[[], None]) -> None:
         """After backward, free what was allocated or prefetched for a call that never came."""
         stock_finalize_backward()  # it waits for such a gather
-        if not self.group.is_unsharded:
+        self.free_if_unused()
+
+    def free_if_unused(self) -> None:
+        """Free the large weights, unless they are gathered or being gathered."""
+        if not self.group.is_unsharded and self.group._all_gather_result is None:
             for parameter in self.large:
                 parameter.free_unsharded_param()
 

@@ -1,7 +1,9 @@
 """Large weights are gathered straight into their own memory, with one process's gradients."""
 
 import pytest
-from harness import on_ranks, repeat, run, text, thresholds, train_step
+import transformers
+from harness import make_trainer, on_ranks, repeat, run, text, thresholds, train_step
+from long_context import LONG_CONTEXT
 from scenarios import CHECKPOINTING, check_scenario
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from zoo import FAMILIES
@@ -40,3 +42,26 @@ def test_they_skip_the_buffer_and_at_most_two_layers_are_in_memory():
     assert len(gathered) > 2 and max(in_memory) == 2
     assert buffered and gathered.keys().isdisjoint(buffered)
     assert not any(x.untyped_storage().nbytes() for x in gathered.values())
+
+
+@on_ranks(2)
+def test_layers_that_a_batch_skips_do_not_pile_up():
+    config = LONG_CONTEXT["mllama"].build().config
+    layer_types = getattr(config.text_config, "layer_types", None)
+    config.text_config.update({"num_hidden_layers": 7, "cross_attention_layers": [1, 3, 5]})
+    if layer_types:
+        config.text_config.layer_types = [layer_types[number % 2] for number in range(7)]
+    model = transformers.MllamaForConditionalGeneration(config)
+    held = []
+
+    def note(decoder, *_):
+        groups = [layer._get_fsdp_state()._fsdp_param_group for layer in decoder.layers[1::2]]
+        outputs = [x for group in groups for parameter in group.fsdp_params for x in parameter.all_gather_outputs]
+        held.append((len(outputs) > 0, sum(x.untyped_storage().nbytes() for x in outputs)))
+
+    trainer = make_trainer(model, [text(61)], options=IN_PLACE)
+    trainer.train()
+    note(model.get_decoder())
+    trainer.evaluate([0])
+    note(model.get_decoder())
+    assert held == [(True, 0), (True, 0)]
