@@ -1,6 +1,7 @@
 """Running dense MLPs on one chunk of tokens at a time, forward and backward."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from hf_cp_trainer.compat.python import patched
 from hf_cp_trainer.compat.torch import random_state, replayed
+from hf_cp_trainer.distributed.mesh import is_sharded
 from hf_cp_trainer.layers.checkpointing import SavedInputs, SaveEarly
 from hf_cp_trainer.layers.chunks import ChunkGradients
 from hf_cp_trainer.layers.context import active_context, in_unbound_checkpoint
@@ -57,7 +59,10 @@ def chunk_mlp(module: nn.Module, size: int, communicates: bool) -> Undoable:
     """Patch a dense MLP so that it holds the activations of at most `size` tokens at a time.
 
     If it `communicates`, as under tensor parallelism, all ranks must run the same chunks, whatever hooks each has.
+    It stays whole if other code has made FSDP2 units of its parts, whose full weights exist only during their calls.
     """
+    if any(map(is_sharded, module.children())):
+        return nullcontext()
     return patched(module, "forward", partial(_forward, module, module.forward, size, communicates))
 
 

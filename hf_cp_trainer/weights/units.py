@@ -6,7 +6,7 @@ the ranks agree on which of the root's parameters have gradients.
 """
 
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -24,6 +24,7 @@ from hf_cp_trainer.compat.torch import (
 )
 from hf_cp_trainer.errors import UnsupportedError
 from hf_cp_trainer.layers.halo import halo_sizes
+from hf_cp_trainer.layers.mlp import mlps
 from hf_cp_trainer.layers.sparse import indexers
 from hf_cp_trainer.media.merge_hook import has_merge_hook
 from hf_cp_trainer.model.introspection import trainable
@@ -35,8 +36,12 @@ T = TypeVar("T")
 
 
 def allowed_units(parts: ModelParts, head_is_called: bool) -> set[nn.Module]:
-    """Return the modules that every rank calls equally often, and whose weights nothing else reads."""
-    candidates = set(parts.layers.modules()) - {parts.layers} - _called_for_each_piece(parts)
+    """Return the modules that every rank calls equally often, and whose weights nothing else reads.
+
+    The parts of a dense MLP run once for each chunk of a rank's tokens.
+    """
+    called_unequally = _called_for_each_piece(parts) | _inside(mlps(parts)) | _listed_experts(parts)
+    candidates = _inside([parts.layers]) - called_unequally
     may_read_weights = parts.custom or any(map(has_merge_hook, parts.chain))
     if not may_read_weights:
         if head_is_called and parts.head is not None:
@@ -59,8 +64,19 @@ def _modules_with_tied_weights(model: nn.Module) -> set[nn.Module]:
 
 def _called_for_each_piece(parts: ModelParts) -> set[nn.Module]:
     """Return the modules that run once for each piece of a document. The ranks hold different numbers of pieces."""
-    callers = (*indexers(parts), *parts.find(halo_sizes))
-    return {inner for caller in callers for inner in caller.modules() if inner is not caller}
+    return _inside([*indexers(parts), *parts.find(halo_sizes)])
+
+
+def _listed_experts(parts: ModelParts) -> set[nn.Module]:
+    """Return the layers' lists and what they hold, such as experts that run only where tokens choose them."""
+    lists = {module for module in _inside([parts.layers]) if isinstance(module, nn.ModuleList | nn.ModuleDict)}
+    layer_classes = parts.outer._no_split_modules or ()  # a model may group its layers in stages
+    return lists | {module for module in _inside(lists) if type(module).__name__ not in layer_classes}
+
+
+def _inside(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """Return the modules' descendants."""
+    return {inner for module in modules for inner in module.modules() if inner is not module}
 
 
 def inside_fsdp_root(root: nn.Module, module: nn.Module, run: Callable[[], T]) -> T:

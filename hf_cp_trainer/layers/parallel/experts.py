@@ -4,7 +4,7 @@ A rank runs the model's own experts module on what has arrived, as if each assig
 
 How many of these *rows* arrive depends on the routing, and two rules keep that from deciding a rank's memory:
 
-- If a rank would get more than `MAX_LOAD` times an even share at once, all cut their tokens into more chunks.
+- If a rank would get over `MAX_LOAD` times the most that any rank sends at once, all cut their tokens into more chunks.
 - If a rank has no room to save its rows for backward, all recompute that layer's experts.
 """
 
