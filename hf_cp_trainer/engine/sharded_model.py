@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from hf_cp_trainer.compat.bitsandbytes import keep_4_bit_layout
 from hf_cp_trainer.compat.fsdp import recover_fsdp
 from hf_cp_trainer.compat.hub_kernels import turn_hub_kernels_off
 from hf_cp_trainer.compat.python import patched
@@ -93,6 +94,7 @@ class ShardedModel:
         self._step_patches = ExitStack()
         check_model(self.parts)
         turn_hub_kernels_off(model)  # the fused layers and the exchanges stand on transformers' own code
+        keep_4_bit_layout(model)
         if splits_of(model) not in (None, job.mesh.splits):  # by an earlier trainer
             unshard_weights(model, "A trainer with another `tp_size` or `ep_size`")
         if isinstance(model, FSDPModule):

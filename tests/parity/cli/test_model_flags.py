@@ -16,6 +16,8 @@ from files import write_media, write_rows
 from harness import on_ranks
 from huggingface_hub import ModelCard
 
+from hf_cp_trainer.compat.bitsandbytes import keep_4_bit_layout
+
 TRAIN = "train model rows.jsonl --max_steps 3 --learning_rate 0.01"
 YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 32, "rope_theta": 10000.0}
 
@@ -218,6 +220,7 @@ def test_4_bit_weights_train_as_on_one_process(folder):
     torch.testing.assert_close(weights_in("two"), weights_in("one"), rtol=1e-3, atol=1e-6)
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     base = transformers.AutoModelForCausalLM.from_pretrained("model", quantization_config=nf4)
+    keep_4_bit_layout(base)
     loss = plain_loss(peft.PeftModel.from_pretrained(base, "two"), -1)
     assert results_in("two")["eval_loss"] == pytest.approx(loss, rel=1e-4)
     assert "quantization_config" not in Path("two/merged/config.json").read_text()

@@ -4,6 +4,7 @@ import inspect
 import sys
 from types import SimpleNamespace
 
+import bitsandbytes
 import pytest
 import torch
 import transformers
@@ -17,6 +18,7 @@ import hf_cp_trainer.compat.torch
 from hf_cp_trainer import ContextParallelTrainer
 from hf_cp_trainer.compat import flash_attn
 from hf_cp_trainer.compat.accelerate import set_sizes
+from hf_cp_trainer.compat.bitsandbytes import keep_4_bit_layout
 from hf_cp_trainer.compat.torch import (
     buffers_copied,
     call_with_hooks,
@@ -158,3 +160,14 @@ def test_trls_heads_take_their_tokens_where_we_think():
         for kind, places in tokenwise_functions().items()
     ]
     assert names == [["hidden", "targets", "support_ids", "score_ids"], ["student_hidden", "teacher_hidden"]]
+
+
+def test_bitsandbytes_still_repacks_in_eval_mode_unless_we_keep_it_from_that(monkeypatch):
+    monkeypatch.setattr(bitsandbytes, "matmul_4bit", lambda x, *_, **__: x)  # not every CPU has that kernel
+    layers = [bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu").eval() for _ in range(2)]
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = True
+    keep_4_bit_layout(layers[1])
+    for layer in layers:
+        layer(torch.ones(1, 64))
+    assert [hasattr(layer.weight.quant_state, "packing_format_for_cpu") for layer in layers] == [True, False]
