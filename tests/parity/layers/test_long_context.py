@@ -69,7 +69,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    "name", ["deepseek_v32", "inkling2", *map(repeat, ("qwen4", "deepseek_v4", "minimax_m3", "zaya"))]
+    "name", ["deepseek_v32", *map(repeat, ("inkling2", "qwen4", "deepseek_v4", "minimax_m3", "zaya"))]
 )
 @on_ranks(2)
 def test_no_tensor_grows_faster_than_the_sequence(name):

@@ -205,8 +205,10 @@ def compare_loss(loss_of, **options):
 @pytest.mark.parametrize(
     ("cp", "lora", "seeds"),
     [
-        (3, False, range(30)),
-        (2, True, range(30, 60)),
+        (3, False, range(15)),
+        (2, True, range(30, 45)),
+        repeat(3, False, range(15, 30)),
+        repeat(2, True, range(45, 60)),
         repeat(2, False, range(60, 480)),
         repeat(2, False, range(480, 900)),
     ],

@@ -69,7 +69,7 @@ def test_a_ranks_own_experts_need_no_buffer():
 
 
 @pytest.mark.parametrize(("trains_weights", "copies"), [(False, 2), (True, 4)])
-@pytest.mark.parametrize(("chunk", "tokens"), [(1000, 64), (10, 10)])
+@pytest.mark.parametrize(("chunk", "tokens"), [(1000, 64), (60, 60), (10, 0)])  # at 10, attention is the peak
 def test_ep_saves_gathered_experts_and_adds_a_chunks_rows(moe, trains_weights, copies, chunk, tokens):
     plain = footprint(moe, Sharding(8), trains_weights=trains_weights, mlp_chunk_tokens=chunk)
     split = footprint(moe, Sharding(8, Splits(ep=4)), trains_weights=trains_weights, mlp_chunk_tokens=chunk)

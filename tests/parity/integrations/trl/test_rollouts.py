@@ -69,7 +69,7 @@ def fixed_rollouts(job, folder, adapters):
     return comparable_logs, rewards, weights(trainer.model)
 
 
-@pytest.mark.parametrize(("cp", "dp", "adapters"), [repeat(3, 1, False), (2, 2, False), (2, 1, True)])
+@pytest.mark.parametrize(("cp", "dp", "adapters"), [repeat(3, 1, False), repeat(2, 2, False), (2, 1, True)])
 def test_grpo_on_fixed_rollouts(tmp_path, cp, dp, adapters):
     LLAMA.build().save_pretrained(tmp_path)
     (want,) = run(1, fixed_rollouts, Job(), tmp_path, adapters)
