@@ -7,12 +7,12 @@ from zoo import FAMILIES
 
 # The default run has these cases, and `-m full` has the others.
 QUICK = {
-    "padded": "llama qwen3 qwen3_vl_moe phi3 llama4_text mistral4 llava gemma4 mistral3 qwen2_5_omni_thinker",
+    "padded": "llama qwen3 qwen3_vl_moe llama4_text llava mistral3",
     "packed": "llama qwen3_moe gemma2 deepseek_v3 phi3 nemotron_h falcon_h1 qwen3_next mistral4 llava_onevision "
     "qwen2_5_vl qwen3_5 gemma4 internvl nemotron_h_omni kimi_k25 qwen2_5_omni_thinker",
-    "left": "qwen3_moe mistral nemotron_h granitemoehybrid llava_onevision smolvlm internvl phi4_multimodal",
-    "accumulate": "gemma2 gpt_oss falcon_h1 bamba qwen2_5_vl qwen3_vl nemotron_h_omni nemotron_h_omni_video",
-    "lora": "deepseek_v3 gpt2 qwen3_next lfm2 qwen3_5 gemma3 kimi_k25 qwen2_audio",
+    "left": "qwen3_moe mistral granitemoehybrid smolvlm phi4_multimodal",
+    "accumulate": "gpt_oss bamba qwen3_vl nemotron_h_omni_video",
+    "lora": "deepseek_v3 gpt2 lfm2 gemma3 qwen2_audio",
 }
 
 
