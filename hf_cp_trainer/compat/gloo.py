@@ -57,8 +57,8 @@ def mesh_safe_on_gloo() -> Iterator[None]:
         return
     make_group: Any = DeviceMesh._init_one_process_group
 
-    def make_new_group(layout: Any, ranks: Any, name: str, backend: tuple) -> Any:
-        return make_group(layout, ranks, name, (backend[0] or "gloo", backend[1]))
+    def make_new_group(layout: Any, ranks: Any, name: str, backend: tuple, *others: Any) -> Any:
+        return make_group(layout, ranks, name, (backend[0] or "gloo", backend[1]), *others)
 
     with gloo_with_one_worker(), patched(DeviceMesh, "_init_one_process_group", staticmethod(make_new_group)):
         yield
