@@ -1,12 +1,14 @@
 """transformers' `Trainer` and its arguments."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import transformers.trainer
 from accelerate import Accelerator
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
@@ -62,6 +64,19 @@ def ignored_flags_allowed(config: transformers.GenerationConfig) -> AbstractCont
     transformers allows that only for a config that is unchanged since it was loaded, and training changes its tokens.
     """
     return patched(config, "_original_object_hash", hash(config))
+
+
+def param_groups_across_meshes() -> AbstractContextManager:
+    """A context in which `Trainer` makes the same parameter groups, however the weights are sharded.
+
+    It would make a group for each mesh, so that the optimizer's state would fit no job with other meshes. torch's
+    optimizers can span meshes, but not sharded and plain tensors.
+    """
+
+    def some_are_plain(tensors: Iterable[Tensor]) -> bool:
+        return len({isinstance(x, DTensor) for x in tensors}) > 1
+
+    return patched(transformers.trainer, "has_mixed_dtensor", some_are_plain)
 
 
 def accelerator_built_by(build: Callable[..., Accelerator]) -> AbstractContextManager:

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from transformers import Trainer
 
 from hf_cp_trainer.compat.python import patched
-from hf_cp_trainer.compat.trainer import accelerator_built_by, use_cpu_ranks
+from hf_cp_trainer.compat.trainer import accelerator_built_by, param_groups_across_meshes, use_cpu_ranks
 from hf_cp_trainer.config import ContextParallelConfig
 from hf_cp_trainer.engine.sharded_model import ShardedModel
 from hf_cp_trainer.integrations.accelerate.fp8 import trainers_precision
@@ -96,6 +96,11 @@ class EngineSetup(Trainer):
             self.accelerator.engine.forget()
             self.accelerator.sharded(model)
         return model
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
+        """Build the optimizer as `Trainer` does on one process, so that its state loads at any `ep` and `tp`."""
+        with param_groups_across_meshes():
+            return super().create_optimizer(*args, **kwargs)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> tuple:
         self.accelerator.compile_layers(self.model)

@@ -40,6 +40,29 @@ def test_train_and_evaluate_equal_one_process(folder, ranks, sizes, options):
     assert_same_tensors(weights_in("split"), weights_in("alone"))
 
 
+@pytest.mark.parametrize(
+    ("options", "first", "second"),
+    [
+        ("", "--tp 2 --ep 2", "--cp 2 --ep 2"),
+        repeat("--lora", "--tp 2 --sequence_parallel", ""),
+        repeat("--weight_decay 0.1", "--ep 2", "--ep 2"),
+        repeat("--lora --lora_target_modules all-linear", "--cp 2 --ep 2", "--tp 2"),
+    ],
+)
+def test_a_run_resumes_on_another_mesh(folder, options, first, second):
+    adam = "--adam_epsilon 1e-3 --learning_rate 1e-3 --lr_scheduler_type constant --warmup_steps 0"
+    line = f"train model rows.jsonl {adam} {options} --max_steps 2 --save_steps 1"
+
+    def train(sizes, flags):
+        replicas = 2 if sizes == "--ep 2" else 1
+        accumulation = f"--gradient_accumulation_steps {2 // replicas}"
+        run_commands(f"{line} {sizes} {accumulation} {flags}", ranks=2 if sizes else 1)
+
+    train(first, "--output_dir straight")
+    train(second, "--output_dir resumed --resume_from_checkpoint straight/checkpoint-1")
+    assert_same_tensors(weights_in("resumed"), weights_in("straight"))
+
+
 @on_ranks(1)
 def test_sizes_are_refused_before_any_rank_starts(folder):
     os.chdir(folder)

@@ -44,6 +44,8 @@ def train(folder, name, sizes, state_dict="FULL_STATE_DICT", resume=None):
     if sizes:
         job["args"] |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": state_dict}}
     trainer = make_trainer(family.build(), [family.batch(seed, 61) for seed in range(6)], **job)
+    if resume is None:
+        trainer.evaluate([0, 1])  # so the optimizer is built on sharded weights
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model()
     return [log["grad_norm"] for log in trainer.state.log_history if "grad_norm" in log]
@@ -80,6 +82,17 @@ def test_a_run_that_changes_its_mesh_at_each_step_equals_a_straight_one(tmp_path
             saved_weights(name, folder), saved_weights(name, tmp_path / "straight"), rtol=2e-4, atol=2e-5
         )
         checkpoint = str(folder / f"checkpoint-{step}")
+
+
+@on_ranks(2)
+def test_the_foreach_kernels_that_gpus_get_by_default_span_meshes():
+    def train_with(foreach):
+        model, batch = FAMILIES["qwen3_moe"].build(), text(61)
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3, foreach=foreach)
+        make_trainer(model, [batch], optimizers=(optimizer, None), **split(tp=2, ep=2)).train()
+        return weights(model)
+
+    assert_same_tensors(train_with(foreach=True), train_with(foreach=False))
 
 
 def check_model_sharded_at_load(folder, name, sizes, dp, lora):
