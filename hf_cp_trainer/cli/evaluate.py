@@ -16,6 +16,7 @@ from hf_cp_trainer.cli.notes import extend_or_note, note, note_if_not_scaled
 from hf_cp_trainer.cli.startup import starting, survey_on_all_ranks
 from hf_cp_trainer.data.survey import Survey
 from hf_cp_trainer.distributed.agreement import together
+from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.errors import CHOICES
 from hf_cp_trainer.evaluation.haystack import sentences_of
 from hf_cp_trainer.evaluation.needle import NeedleGrid, NeedleTest, default_lengths
@@ -24,6 +25,7 @@ from hf_cp_trainer.evaluation.results import Report
 from hf_cp_trainer.evaluation.run import Evaluator, device_arguments
 from hf_cp_trainer.evaluation.subject import Subject, flags_of_compared
 from hf_cp_trainer.evaluation.table import as_text
+from hf_cp_trainer.layers.parallel.sizes import check_splits
 from hf_cp_trainer.options.data import DataOptions
 from hf_cp_trainer.options.evaluate import EvaluateDeviceOptions, EvaluateOptions, NeedleOptions
 from hf_cp_trainer.options.run import RankOptions
@@ -55,6 +57,9 @@ def run(flags: argparse.Namespace) -> int:
             if not is_launched():
                 _check_plot(options)
             subjects = _find_subjects(flags)
+            if startup.ranks_to_start:  # the ranks would find it too, but only after the data check
+                for subject in subjects:
+                    check_splits(subject.parts, Splits(flags.tp, flags.ep), startup.ranks_to_start)
             _survey_in_this_process(subjects, flags, startup.payload)
             if startup.ranks_to_start:
                 for subject in subjects:

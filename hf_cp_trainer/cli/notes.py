@@ -1,5 +1,6 @@
 """What the commands say beside their results, and what they keep the libraries from saying."""
 
+import logging
 import os
 import sys
 import warnings
@@ -11,10 +12,14 @@ from hf_cp_trainer.tuning.source import ModelSource
 
 
 def silence_libraries() -> None:
-    """Turn off Python's warnings, and transformers' progress bars and log, except for its errors."""
+    """Turn off Python's warnings, and transformers' progress bars and log, except for its errors.
+
+    DTensor's warning about gathering split weights in two steps is turned off too.
+    """
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 
 def note(message: str) -> None:

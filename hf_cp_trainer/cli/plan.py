@@ -70,7 +70,7 @@ def run(flags: argparse.Namespace) -> int:
     else:
         if options.shared and tokens == options.length:
             print("`--shared` saves no memory here: it is under a tenth, or this model cannot share its prefixes.")
-        print_tables(candidates, chosen, tokens, network)
+        print_tables(candidates, chosen, recipe, network)
         print("\n".join(advice))
     return 1 if best is None else 0
 

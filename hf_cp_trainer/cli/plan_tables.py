@@ -2,15 +2,16 @@
 
 from hf_cp_trainer.distributed.mesh import Splits
 from hf_cp_trainer.memory.candidates import Candidate
+from hf_cp_trainer.memory.estimate import Recipe
 from hf_cp_trainer.memory.wire import GB, Network
 
 MODE_TITLES = {"kept": "attention kept", "recomputed": "attention recomputed", "offloaded": "activations offloaded"}
 TRAFFIC_TITLES = {"fsdp": "FSDP2", "experts": "exchange", "tp": "tp"}
 
 
-def print_tables(candidates: list[Candidate], chosen: Candidate, tokens: int, network: Network) -> None:
+def print_tables(candidates: list[Candidate], chosen: Candidate, recipe: Recipe, network: Network) -> None:
     """Print the chosen candidate's memory. If the weights can be split, also compare the candidates."""
-    _print_memory(chosen, tokens)
+    _print_memory(chosen, recipe)
     if len(candidates) > 1:
         _print_comparison(candidates, chosen.shown.cp)
     if len(candidates) > 1 or chosen.splits.tp > 1:
@@ -39,9 +40,12 @@ def describe_splits(splits: Splits) -> list[str]:
     return [*settings, "sequence parallelism"] if splits.sequence_parallel else settings
 
 
-def _print_memory(candidate: Candidate, tokens: int) -> None:
-    settings = ", ".join([*describe_splits(candidate.splits), "bf16", "AdamW"])
-    print(f"Estimated peak GiB on each rank, for {tokens:,} tokens with {settings} and activation checkpointing:")
+def _print_memory(candidate: Candidate, recipe: Recipe) -> None:
+    trained = "LoRA" if recipe.lora else "all weights trained"
+    quantized = [f"{recipe.quantized_bits}-bit weights"] if recipe.quantized_bits else []
+    settings = ", ".join([trained, *quantized, *describe_splits(candidate.splits), "bf16", "AdamW"])
+    job = f"{recipe.length:,} tokens with {settings} and activation checkpointing"
+    print(f"Estimated peak GiB on each rank, for {job}:")
     titles = ["by default", *MODE_TITLES.values(), "then on a node's host"]
     print("   cp   dp" + "".join(f"{title:>23}" for title in titles))
     for arrangement in candidate.arrangements:

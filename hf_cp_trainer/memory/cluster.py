@@ -14,6 +14,7 @@ from hf_cp_trainer.model.parts import ModelParts
 FITS = 0.9  # the fraction of a GPU's memory that a job should need; the rest is for CUDA, communication and errors
 CUDA_CONTEXT_GIB = 2  # of a GPU's nominal memory, which no tensor can have
 PROCESS_GIB = 5  # of the host's memory, for each rank's Python, libraries and batches
+SHORT_LENGTH = 512  # if sequences of this length do not fit, shorter ones are no remedy
 MODES = ("kept", "recomputed", "offloaded")  # fields of `Peaks`, from the fastest to the smallest
 
 
@@ -34,6 +35,12 @@ class Arrangement:
     gib: dict[str, float]
     host_gib: float
     offloaded_layers: int
+
+    def allows(self, mode: str) -> bool:
+        """Whether the trainer, with its own margins, would run it in that mode or in a faster one."""
+        if mode == "kept":
+            return not self.offloaded_layers and self.gib["default"] >= self.gib["kept"]
+        return mode == "offloaded" or not self.offloaded_layers
 
 
 @dataclass(frozen=True)
@@ -84,24 +91,40 @@ class Cluster:
         """
         for mode in MODES:
             for arrangement in arrangements:
-                if arrangement.gib[mode] <= FITS * self.gpu_gib:
+                if arrangement.allows(mode) and arrangement.gib[mode] <= FITS * self.gpu_gib:
                     return arrangement, mode
         smallest = min(arrangements, key=lambda arrangement: arrangement.gib["offloaded"])
         fits = smallest.gib["offloaded"] <= USABLE * (self.gpu_gib - CUDA_CONTEXT_GIB)
         return (smallest, "offloaded") if fits else (None, "")
 
     def remedy(self, parts: ModelParts, recipe: Recipe, splits: Splits) -> str:
-        """Say which `--cp` fits, on these GPUs or on the fewest more of their kind."""
+        """Say which `--cp` fits on the fewest GPUs of this kind, and which smaller jobs fit on these."""
+        smaller = [
+            change
+            for change, job in _smaller_jobs(recipe, splits).items()
+            if self.best(self.arrangements(parts, job, splits))[0]
+        ]
+        otherwise = " or ".join(smaller) or "a smaller model"
         cluster = self
         while cluster.gpus <= MOST_RANKS:
             best, _ = cluster.best(cluster.arrangements(parts, recipe, splits))
             if best:
-                others = "shorter sequences" if recipe.lora else "shorter sequences or `--lora`"
-                return f"`--cp {best.cp}` should fit on {cluster.gpus} GPUs. Or use {others}."
+                return f"`--cp {best.cp}` should fit on {cluster.gpus} GPUs. Or use {otherwise}."
             is_one_node = cluster.gpus <= cluster.gpus_per_node
             gpus_per_node = max(cluster.gpus_per_node, USUAL_NODE_SIZE) if is_one_node else cluster.gpus_per_node
             cluster = replace(cluster, gpus=2 * cluster.gpus, gpus_per_node=gpus_per_node)
-        return "No `--cp` would fit. Use shorter sequences, `--lora` or a smaller model."
+        return f"No `--cp` would fit. Use {otherwise}."
+
+
+def _smaller_jobs(recipe: Recipe, splits: Splits) -> dict[str, Recipe]:
+    """Return the jobs that need less memory, by what the user would change."""
+    jobs = {"shorter sequences": replace(recipe, length=SHORT_LENGTH)}
+    if not recipe.lora:
+        jobs["`--lora`"] = replace(recipe, lora=True)
+    if recipe.quantized_bits is None and splits == Splits():
+        flags = "`--load_in_4bit`" if recipe.lora else "`--lora --load_in_4bit`"
+        jobs[flags] = replace(recipe, lora=True, quantized_bits=4)
+    return jobs
 
 
 def _to_gib(nbytes: float) -> float:

@@ -36,7 +36,7 @@ def check_flags(flags: argparse.Namespace, has_gpus: bool) -> None:
 def check_fp8(flags: argparse.Namespace, source: ModelSource, parts: ModelParts, has_gpus: bool) -> None:
     """Refuse `--fp8` where it cannot run, or would do nothing. The model of `parts` needs no weights."""
     if flags.fp16 or flags.bf16 is False:
-        raise ValueError("With `--fp8`, all but the linear layers runs in bf16. Leave `--fp16` and `--no_bf16` out.")
+        raise ValueError("With `--fp8`, all but the linear layers runs in bf16. Leave out `--fp16` or `--bf16 false`.")
     if source.stays_quantized():
         raise ValueError("`--fp8` needs unquantized weights. Leave it out for `--load_in_4bit` or a quantized MODEL.")
     check_fp8_available(has_gpus)

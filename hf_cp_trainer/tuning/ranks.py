@@ -63,7 +63,7 @@ def count_ranks(options: RankOptions, parallelism_config: Mapping[str, object] |
     if 0 < num_gpus < needed:
         raise ValueError(f"The run needs {needed} GPUs, and sees {num_gpus}. Ask for fewer, or give `--use_cpu`.")
     if num_ranks % group_size:
-        raise ValueError(f"Groups of {group_size} do not fill {num_ranks} ranks. Change `--cp` or `--num_processes`.")
+        raise ValueError(_describe_unfilled(group_size, num_ranks, "`--num_processes`"))
     splits = Splits(options.tp, options.ep, options.sequence_parallel)
     splits.check_ep(num_ranks, SPLIT_FLAGS)
     if not parallelism:  # which may have a `tp_size` of its own
@@ -84,9 +84,7 @@ def configure_mesh(
     splits = Splits(given.tp_size if given else options.tp, options.ep, options.sequence_parallel)
     num_ranks = _num_ranks()
     if num_ranks % (group_size := (cp or 1) * splits.tp):
-        raise ValueError(
-            f"Groups of {group_size} do not fill {num_ranks} ranks. Change `--cp`, or the launcher's `num_processes`."
-        )
+        raise ValueError(_describe_unfilled(group_size, num_ranks, "the launcher's `num_processes`"))
     check_splits(parts, splits, num_ranks)
     estimate = None
     if args.device.type == "cuda":
@@ -121,6 +119,10 @@ def count_replicas(args: TrainingArguments) -> int:
     """Return the number of replicas, after `configure_mesh`."""
     parallelism = _given_parallelism(args)
     return _num_ranks() // parallelism.non_data_parallel_size if parallelism else 1
+
+
+def _describe_unfilled(group_size: int, num_ranks: int, ranks_setting: str) -> str:
+    return f"Groups of {group_size} do not fill {num_ranks} ranks. Change `--cp`, `--tp` or {ranks_setting}."
 
 
 def _num_ranks() -> int:

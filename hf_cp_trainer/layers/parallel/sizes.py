@@ -20,14 +20,14 @@ def check_splits(parts: ModelParts, splits: Splits, ranks: int) -> None:
                 f"{name} has no stacked, unquantized experts, or has several sets of them in each layer. Leave `--ep` "
                 "or `ep_size` out."
             )
-        _check_divides("ep", splits.ep, _divided_by_ep(parts, ranks))
+        _check_divides("ep", splits.ep, ranks, _divided_by_ep(parts, ranks))
     if splits.tp > 1:
         if not splittable_blocks(parts):
             raise UnsupportedError(
-                f"The `tp_plan` of {name} splits no attention layer or MLP that has plain linear layers, or LoRA on "
-                "those. Leave `--tp` or `tp_size` out, and split the sequences further."
+                f"The `tp_plan` of {name} splits no attention layer or MLP that has plain, unquantized linear "
+                "layers, or LoRA on those. Leave `--tp` or `tp_size` out, and split the sequences further."
             )
-        _check_divides("tp", splits.tp, _divided_by_tp(parts, ranks))
+        _check_divides("tp", splits.tp, ranks, _divided_by_tp(parts, ranks))
 
 
 def ep_sizes(parts: ModelParts, ranks: int) -> list[int]:
@@ -50,13 +50,13 @@ def _divided_by_tp(parts: ModelParts, ranks: int) -> Counts:
     return counts
 
 
-def _check_divides(axis: str, size: int, counts: Counts) -> None:
+def _check_divides(axis: str, size: int, ranks: int, counts: Counts) -> None:
     for count, name in counts:
         if count % size:
             allowed = ", ".join(map(str, _common_divisors(counts)))
             raise UnsupportedError(
                 f"`--{axis}` or `{axis}_size` is {size}, which does not divide the {count} {name}. "
-                f"Give one of: {allowed}."
+                f"On {ranks} ranks, give one of: {allowed}."
             )
 
 

@@ -67,7 +67,7 @@ def test_a_run_resumes_on_another_mesh(folder, options, first, second):
 def test_sizes_are_refused_before_any_rank_starts(folder):
     os.chdir(folder)
     for flags, said in {
-        "--ep 3": "does not divide the 4 experts. Give one of: 1.",
+        "--ep 3": "does not divide the 4 experts. On 3 ranks, give one of: 1.",
         "--ep 4 --num_processes 2": "`--ep` is 4, which does not divide the 2 rank",
         "--tp 4": "key/value heads",
         "--tp 2 --cp 2 --num_processes 2": "Groups of 4",

@@ -208,9 +208,17 @@ def test_plan_offloads_within_the_host_and_else_names_the_cp_that_fits(plan):
     assert plan(f"{job} --gpus 2 --host_memory 16 --json")["best"]["cp"] == 2
 
 
+@pytest.mark.parametrize("job", ["llama --length 131072 --gpu_memory 24", "moe --length 65536 --gpu_memory 14"])
+def test_the_best_mode_is_one_that_the_trainer_would_choose(plan, job):
+    report = plan(f"{job} --json")
+    (best,) = [row for row in report["splits"] if row["cp"] == report["best"]["cp"]]
+    assert best["gib"]["default"] >= best["gib"][report["best"]["mode"]]
+    assert report["best"]["mode"] == "offloaded" or not best["offloaded_layers"]
+
+
 def test_four_bit_weights_fit_where_16_bit_ones_do_not(plan):
     job = "llama --gpus 1 --gpu_memory 12"
-    plan(job, status=1)
+    assert "Or use `--load_in_4bit`." in plan(job, status=1)
     assert plan(f"{job} --load_in_4bit --json")["best"]["command"].endswith("--lora --load_in_4bit")
     config = transformers.AutoConfig.from_pretrained("llama")
     config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
@@ -236,11 +244,11 @@ def test_plans_command_and_config_carry_the_sizes(plan, gpus_per_node):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("moe --ep 3", "does not divide the 8 ranks. Give one of: 1, 2, 4, 8."),
+        ("moe --ep 3", "does not divide the 8 ranks. On 8 ranks, give one of: 1, 2, 4, 8."),
         ("moe --ep 16 --gpus 16", "does not divide the 8 experts"),
         ("dense --ep 2", "Leave `--ep`"),
         ("dense --tp 3", "does not divide the 8 ranks"),
-        ("dense --tp 4", "does not divide the 2 key/value heads. Give one of: 1, 2."),
+        ("dense --tp 4", "does not divide the 2 key/value heads. On 8 ranks, give one of: 1, 2."),
         ("gpt2 --tp 2", "Leave `--tp`"),
         ("dense --sequence_parallel", "Give `--tp` 2 or more."),
         ("moe --network_bandwidth 0", "Give a positive"),
