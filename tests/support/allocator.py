@@ -1,11 +1,12 @@
 """A CPU device with a capacity, for the memory planner: it counts the bytes of the tensors that are alive."""
 
+import time
 import weakref
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-from harness import gradients, make_trainer, on
+from harness import gradients, make_trainer, on, world_size
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -30,6 +31,8 @@ class CountingAllocator(TorchDispatchMode):
                 self.known.add(storage)
                 if x.is_meta:
                     continue
+                if self.now + storage.nbytes() > self.peak and world_size() > 1:
+                    time.sleep(0.005)  # gloo's thread needs the GIL to free the tensors of a finished exchange
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
         return result
