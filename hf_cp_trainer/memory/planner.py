@@ -249,8 +249,7 @@ class MemoryPlanner:
         later_calls = self._max_calls - self._num_calls
         if later_calls <= 0:
             return 0
-        num_layers = len(parts.find(sizes.layer_parameter_counts))
-        return later_calls * num_layers * self._input_bytes(parts, workload) + self._trainable.new_gradient_bytes
+        return later_calls * self._all_inputs_bytes(parts, workload) + self._trainable.new_gradient_bytes
 
     def _profile(self, parts: ModelParts, workload: Workload) -> Profile:
         """Return the measurements of this model, with these trainable weights, on this kind of batch."""
@@ -332,16 +331,16 @@ class MemoryPlanner:
         """Whether most of the layers' weights are trainable, and not only adapters."""
         return 2 * self._trainable.elements > sum(parts.find(sizes.layer_parameter_counts).values())
 
-    def _input_bytes(self, parts: ModelParts, workload: Workload) -> int:
-        """Return the size of a layer's input."""
-        num_layers = len(parts.find(sizes.layer_parameter_counts))
-        return self._residual_itemsize(parts) * workload.tokens * parts.find(sizes.checkpoint_width) // num_layers
+    def _all_inputs_bytes(self, parts: ModelParts, workload: Workload) -> int:
+        """Return the size of all layers' inputs."""
+        return self._residual_itemsize(parts) * workload.tokens * parts.find(sizes.checkpoint_width)
 
     def _count_displaced_by_gradients(self, parts: ModelParts, workload: Workload) -> int:
         """Return how many layers' inputs make room for earlier micro-batches' gradients, in the lean plan."""
         if not self.is_lean or self.allocator is None:
             return 0
-        count = self._trainable.gradient_bytes // max(1, self._input_bytes(parts, workload))
+        input_bytes = self._all_inputs_bytes(parts, workload) // len(parts.find(sizes.layer_parameter_counts))
+        count = self._trainable.gradient_bytes // max(1, input_bytes)
         return count if count and _is_recomputing(parts) else 0
 
     def _begin_measurement(self, allocator: Allocator, profile: Profile, workload: Workload) -> Measurement | None:

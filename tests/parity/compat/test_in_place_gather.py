@@ -47,14 +47,11 @@ def test_they_skip_the_buffer_and_at_most_two_layers_are_in_memory():
 @on_ranks(2)
 def test_layers_that_a_batch_skips_do_not_pile_up():
     config = LONG_CONTEXT["mllama"].build().config
-    layer_types = getattr(config.text_config, "layer_types", None)
     config.text_config.update({"num_hidden_layers": 7, "cross_attention_layers": [1, 3, 5]})
-    if layer_types:
-        config.text_config.layer_types = [layer_types[number % 2] for number in range(7)]
     model = transformers.MllamaForConditionalGeneration(config)
     held = []
 
-    def note(decoder, *_):
+    def note(decoder):
         groups = [layer._get_fsdp_state()._fsdp_param_group for layer in decoder.layers[1::2]]
         outputs = [x for group in groups for parameter in group.fsdp_params for x in parameter.all_gather_outputs]
         held.append((len(outputs) > 0, sum(x.untyped_storage().nbytes() for x in outputs)))
